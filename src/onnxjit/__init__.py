@@ -1,0 +1,1 @@
+"""An ONNX inference runtime that compiles each model to machine code."""

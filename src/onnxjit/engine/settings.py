@@ -1,0 +1,32 @@
+"""What a caller chooses: `Settings` for a whole session, and a `Control` for one run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Settings:
+    optimise: bool = True  # False turns off every optional rewrite, and fusion
+    disabled_rules: frozenset[str] = frozenset()
+    providers: tuple[str, ...] = ("CPUExecutionProvider",)
+    threads: int = 0  # 0: as many as this process may use
+    fixed_dims: tuple[tuple[str, int], ...] = ()  # sizes for the inputs' named dims
+    target: str | None = None  # a name from `codegen.targets`; None: the host's
+
+
+class StepEvent(NamedTuple):
+    """One executed step of a profiled run."""
+
+    kernel: str  # "numpy" for a step that NumPy evaluates
+    provider: str
+    nodes: list[str]  # the labels of the model's nodes that it computes
+    start: float  # time.perf_counter()
+    seconds: float
+    multiply_adds: int
+
+
+@dataclass
+class Control:
+    terminate: bool = False  # may be set from another thread
+    observe: Callable[[StepEvent], Any] | None = None

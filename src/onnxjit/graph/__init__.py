@@ -1,0 +1,1 @@
+"""Graphs, element types, symbolic dims, and specialising a graph to its inputs."""

@@ -1,0 +1,375 @@
+"""Symbolic sizes.
+
+A `Dim` is an int or an `Expr`: an integer polynomial whose variables are symbols and
+`floordiv`, `min`, `max` and `scale` terms. Every `Expr` knows its present value. Comparing
+one gives the present answer and records it as a guard, unless it holds for all values.
+`same` and `provably_at_most` ask without guarding.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+Dim: TypeAlias = "int | Expr"
+Shape: TypeAlias = tuple[Dim, ...]
+Monomial: TypeAlias = tuple[int, ...]  # indices into Scope.atoms, greatest first
+Terms: TypeAlias = dict[Monomial, int]
+Relation: TypeAlias = Literal["==", "!=", ">="]
+
+MAX_SIZE = 1 << 48
+# Exporters write "to the end" as any huge number. Guarding against one keeps `min` terms out of shapes.
+_STANDS_FOR_INFINITY = 10**6
+
+
+@dataclass
+class Atom:
+    kind: Literal["symbol", "floordiv", "min", "max", "scale"]
+    operands: tuple[Dim, ...]  # for "scale": the size, and the factor's numerator and denominator
+    value: int
+    low: int
+    high: int
+
+
+class Scope:
+    """The symbols of one specialisation, and the guards under which it holds."""
+
+    def __init__(self) -> None:
+        self.atoms: list[Atom] = []
+        self.guards: dict[tuple[Expr, Relation], None] = {}  # each compares with zero
+        self.replacements: dict[int, Dim] = {}
+        # Once shapes are final, an equality is still guarded but no longer rewrites them.
+        self.frozen = False
+        self._interned: dict[tuple[object, ...], Expr] = {}
+        self._simplified: dict[Expr, Dim] = {}
+
+    def symbol(self, value: int, low: int = 0, high: int = MAX_SIZE) -> Expr:
+        return self._add(Atom("symbol", (), value, low, high))
+
+    def term(self, atom: Atom) -> Dim:
+        if atom.low == atom.high:
+            return atom.low
+        key = (atom.kind, *map(structure, atom.operands))
+        if key not in self._interned:
+            self._interned[key] = self._add(atom)
+        return self._interned[key]
+
+    def _add(self, atom: Atom) -> Expr:
+        self.atoms.append(atom)
+        return Expr(self, {(len(self.atoms) - 1,): 1})
+
+    def polynomial(self, terms: Terms) -> Dim:
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        return Expr(self, terms) if any(terms) else terms.get((), 0)
+
+    def simplify(self, expr: Expr) -> Dim:
+        if not self.replacements:
+            return expr
+        if expr not in self._simplified:
+            self._simplified[expr] = sum(
+                math.prod(map(self._simplify_atom, monomial), start=factor) for monomial, factor in expr.terms.items()
+            )
+        return self._simplified[expr]
+
+    def _simplify_atom(self, index: int) -> Dim:
+        if index in self.replacements:
+            return simplify(self.replacements[index])
+        atom = self.atoms[index]
+        operands = [simplify(operand) for operand in atom.operands]
+        if list(map(structure, operands)) == list(map(structure, atom.operands)):
+            return Expr(self, {(index,): 1})
+        if atom.kind == "scale":
+            return scale(operands[0], present(operands[1]) / present(operands[2]))
+        return simplify({"floordiv": _floordiv, "min": minimum, "max": maximum}[atom.kind](*operands))
+
+    def is_zero(self, expr: Expr) -> bool:
+        low, high = expr.bounds()
+        if low > 0 or high < 0:
+            return False
+        if expr.value:
+            self.guards[expr, "!="] = None
+            if low == 0:
+                self._tighten(expr - 1)
+            return False
+        self.guards[expr, "=="] = None
+        self._substitute(expr)
+        return True
+
+    def is_nonnegative(self, expr: Expr) -> bool:
+        low, high = expr.bounds()
+        if low < 0 <= high:
+            holds = expr if expr.value >= 0 else -expr - 1
+            assert isinstance(holds, Expr)
+            self.guards[holds, ">="] = None
+            self._tighten(holds)
+        return expr.value >= 0
+
+    def _substitute(self, zero: Expr) -> None:
+        """Solve for the newest atom, so that replacements never form a cycle."""
+        newest = max(zero.terms)[0]
+        factor = zero.terms.get((newest,))
+        rest = {monomial: other for monomial, other in zero.terms.items() if monomial != (newest,)}
+        if self.frozen or factor is None or any(newest in m or other % factor for m, other in rest.items()):
+            return
+        self.replacements[newest] = self.polynomial({m: -other // factor for m, other in rest.items()})
+        self._simplified.clear()
+
+    def _tighten(self, nonnegative: Dim) -> None:
+        terms = dict(_terms(nonnegative))
+        constant = terms.pop((), 0)
+        if len(terms) != 1:
+            return
+        ((monomial, factor),) = terms.items()
+        atoms = [self.atoms[index] for index in monomial]
+        if len(atoms) == 1 and factor < 0:
+            atoms[0].high = min(atoms[0].high, constant // -factor)
+        elif len(atoms) == 1:
+            atoms[0].low = max(atoms[0].low, -(constant // factor))
+        elif factor > 0 > constant and all(atom.low >= 0 for atom in atoms):
+            for atom in atoms:
+                atom.low = max(atom.low, 1)
+
+
+class Expr:
+    """A size that is not fixed. It has no `int()`: call `fix` to guard on its present value."""
+
+    __slots__ = ("key", "scope", "terms", "value")
+
+    def __init__(self, scope: Scope, terms: Terms) -> None:
+        self.scope, self.terms = scope, terms
+        self.key = tuple(sorted(terms.items(), reverse=True))
+        self.value: int = sum(f * math.prod([scope.atoms[i].value for i in m]) for m, f in self.key)
+
+    def bounds(self) -> tuple[int, int]:
+        total_low = total_high = 0
+        for monomial, factor in self.key:
+            low = high = factor
+            for atom in map(self.scope.atoms.__getitem__, monomial):
+                corners = low * atom.low, low * atom.high, high * atom.low, high * atom.high
+                low, high = min(corners), max(corners)
+            total_low, total_high = total_low + low, total_high + high
+        return total_low, total_high
+
+    def __add__(self, other: Dim) -> Dim:
+        terms = dict(self.terms)
+        for monomial, factor in _terms(other).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return self.scope.polynomial(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        terms: Terms = {}
+        for right, right_factor in _terms(other).items():
+            for left, left_factor in self.key:
+                monomial = tuple(sorted(left + right, reverse=True))
+                terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
+        return self.scope.polynomial(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __abs__(self) -> Dim:
+        return maximum(self, -self)
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + other * -1
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        if other == 0:
+            raise ZeroDivisionError("division by zero")
+        return _floordiv(simplify(self), simplify(other))
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        if self == 0:
+            raise ZeroDivisionError("division by zero")
+        return _floordiv(simplify(other), simplify(self))
+
+    def __mod__(self, other: Dim) -> Dim:
+        return simplify(self - self // other * other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return simplify(other - other // self * self)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, int | np.integer | Expr):
+            return NotImplemented
+        if isinstance(other, Expr) and self.key == other.key:
+            return True
+        difference = simplify(self - (other if isinstance(other, Expr) else int(other)))
+        return self.scope.is_zero(difference) if isinstance(difference, Expr) else difference == 0
+
+    def __ge__(self, other: Dim) -> bool:
+        difference = simplify(self - other)
+        return self.scope.is_nonnegative(difference) if isinstance(difference, Expr) else difference >= 0
+
+    def __gt__(self, other: Dim) -> bool:
+        return self >= other + 1
+
+    def __lt__(self, other: Dim) -> bool:
+        return not self >= other
+
+    def __le__(self, other: Dim) -> bool:
+        return not self > other
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __hash__(self) -> int:
+        # Hashing the text avoids hash(-1) == hash(-2), which would make dicts compare, and so guard.
+        return hash(str(self.key))
+
+    def __repr__(self) -> str:
+        """Python source, in which atom `i` is called `d{i}`."""
+        products = ("*".join([str(f)] * (f != 1 or not m) + [f"d{i}" for i in m]) for m, f in self.key)
+        return "+".join(products).replace("+-", "-")
+
+
+def _terms(dim: Dim) -> Terms:
+    return dim.terms if isinstance(dim, Expr) else {(): dim.__index__()}
+
+
+def structure(dim: Dim) -> object:
+    """A key that is equal for equal expressions, and whose comparison records no guard."""
+    return dim.key if isinstance(dim, Expr) else dim
+
+
+def present(dim: Dim) -> int:
+    """The value for the inputs at hand. Nothing is guarded, so use it for messages and estimates only."""
+    return dim.value if isinstance(dim, Expr) else dim
+
+
+def fix(dim: Dim) -> int:
+    """The present value, guarded: any other value compiles another plan."""
+    value = present(dim)
+    is_guarded = dim == value
+    assert is_guarded
+    return int(value)
+
+
+def simplify(dim: Dim) -> Dim:
+    return dim.scope.simplify(dim) if isinstance(dim, Expr) else int(dim)
+
+
+def bounds(dim: Dim) -> tuple[int, int]:
+    dim = simplify(dim)
+    return dim.bounds() if isinstance(dim, Expr) else (dim, dim)
+
+
+def same(left: Dim, right: Dim) -> bool:
+    """Whether two dims are equal for all inputs that pass the guards so far."""
+    return present(left) == present(right) and structure(simplify(left - right)) == 0
+
+
+def same_shape(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
+    return len(left) == len(right) and all(map(same, left, right))
+
+
+def provably_at_most(left: Dim, right: Dim) -> bool:
+    return bounds(right - left)[0] >= 0
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
+    return (dividend + divisor - 1) // divisor
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    return _extreme("min", simplify(left), simplify(right))
+
+
+def maximum(left: Dim, right: Dim) -> Dim:
+    return _extreme("max", simplify(left), simplify(right))
+
+
+def _extreme(kind: Literal["min", "max"], left: Dim, right: Dim) -> Dim:
+    difference = left - right
+    low, high = bounds(difference)
+    is_far = abs(present(difference)) >= _STANDS_FOR_INFINITY and not all(isinstance(d, Expr) for d in (left, right))
+    if low >= 0 or high <= 0 or is_far:
+        left_is_less = high <= 0 or difference < 0
+        return left if left_is_less == (kind == "min") else right
+    assert isinstance(difference, Expr)
+    pick = min if kind == "min" else max
+    (left_low, left_high), (right_low, right_high) = bounds(left), bounds(right)
+    operands = tuple(sorted((left, right), key=repr))
+    value = pick(present(left), present(right))
+    return difference.scope.term(Atom(kind, operands, value, pick(left_low, right_low), pick(left_high, right_high)))
+
+
+def scale(size: Dim, factor: float) -> Dim:
+    """`floor(size * factor)`, with the product rounded to float32 as Resize's is. Simple factors stay exact."""
+    numerator, denominator = factor.as_integer_ratio()
+    if denominator <= 64:
+        return size * numerator // denominator
+    value = int(np.float32(present(size)) * np.float32(factor))
+    if not isinstance(size, Expr):
+        return value
+    return size.scope.term(Atom("scale", (size, numerator, denominator), value, 0, MAX_SIZE * math.ceil(factor)))
+
+
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """The polynomial that gives `dividend` when multiplied by `divisor`, if there is one."""
+    dividend, divisor = simplify(dividend), simplify(divisor)
+    if structure(divisor) == 0:
+        return None
+    if not isinstance(dividend, Expr):
+        if isinstance(divisor, Expr):
+            return None if dividend else 0
+        return None if dividend % divisor else dividend // divisor
+    lead, lead_factor = max(_terms(divisor).items())
+    quotient: Dim = 0
+    remainder: Dim = dividend
+    while structure(remainder) != 0:
+        monomial, factor = max(_terms(remainder).items())
+        left = list(monomial)
+        if factor % lead_factor or any(lead.count(index) > left.count(index) for index in lead):
+            return None
+        for index in lead:
+            left.remove(index)
+        part = dividend.scope.polynomial({tuple(left): factor // lead_factor})
+        quotient, remainder = quotient + part, remainder - part * divisor
+    return quotient
+
+
+def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
+    if (quotient := exact_quotient(dividend, divisor)) is not None:
+        return quotient
+    if isinstance(divisor, Expr):
+        low, high = bounds(dividend)
+        reach = max(-low, high)
+        least = 0 if low >= 0 and bounds(divisor)[0] >= 0 else -reach
+        value = present(dividend) // divisor.value
+        return divisor.scope.term(Atom("floordiv", (dividend, divisor), value, least, reach))
+    if not isinstance(dividend, Expr):
+        return dividend // divisor
+    if divisor < 0:
+        return _floordiv(-dividend, -divisor)
+    scope = dividend.scope
+    whole = scope.polynomial({monomial: factor // divisor for monomial, factor in dividend.key})
+    rest = dividend - whole * divisor
+    if not isinstance(rest, Expr):
+        return whole
+    common = math.gcd(divisor, *(factor for monomial, factor in rest.key if monomial))
+    if common > 1:
+        return whole + _floordiv(scope.polynomial({m: f // common for m, f in rest.key}), divisor // common)
+    (lead, lead_factor), constant = rest.key[0], rest.terms.get((), 0)
+    inner = scope.atoms[lead[0]]
+    is_nested = inner.kind == "floordiv" and len(lead) == lead_factor == len(rest.key) - bool(constant) == 1
+    if is_nested and isinstance(inner.operands[1], int):
+        return whole + _floordiv(inner.operands[0] + constant * inner.operands[1], divisor * inner.operands[1])
+    low, high = rest.bounds()
+    return whole + scope.term(Atom("floordiv", (rest, divisor), rest.value // divisor, low // divisor, high // divisor))

@@ -1,0 +1,114 @@
+"""How an operator is defined. The definitions themselves are in `onnxjit.ops`.
+
+Inputs are positional parameters (an optional one defaults to `None`) and attributes are
+keyword-only ones, with ONNX's names and defaults. A parameter called `outputs` receives the
+number of outputs that the node has. Several results are returned as a tuple; a list is a sequence.
+A function rejects its operands by raising `ValueError`; the caller adds the node and the shapes.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+from onnxjit.graph.ir import Declared
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPERATORS: dict[str, Operator] = {}
+
+# What NumPy and plain Python raise on operands that do not fit.
+REJECTIONS = (ValueError, IndexError, TypeError, KeyError, ArithmeticError, MemoryError)
+
+
+class Subgraph(Protocol):
+    """A graph attribute as an evaluation sees it, with its outer-scope values already bound."""
+
+    @property
+    def declared_outputs(self) -> list[Declared]: ...
+
+    def __call__(self, *inputs: Any) -> list[Any]: ...
+
+
+@dataclass(eq=False)
+class Operator:
+    name: str
+    # Arrays to arrays, in NumPy. Without it, the expansion is evaluated.
+    evaluation: Callable[..., Any] | None = None
+    # Values to `TensorType`s. Without it or an expansion, types are read off the results, which ends a region.
+    rule: Callable[..., Any] | None = None
+    # A builder and values to values, in terms of other operators. It may return None to keep the node.
+    expansion: Callable[..., Any] | None = None
+    # Object arrays of dims to the same, for integer operators that shapes are computed with.
+    dim_evaluation: Callable[..., Any] | None = None
+    # Whether that evaluation compares dims. It then runs only on demand, since comparisons add guards.
+    compares_dims: bool = False
+    # Which inputs have their elements only moved, so that the evaluation itself works on dims.
+    moves: Literal["first", "all"] | None = None
+    # Each output element depends on the same element of the inputs, broadcast together.
+    elementwise: bool = False
+    # False for results that differ from run to run: such nodes are never folded or merged.
+    pure: bool = True
+    # False where kernels want the operands more than the result, as with quantised weights.
+    foldable: bool = True
+
+    def __call__(self, *inputs: Any, **attributes: Any) -> Any:
+        assert self.evaluation is not None
+        return self.evaluation(*inputs, **attributes)
+
+    def infer(self, rule: Function) -> Function:
+        self.rule = rule
+        return rule
+
+    def expand(self, expansion: Function) -> Function:
+        self.expansion = expansion
+        return expansion
+
+    def on_dims(self, evaluation: Function) -> Function:
+        self.dim_evaluation = evaluation
+        return evaluation
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        """The inputs and attributes."""
+        if self.evaluation is not None:
+            return inspect.signature(self.evaluation)
+        assert self.expansion is not None
+        return inspect.signature(functools.partial(self.expansion, None))
+
+    @functools.cached_property
+    def _keywords(self) -> dict[str, Any]:
+        return {p.name: p.default for p in self.signature.parameters.values() if p.kind is p.KEYWORD_ONLY}
+
+    def complete(self, attributes: Mapping[str, Any], outputs: int) -> dict[str, Any]:
+        """The attributes with their defaults. Every function of the operator is called with all of them."""
+        completed = {name: value for name, value in self._keywords.items() if value is not inspect.Parameter.empty}
+        completed.update(attributes)
+        if "outputs" in self._keywords:
+            completed["outputs"] = outputs
+        return completed
+
+
+def define(name: str, **traits: Any) -> Operator:
+    if name in OPERATORS:
+        raise ValueError(f"the operator {name} is already defined")
+    OPERATORS[name] = Operator(name, **traits)
+    return OPERATORS[name]
+
+
+def operator(name: str, **traits: Any) -> Callable[[Callable[..., Any]], Operator]:
+    """Define an operator by its NumPy evaluation."""
+    return lambda evaluation: define(name, evaluation=evaluation, **traits)
+
+
+def composite(name: str, **traits: Any) -> Callable[[Callable[..., Any]], Operator]:
+    """Define an operator by its expansion alone."""
+    return lambda expansion: define(name, expansion=expansion, **traits)
+
+
+def require(condition: object, cause: str) -> None:
+    if not condition:
+        raise ValueError(cause)

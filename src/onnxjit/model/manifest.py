@@ -1,0 +1,28 @@
+"""What a session tells its caller about a model. It is cached, so that a warm start parses nothing."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output."""
+
+    name: str
+    type: str  # as in "tensor(float)" or "seq(map(int64,tensor(float)))"
+    shape: list[int | str | None] | None  # None if even the rank is not stated
+    dtype: str | None  # NumPy's name for the elements of a tensor, or of the tensors in a sequence or optional
+
+
+@dataclass(frozen=True)
+class Manifest:
+    inputs: list[Port]  # those that must be fed
+    overridable: list[Port]  # initializers that may be fed
+    outputs: list[Port]
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata: dict[str, str]
+    external_files: list[str]  # the locations of external weights, as the model gives them
