@@ -1,28 +1,57 @@
-"""How a rewrite is defined: a named function that looks at one node and may decline."""
+"""How a rewrite is defined: a named function that looks at one node and may decline.
+
+A rewrite keeps results within rounding, keeps NaN and infinity behaviour, and adds no guard on a size.
+"""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import onnxjit.ops  # noqa: F401  (defines the operators)
 from onnxjit.graph.builder import Builder
+from onnxjit.graph.dims import Dim, same_shape
 from onnxjit.graph.ir import Node, Value
+from onnxjit.graph.operator import OPERATORS, REJECTIONS, Operator
+
+ELEMENTWISE = tuple(name for name, operator in OPERATORS.items() if operator.elementwise and operator.pure)
 
 
 class Rewriter(Builder):
-    """A builder that also knows how often each value is read."""
+    """A builder that also knows how each value is read."""
 
     def __init__(self, *, fold: bool = True) -> None:
         super().__init__(fold=fold)
         self.use_counts: Counter[Value] = Counter()  # being a graph output counts as a use
+        # Values whose last bit matters, as that of `x / 49` does to `Floor`.
+        self.exact: set[Value] = set()
 
     def sole_producer(self, value: Value | None, *ops: str) -> Node | None:
         """The node that makes `value`, if it is one of `ops` and nothing else reads the value."""
         node = producer(value, *ops)
         return node if value and self.use_counts[value] == 1 else None
 
+    def like(self, node: Node, *operands: Any, **changed_attributes: Any) -> Value:
+        """The same operator on other operands."""
+        return self.call(node.op, *operands, **(node.attributes | changed_attributes))
+
+    def reshaped(self, value: Value, shape: Sequence[Dim]) -> Value:
+        return value if same_shape(value.shape, shape) else self.Reshape(value, list(shape), allowzero=1)
+
+    def expanded(self, value: Value, shape: Sequence[Dim]) -> Value:
+        return value if same_shape(value.shape, shape) else self.Expand(value, list(shape))
+
+    def _propagate(self, operator: Operator, node: Node, given: list[Value]) -> list[Value] | None:
+        try:
+            return super()._propagate(operator, node, given)
+        except REJECTIONS:
+            return None  # the node stays, so the run reports the fault and names it
+
 
 def producer(value: Value | None, *ops: str) -> Node | None:
-    return value.producer if value and value.type and value.producer and value.producer.op in ops else None
+    """The typed node that makes `value`, if it is one of `ops`."""
+    node = value.producer if value and value.type else None
+    return node if node and node.op in ops else None
 
 
 Rewrite = Callable[[Rewriter, Node], Value | tuple[Value, ...] | None]
@@ -41,7 +70,7 @@ RULES: list[Rule] = []
 def rule(*ops: str) -> Callable[[Rewrite], Rewrite]:
     """Register a rewrite for nodes of these operators. It returns what replaces the node's outputs, or None.
 
-    The function's name is what switches it off.
+    The function's name is what switches it off. A module's rules are tried in the order of their definition.
     """
 
     def register(rewrite: Rewrite) -> Rewrite:
