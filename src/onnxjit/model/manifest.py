@@ -1,6 +1,8 @@
 """What a session tells its caller about a model. It is cached, so that a warm start parses nothing."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,12 @@ class Manifest:
     version: int
     custom_metadata: dict[str, str]
     external_files: list[str]  # the locations of external weights, as the model gives them
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that JSON can hold."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        ports = {key: [Port(**port) for port in data[key]] for key in ("inputs", "overridable", "outputs")}
+        return cls(**{**data, **ports})

@@ -1,0 +1,34 @@
+"""From a model's bytes to a validated graph of current operators."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import onnxjit.ops  # noqa: F401 (importing it defines the operators)
+from onnxjit import errors
+from onnxjit.graph.ir import Graph
+from onnxjit.model import ports, protobuf
+from onnxjit.model.manifest import Manifest
+from onnxjit.model.reader import GraphReader
+from onnxjit.model.source import ModelSource
+from onnxjit.model.tensors import TensorReader
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph
+    manifest: Manifest
+
+
+def load(source: ModelSource, *, fixed_dims: Mapping[str, int] = MappingProxyType({})) -> Model:
+    """`fixed_dims` gives sizes to named dims."""
+    tensors = TensorReader(source)
+    try:
+        proto = protobuf.parse(source.main)
+        graph = GraphReader(proto, tensors, fixed_dims).read()
+    except (errors.InvalidGraph, errors.NotImplemented) as error:
+        raise type(error)(f"cannot load {source.name}: {error}") from error.__cause__
+    finally:
+        # A file that changed explains any other error too.
+        source.verify()
+    return Model(graph, ports.describe(proto, graph, list(tensors.external_files), fixed_dims))

@@ -1,0 +1,93 @@
+"""The types that a model states, and its manifest."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+from onnx import TypeProto, ValueInfoProto
+
+from onnxjit.graph import dtypes
+from onnxjit.graph.ir import Declared, Graph
+from onnxjit.model.manifest import Manifest, Port
+from onnxjit.model.protobuf import text
+
+_ELEMENTS = {element.code: element for element in dtypes.ELEMENTS}
+_TENSORS = ("tensor_type", "sparse_tensor_type")
+
+
+def declared(proto: TypeProto, fixed_dims: Mapping[str, int]) -> Declared:
+    kind = proto.WhichOneof("value")
+    if kind not in _TENSORS:
+        return Declared()
+    code, shape = getattr(proto, kind).elem_type, _shape(proto, fixed_dims)
+    sizes = None if shape is None else tuple(dim if isinstance(dim, int) else None for dim in shape)
+    return Declared(dtypes.from_code(code) if code else None, sizes)
+
+
+def type_string(proto: TypeProto) -> str:
+    """As in "seq(tensor(float))", or empty if no type is stated."""
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            return f"tensor({_element_name(proto.tensor_type.elem_type)})"
+        case "sparse_tensor_type":
+            return f"sparse_tensor({_element_name(proto.sparse_tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({type_string(proto.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({type_string(proto.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({_element_name(proto.map_type.key_type)},{type_string(proto.map_type.value_type)})"
+    return ""
+
+
+def describe(
+    model: onnx.ModelProto, graph: Graph, external_files: Sequence[str], fixed_dims: Mapping[str, int]
+) -> Manifest:
+    """The manifest of a model that has been validated."""
+    inputs = {text(info.name): _port(info, fixed_dims) for info in model.graph.input}
+    outputs = [_port(info, fixed_dims) for info in model.graph.output]
+    return Manifest(
+        inputs=[inputs[value.name] for value in graph.inputs],
+        overridable=[inputs[value.name] for value in graph.bound],
+        outputs=outputs,
+        producer_name=text(model.producer_name),
+        graph_name=text(model.graph.name),
+        graph_description=text(model.graph.doc_string),
+        domain=text(model.domain),
+        description=text(model.doc_string),
+        version=model.model_version,
+        custom_metadata={text(entry.key): text(entry.value) for entry in model.metadata_props},
+        external_files=list(external_files),
+    )
+
+
+def _port(info: ValueInfoProto, fixed_dims: Mapping[str, int]) -> Port:
+    return Port(text(info.name), type_string(info.type), _shape(info.type, fixed_dims), _numpy_name(info.type))
+
+
+def _element_name(code: int) -> str:
+    return _ELEMENTS[code].onnx_name if code in _ELEMENTS else "undefined"
+
+
+def _numpy_name(proto: TypeProto) -> str | None:
+    kind = proto.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        return _numpy_name(getattr(proto, kind).elem_type)
+    element = _ELEMENTS.get(getattr(proto, kind).elem_type) if kind in _TENSORS else None
+    return element.numpy_name if element else None
+
+
+def _shape(proto: TypeProto, fixed_dims: Mapping[str, int]) -> list[int | str | None] | None:
+    kind = proto.WhichOneof("value")
+    if kind == "optional_type":
+        return _shape(proto.optional_type.elem_type, fixed_dims)
+    if kind not in _TENSORS or not getattr(proto, kind).HasField("shape"):
+        return None
+    return [_dim(dim, fixed_dims) for dim in getattr(proto, kind).shape.dim]
+
+
+def _dim(dim: onnx.TensorShapeProto.Dimension, fixed_dims: Mapping[str, int]) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    name = text(dim.dim_param)
+    return fixed_dims.get(name, name or None)
