@@ -1,0 +1,254 @@
+"""Scaled dot-product attention and rotary embeddings.
+
+Attention is spelt MatMul, elementwise operators, Softmax, MatMul, which the code generator fuses.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxjit.graph import dtypes
+from onnxjit.graph.builder import Builder
+from onnxjit.graph.dims import Dim, fix, present
+from onnxjit.graph.dtypes import DType
+from onnxjit.graph.ir import Value
+from onnxjit.graph.operator import composite, require
+from onnxjit.ops.layers import (
+    along,
+    float_dtype,
+    narrow,
+    positions,
+    require_broadcast,
+    require_rank,
+    require_shape,
+    reshape,
+    widen,
+)
+
+
+def _unpack_heads(b: Builder, x: Value, heads: Dim | None) -> Value:
+    require_rank("an input with packed heads", x, 3)
+    if heads is None or heads < 1 or x.shape[2] % heads != 0:
+        raise ValueError(f"a hidden size of {present(x.shape[2])} does not divide into {heads} heads")
+    return reshape(b, x, [*x.shape[:2], heads, x.shape[2] // heads])
+
+
+def split_heads(b: Builder, x: Value, heads: Dim | None) -> Value:
+    """From [batch, length, heads * size] to [batch, heads, length, size]."""
+    return b.Transpose(_unpack_heads(b, x, heads), perm=[0, 2, 1, 3])
+
+
+def merge_heads(b: Builder, x: Value) -> Value:
+    """From [batch, heads, length, size] to [batch, length, heads * size]."""
+    batch, heads, length, size = x.shape
+    return reshape(b, b.Transpose(x, perm=[0, 2, 1, 3]), [batch, length, heads * size])
+
+
+def band(b: Builder, queries: Dim, keys: Dim, offset: Value, *, left: int = -1, right: int = -1) -> list[Value]:
+    """Masks that let query `i` see the keys from `offset + i - left` to `offset + i + right`.
+
+    A negative bound leaves its side open, so `right=0` alone is the causal mask. The offset is int64:
+    a scalar, or [batch, 1, 1, 1].
+    """
+    if left < 0 and right < 0:
+        return []
+    distances = b.Sub(positions(b, keys), b.Add(along(b, positions(b, queries), 0, 2), offset))
+    bounds = ((b.GreaterOrEqual, -left, left), (b.LessOrEqual, right, right))
+    return [compare(distances, bound) for compare, bound, reach in bounds if reach >= 0]
+
+
+def score_shape(q: Value, k: Value, v: Value) -> tuple[Dim, Dim, Dim, Dim]:
+    """Checks operands of the form [batch, heads, length, size], and gives [batch, heads, queries, keys]."""
+    require(q.rank == k.rank == v.rank == 4, "the query, key and value must have rank 4")
+    batch, heads, queries, size = q.shape
+    _, kv_heads, keys, _ = k.shape
+    require_shape("the key", k, (batch, kv_heads, keys, size))
+    require_shape("the value", v, (batch, kv_heads, keys, v.shape[3]))
+    require(kv_heads >= 1 and heads % kv_heads == 0, "the query's heads must be a multiple of the key's")
+    return batch, heads, queries, keys
+
+
+class Attended(NamedTuple):
+    """In the widened type. All but `y` are [batch, heads, queries, keys]; those not used are removed as dead code."""
+
+    y: Value  # [batch, heads, queries, size]
+    scaled: Value
+    capped: Value
+    masked: Value
+    probabilities: Value
+
+
+def attend(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    masks: Sequence[Value] = (),
+    *,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_dtype: DType | None = None,
+    zero_masked_rows: bool = False,
+) -> Attended:
+    """Attention over [batch, heads, length, size] operands. Keys and values may have fewer heads than queries.
+
+    Each mask broadcasts to [batch, heads, queries, keys]: a boolean one is true where a key is seen, and any other is
+    added to the scores. A query that sees no key gives NaN, or zeros with `zero_masked_rows`.
+    """
+    shape = score_shape(q, k, v)
+    working = dtypes.widened(float_dtype(q, k))
+    float_dtype(v)
+    for mask in masks:
+        require_broadcast("the mask", mask.shape, shape)
+    heads, kv_heads = q.shape[1], k.shape[1]
+    is_grouped = heads != kv_heads
+
+    def grouped(x: Value) -> Value:
+        """With the heads as [key heads, group], so that keys and values broadcast over each group."""
+        if not is_grouped or x.rank < 3:
+            return x
+        count = x.shape[-3]
+        split = [1, 1] if present(count) == 1 else [kv_heads, count // kv_heads]
+        return reshape(b, x, [*x.shape[:-3], *split, *x.shape[-2:]])
+
+    q, k, v = (grouped(b.cast(x, working)) for x in (q, k, v))
+    products = b.MatMul(q, b.Transpose(k, perm=[*range(k.rank - 2), k.rank - 1, k.rank - 2]))
+    scaled = b.Mul(products, max(fix(q.shape[-1]), 1) ** -0.5 if scale is None else scale)
+    capped = b.Mul(b.Tanh(b.Div(scaled, softcap)), softcap) if softcap > 0 else scaled
+    biases = [grouped(b.cast(mask, working)) for mask in masks if mask.dtype != dtypes.BOOL]
+    filters = [grouped(mask) for mask in masks if mask.dtype == dtypes.BOOL]
+    masked = functools.reduce(b.Add, biases, capped)
+    if filters:
+        masked = b.Where(functools.reduce(b.And, filters), masked, -np.inf)
+    probabilities = b.cast(b.Softmax(b.cast(masked, dtypes.widened(softmax_dtype or working)), axis=-1), working)
+    y = b.MatMul(probabilities, v)
+    if zero_masked_rows and masks:
+        is_blind = _sees_nothing(b, biases, filters, working)
+        y, probabilities = b.Where(is_blind, 0, y), b.Where(is_blind, 0, probabilities)
+    stages = (reshape(b, stage, shape) for stage in (scaled, capped, masked, probabilities))
+    return Attended(reshape(b, y, [*shape[:3], v.shape[-1]]), *stages)
+
+
+def _sees_nothing(b: Builder, biases: list[Value], filters: list[Value], dtype: DType) -> Value:
+    """Which queries have every key masked. Only the masks are read, so the scores need never be stored."""
+    total = functools.reduce(b.Add, biases) if biases else b.constant(0, dtype)
+    if filters:
+        total = b.Where(functools.reduce(b.And, filters), total, -np.inf)
+    return b.Equal(b.ReduceMax(total, [-1]) if total.rank else total, -np.inf)
+
+
+def _padded_mask(b: Builder, mask: Value, keys: Dim) -> Value:
+    """A mask that is shorter than the keys hides the rest."""
+    if mask.rank == 0 or (present(mask.shape[-1]) == present(keys) and mask.shape[-1] == keys):
+        return mask
+    require(mask.shape[-1] <= keys, "the mask is longer than the keys")
+    if mask.dtype == dtypes.BOOL:
+        return b.Pad(mask, [0, keys - mask.shape[-1]], None, [-1])
+    mask = mask if dtypes.is_float(mask.dtype) else b.cast(mask, dtypes.FLOAT32)
+    return b.Pad(mask, [0, keys - mask.shape[-1]], -np.inf, [-1])
+
+
+@composite("Attention")
+def attention(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    key_counts: Value | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+) -> tuple[Value, ...]:
+    require(q.rank == k.rank == v.rank and q.rank in (3, 4), "the query, key and value must all have rank 3 or 4")
+    require(min(left_window_size, right_window_size) >= -1, "a window's size must be -1 or more")
+    require(0 <= qk_matmul_output_mode <= 3, "qk_matmul_output_mode must be from 0 to 3")
+    require((past_key is None) == (past_value is None), "past_key and past_value must be given together")
+    require(past_key is None or key_counts is None, "nonpad_kv_seqlen cannot be combined with a past")
+    is_packed = q.rank == 3
+    if is_packed:
+        q, k, v = split_heads(b, q, q_num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
+    offset = b.dims(0)
+    if past_key is not None:
+        k, v = b.Concat(past_key, k, axis=2), b.Concat(past_value, v, axis=2)
+        offset = b.dims(past_key.shape[2])
+    batch, _, queries, keys = score_shape(q, k, v)
+    masks = [] if mask is None else [_padded_mask(b, mask, keys)]
+    if key_counts is not None:
+        require_shape("nonpad_kv_seqlen", key_counts, [batch])
+        counts = along(b, key_counts, 0, 4)
+        masks.append(b.Less(positions(b, keys), counts))
+        offset = b.Sub(counts, b.dims(queries))
+    # Under the causal mask alone, every query sees the first key.
+    may_be_blind = bool(masks) or left_window_size >= 0
+    masks += band(b, queries, keys, offset, left=left_window_size, right=0 if is_causal else right_window_size)
+    precision = dtypes.from_code(softmax_precision) if softmax_precision else None
+    y, *stages = attend(
+        b, q, k, v, masks, scale=scale, softcap=softcap, softmax_dtype=precision, zero_masked_rows=may_be_blind
+    )
+    y = b.cast(y, q.dtype)
+    return merge_heads(b, y) if is_packed else y, k, v, b.cast(stages[qk_matmul_output_mode], q.dtype)
+
+
+def rotate(b: Builder, x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
+    """Rotates pairs along the last axis, one for each angle; the elements beyond them pass through.
+
+    A pair is two neighbours if interleaved, and otherwise an element from each half.
+    """
+    dtype = float_dtype(x)
+    *leading, size = x.shape
+    require_shape("the sines", sin, cos.shape)
+    require(cos.rank >= 1 and 2 * cos.shape[-1] <= size, "there are more angles than pairs to rotate")
+    half = cos.shape[-1]
+    require_broadcast("the angles", cos.shape, [*leading, half])
+    axis, pair = (-1, [half, 2]) if interleaved else (-2, [2, half])
+    angles = [*cos.shape[:-1], *([half, 1] if interleaved else [1, half])]
+    working = dtypes.widened(dtype)
+    cos, sin = (reshape(b, b.cast(table, working), angles) for table in (cos, sin))
+    pairs = reshape(b, widen(b, narrow(b, x, -1, 0, 2 * half)), [*leading, *pair])
+    # Reversing each pair is only a view, so the whole rotation is one elementwise loop.
+    swapped = b.Slice(pairs, [1], [-3], [axis], [-1])
+    signs = np.array([-1, 1] if interleaved else [[-1], [1]], working)
+    rotated = b.Add(b.Mul(pairs, cos), b.Mul(swapped, b.Mul(sin, signs)))
+    rotated = reshape(b, b.cast(rotated, dtype), [*leading, 2 * half])
+    return rotated if 2 * half == size else b.Concat(rotated, narrow(b, x, -1, 2 * half, size), axis=-1)
+
+
+@composite("RotaryEmbedding")
+def rotary_embedding(
+    b: Builder,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    position_ids: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    float_dtype(x, cos, sin)
+    require(x.rank in (3, 4), "the input must have rank 3 or 4")
+    heads = x if x.rank == 4 else _unpack_heads(b, x, num_heads)
+    width = rotary_embedding_dim or heads.shape[3]
+
+    def per_token(table: Value) -> Value:
+        table = table if position_ids is None else b.Gather(table, position_ids)
+        require(table.rank == 3, "the caches must have rank 2 with positions of rank 2, or else rank 3")
+        batch, length, half = table.shape
+        require(2 * half == width, f"the caches must have one angle for each two of {present(width)} elements")
+        return reshape(b, table, [batch, 1, length, half] if x.rank == 4 else [batch, length, 1, half])
+
+    return reshape(b, rotate(b, heads, per_token(cos), per_token(sin), interleaved=bool(interleaved)), x.shape)
