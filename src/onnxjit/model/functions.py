@@ -1,6 +1,6 @@
 """A model's own functions, and a survey of what inlining them would give."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
@@ -9,7 +9,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 from onnxjit import errors, limits
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.model.protobuf import text
-from onnxjit.model.upgrade import RETIRED
+from onnxjit.model.upgrade import is_retired
 
 
 def domain_name(domain: str) -> str:
@@ -40,42 +40,65 @@ class Functions:
         return self.by_name.get((operator_name(node.domain, node.op_type), node.overload))
 
 
+@dataclass(frozen=True)
+class _Size:
+    nodes: int = 0
+    # Uses of a graph that is passed to the enclosing function. Each is one more copy of that graph.
+    slots: int = 0
+
+    def __add__(self, other: "_Size") -> "_Size":
+        return _Size(self.nodes + other.nodes, self.slots + other.slots)
+
+    def filled(self, argument: "_Size") -> "_Size":
+        return _Size(self.nodes + self.slots * argument.nodes, self.slots * argument.slots)
+
+
 @dataclass
 class _Survey:
     functions: Functions
     missing: dict[str, None] = field(default_factory=dict)
-    # Each function's size once inlined, or None while it is being counted.
-    sizes: dict[tuple[str, str], int | None] = field(default_factory=dict)
+    # The size of each function and of its default graphs, or None while they are being measured.
+    sizes: dict[tuple[str, str], tuple[_Size, _Size] | None] = field(default_factory=dict)
 
-    def count(self, nodes: Iterable[NodeProto], depth: int) -> int:
+    def measure(self, nodes: Sequence[NodeProto], depth: int) -> _Size:
         check_depth(depth)
-        total = 0
+        total = _Size(len(nodes))
         for node in nodes:
-            total += 1 + self._count_graphs(node.attribute, depth)
+            graphs = self._measure_graphs(node.attribute, depth)
             name = operator_name(node.domain, node.op_type)
             if function := self.functions.called_by(node):
-                total += self._count_function((name, node.overload), function, depth)
+                body, defaults = self._measure_function((name, node.overload), function, depth)
+                graphs = body.filled(graphs + defaults)
             elif not _is_known(name):
                 self.missing[name] = None
+            total += graphs
         return total
 
-    def _count_graphs(self, attributes: Iterable[AttributeProto], depth: int) -> int:
-        return sum(self.count(attribute.g.node, depth + 1) for attribute in attributes if attribute.HasField("g"))
+    def _measure_graphs(self, attributes: Iterable[AttributeProto], depth: int) -> _Size:
+        total = _Size()
+        for attribute in attributes:
+            if attribute.HasField("g"):
+                total += self.measure(attribute.g.node, depth + 1)
+            elif attribute.type == AttributeProto.GRAPH:
+                total += _Size(slots=1)
+        return total
 
-    def _count_function(self, key: tuple[str, str], function: FunctionProto, depth: int) -> int:
+    def _measure_function(self, key: tuple[str, str], function: FunctionProto, depth: int) -> tuple[_Size, _Size]:
         if key not in self.sizes:
             self.sizes[key] = None
-            self.sizes[key] = self.count(function.node, depth + 1) + self._count_graphs(function.attribute_proto, depth)
-        size = self.sizes[key]
-        if size is None:
+            defaults = self._measure_graphs(function.attribute_proto, depth)
+            self.sizes[key] = self.measure(function.node, depth + 1), defaults
+        sizes = self.sizes[key]
+        if sizes is None:
             raise errors.InvalidGraph(f"the function {key[0]} is recursive")
-        return size
+        check_size(sizes[0].nodes)
+        return sizes
 
 
 def survey(graph: onnx.GraphProto, functions: Functions) -> None:
     """Refuse a model that is too large or needs unknown operators, in time linear in the file."""
     found = _Survey(functions)
-    check_size(found.count(graph.node, 0))
+    check_size(found.measure(graph.node, 0).nodes)
     if found.missing:
         noun = "an operator" if len(found.missing) == 1 else "operators"
         raise errors.NotImplemented(f"it uses {noun} that onnxjit does not have: {', '.join(found.missing)}")
@@ -93,4 +116,4 @@ def check_size(nodes: int) -> None:
 
 def _is_known(name: str) -> bool:
     # The compiler's own operators trust their attributes, so a file cannot name them.
-    return name == "Constant" or name in RETIRED or (name in OPERATORS and not name.startswith("onnxjit."))
+    return name == "Constant" or is_retired(name) or (name in OPERATORS and not name.startswith("onnxjit."))

@@ -1,6 +1,7 @@
 """From a model's bytes to a validated graph of current operators."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -14,10 +15,15 @@ from onnxjit.model.source import ModelSource
 from onnxjit.model.tensors import TensorReader
 
 
-@dataclass(frozen=True)
+@dataclass
 class Model:
     graph: Graph
-    manifest: Manifest
+    _describe: Callable[[], Manifest]
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        """Made on demand, since it may need shape inference and a cached one often exists."""
+        return self._describe()
 
 
 def load(source: ModelSource, *, fixed_dims: Mapping[str, int] = MappingProxyType({})) -> Model:
@@ -31,4 +37,4 @@ def load(source: ModelSource, *, fixed_dims: Mapping[str, int] = MappingProxyTyp
     finally:
         # A file that changed explains any other error too.
         source.verify()
-    return Model(graph, ports.describe(proto, graph, list(tensors.external_files), fixed_dims))
+    return Model(graph, functools.partial(ports.describe, proto, graph, list(tensors.external_files), fixed_dims))

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx
-from onnx import TypeProto, ValueInfoProto
+from onnx import TypeProto
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.ir import Declared, Graph
+from onnxjit.model import inference
 from onnxjit.model.manifest import Manifest, Port
 from onnxjit.model.protobuf import text
 
@@ -44,12 +45,11 @@ def describe(
     model: onnx.ModelProto, graph: Graph, external_files: Sequence[str], fixed_dims: Mapping[str, int]
 ) -> Manifest:
     """The manifest of a model that has been validated."""
-    inputs = {text(info.name): _port(info, fixed_dims) for info in model.graph.input}
-    outputs = [_port(info, fixed_dims) for info in model.graph.output]
+    inputs = {text(info.name): _port(info.name, info.type, fixed_dims) for info in model.graph.input}
     return Manifest(
         inputs=[inputs[value.name] for value in graph.inputs],
         overridable=[inputs[value.name] for value in graph.bound],
-        outputs=outputs,
+        outputs=_outputs(model, fixed_dims),
         producer_name=text(model.producer_name),
         graph_name=text(model.graph.name),
         graph_description=text(model.graph.doc_string),
@@ -61,8 +61,40 @@ def describe(
     )
 
 
-def _port(info: ValueInfoProto, fixed_dims: Mapping[str, int]) -> Port:
-    return Port(text(info.name), type_string(info.type), _shape(info.type, fixed_dims), _numpy_name(info.type))
+def _outputs(model: onnx.ModelProto, fixed_dims: Mapping[str, int]) -> list[Port]:
+    stated = [_port(info.name, info.type, fixed_dims) for info in model.graph.output]
+    if any(map(_is_open, stated)) and (types := inference.output_types(model, fixed_dims)):
+        return [_merged(port, _port(port.name, found, fixed_dims)) for port, found in zip(stated, types, strict=True)]
+    return stated
+
+
+def _is_open(port: Port) -> bool:
+    has_fixed_shape = port.shape is not None and all(isinstance(dim, int) for dim in port.shape)
+    return _is_untyped(port) or (port.type.startswith("tensor") and not has_fixed_shape)
+
+
+def _is_untyped(port: Port) -> bool:
+    return not port.type or "undefined" in port.type
+
+
+def _merged(stated: Port, inferred: Port) -> Port:
+    port = inferred if _is_untyped(stated) and inferred.type else stated
+    if stated.shape is None or inferred.shape is None:
+        return replace(port, shape=inferred.shape if stated.shape is None else stated.shape)
+    if len(stated.shape) != len(inferred.shape):
+        return replace(port, shape=None)
+    return replace(port, shape=list(map(_merged_dim, stated.shape, inferred.shape)))
+
+
+def _merged_dim(stated: int | str | None, inferred: int | str | None) -> int | str | None:
+    """A size is preferred to a name, and the stated name to another. Sizes that disagree say nothing."""
+    if isinstance(inferred, int):
+        return None if isinstance(stated, int) and stated != inferred else inferred
+    return inferred if stated is None else stated
+
+
+def _port(name: str, proto: TypeProto, fixed_dims: Mapping[str, int]) -> Port:
+    return Port(text(name), type_string(proto), _shape(proto, fixed_dims), _numpy_name(proto))
 
 
 def _element_name(code: int) -> str:

@@ -7,19 +7,20 @@ taken from it. So large weights are cut out before parsing and become references
 from collections.abc import Iterator
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
 from onnxjit.errors import InvalidProtobuf
 from onnxjit.model.source import Content
 
-# The key, in a tensor's `external_data`, of "offset length" within the model's own file.
+# The key, in a tensor's `external_data`, of "field offset length" within the model's own file.
 IN_MODEL_FILE = "onnxjit.range"
 
 _MIN_CUT_BYTES = 4096
 _MAX_CUT_DEPTH = 32
 _MAX_MESSAGE_BYTES = (1 << 31) - 1
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
+# Packed floats are laid out as raw data is.
+_WEIGHTS = (onnx.TensorProto.RAW_DATA_FIELD_NUMBER, onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER)
 # By field number, the messages inside each message that may lead to a weight.
 _ROUTES = {
     "model": {7: "graph"},
@@ -80,8 +81,9 @@ def _cut(content: Content, message: str, start: int, end: int, depth: int) -> by
     """A message's bytes, with a reference in the place of each large weight."""
     pieces, copied = [], start
     for number, field_start, body_start, field_end in _large_fields(content, message, start, end):
-        if message == "tensor" and number == _RAW_DATA:
-            entry = onnx.StringStringEntryProto(key=IN_MODEL_FILE, value=f"{body_start} {field_end - body_start}")
+        if message == "tensor" and number in _WEIGHTS:
+            place = f"{number} {body_start} {field_end - body_start}"
+            entry = onnx.StringStringEntryProto(key=IN_MODEL_FILE, value=place)
             replacement = onnx.TensorProto(external_data=[entry]).SerializeToString()
         elif number in _ROUTES[message] and depth < _MAX_CUT_DEPTH:
             body = _cut(content, _ROUTES[message][number], body_start, field_end, depth + 1)
@@ -105,7 +107,8 @@ def _large_fields(content: Content, message: str, position: int, end: int) -> It
         header = content.read(position, 20)
         tag, used = _decode(header, 0)
         number, wire_type = tag >> 3, tag & 7
-        if number in _LISTS.get(message, ()):
+        is_weight = message == "tensor" and number in _WEIGHTS and wire_type == _DELIMITED
+        if number in _LISTS.get(message, ()) and not is_weight:
             return
         if wire_type == _DELIMITED:
             length, used = _decode(header, used)

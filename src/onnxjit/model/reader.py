@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from onnxjit.model.tensors import TensorReader
 from onnxjit.model.upgrade import upgrade
 
 _FIRST_IR_WITH_OVERRIDES = 4
+_COUNTING_OUTPUTS = ("Split", "If", "Loop", "Scan", "SequenceMap")
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
 
 
@@ -119,7 +120,9 @@ class GraphReader:
             return replace(value, declared=declared)
         is_own_result = name in scope.values.maps[0] and value.producer is not None
         if not is_own_result:
-            nodes.append(_forward(value, value := Value(name)))
+            # An input or an outer value has a declaration of its own.
+            nodes.append(_forward(value, Value(name)))
+            value = nodes[-1].output
         value.declared = declared
         return value
 
@@ -134,7 +137,7 @@ class GraphReader:
         try:
             for proto in protos:
                 self.node_count += 1
-                names = _without_trailing_blanks(proto.output)
+                names = _output_names(proto)
                 label = ir.label(text(proto.op_type), text(proto.name) or next(filter(None, names), ""))
                 if proto.op_type == "Constant" and not functions.domain_name(proto.domain):
                     self._constant(proto, names, scope, depth)
@@ -206,7 +209,7 @@ class GraphReader:
             value = scope.find(name)
             if value is None:
                 raise ValueError(f"the function returns its input {name!r}, which was left out")
-            if value is not output:
+            if output.producer is None:
                 nodes.append(_forward(value, output))
 
     def _attribute(self, attribute: _Attribute, depth: int) -> Any:
@@ -251,11 +254,12 @@ def _attributes(node: NodeProto, scope: _Scope) -> dict[str, _Attribute]:
     return attributes
 
 
-def _without_trailing_blanks(names: Sequence[str]) -> list[str]:
-    kept = [text(name) for name in names]
-    while kept and not kept[-1]:
-        kept.pop()
-    return kept
+def _output_names(node: NodeProto) -> list[str]:
+    """Without the blanks at the end, unless the number of outputs is part of the node's meaning."""
+    names = [text(name) for name in node.output]
+    while len(names) > 1 and not names[-1] and node.op_type not in _COUNTING_OUTPUTS:
+        names.pop()
+    return names
 
 
 def _forward(value: Value, output: Value) -> Node:

@@ -1,5 +1,6 @@
 """Stored tensors as arrays. Sizes are checked against the data before anything is allocated."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -31,6 +32,8 @@ class TensorReader:
     def __init__(self, source: ModelSource) -> None:
         self.source = source
         self.external_files: dict[str, None] = {}  # in the order of first use
+        # Tied weights, and those in a function that is called many times, are read once.
+        self._read_place = functools.cache(_read_place)
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         return self._sparse(tensor) if isinstance(tensor, SparseTensorProto) else self._dense(tensor)
@@ -46,9 +49,8 @@ class TensorReader:
         if place := self._place(tensor, size):
             content, offset, length = place
             _require_size(length, size, "bytes", dtype, shape)
-            data = np.empty(size, np.uint8)
-            content.read_into(data.data, offset)
-        elif raw := tensor.raw_data:
+            return self._read_place(content, offset, dtype, shape)
+        if raw := tensor.raw_data:
             data = np.frombuffer(raw, np.uint8)
         else:
             data = _typed_bytes(tensor, dtype)
@@ -68,7 +70,9 @@ class TensorReader:
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
         elif IN_MODEL_FILE in entries:
             content = self.source.main
-            offset, length = map(int, entries[IN_MODEL_FILE].split())
+            field, offset, length = map(int, entries[IN_MODEL_FILE].split())
+            holds_floats = tensor.data_type in (TensorProto.FLOAT, TensorProto.COMPLEX64)
+            require(holds_floats or field == TensorProto.RAW_DATA_FIELD_NUMBER, "its data is of another type")
         else:
             return None
         if not 0 <= offset <= offset + length <= content.size:
@@ -87,6 +91,12 @@ class TensorReader:
         dense = np.full(extents, "", object) if values.dtype == dtypes.STRING else np.zeros(extents, values.dtype)
         dense[tuple(coordinates.T)] = values
         return dense.reshape(shape)
+
+
+def _read_place(content: Content, offset: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+    data = np.empty(dtypes.packed_bytes(dtype, shape), np.uint8)
+    content.read_into(data.data, offset)
+    return _elements(data, dtype, math.prod(shape)).reshape(shape)
 
 
 def _checked_shape(dims: Sequence[int], dtype: DType) -> tuple[int, ...]:

@@ -4,15 +4,17 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx.defs
 from onnx import AttributeProto
 
+from onnxjit import errors
 from onnxjit.graph.ir import Node, Value, describe
 from onnxjit.graph.operator import OPERATORS, require
 from onnxjit.model.functions import operator_name
+from onnxjit.model.upgrade import retired_signature
 
 _ANY_NUMBER = sys.maxsize
 _FIELDS = {
@@ -46,11 +48,12 @@ class Form:
 
     required_inputs: Mapping[int, str]  # by position
     max_inputs: int
-    is_variadic: bool
     max_outputs: int
     attribute_types: Mapping[str, int | None]  # None where any type will do
     required_attributes: Collection[str]
-    ignores_unknown_attributes: bool = False
+    ignores_unknown_attributes: bool
+    # From this position on, inputs form a list, in which none may be left out.
+    list_start: int
 
     def check_operands(self, inputs: Sequence[Value | None], outputs: int) -> None:
         if len(inputs) > self.max_inputs:
@@ -58,6 +61,8 @@ class Form:
         for position, name in self.required_inputs.items():
             if position >= len(inputs) or inputs[position] is None:
                 raise ValueError(f"it lacks input {position} ({name})")
+        require(None not in inputs[self.list_start :], "one of its list of inputs is left out")
+        require(outputs, "it has no output")
         if outputs > self.max_outputs:
             raise ValueError(f"it has {outputs} outputs, but gives at most {self.max_outputs}")
 
@@ -81,26 +86,28 @@ class Form:
             expected, found = self.attribute_types[name], attribute_type(attributes[name])
             if expected not in (None, found):
                 raise ValueError(f"the attribute {name!r} must be {_type_name(expected)}, not {_type_name(found)}")
-        return kept
+        return [name for name in kept if name != "consumed_inputs"]  # the first opset's hint to work in place
 
 
 class NodeChecker:
     """Remembers forms for one load only, since users may register operators at any time."""
 
     def __init__(self) -> None:
-        self._signature_form = functools.cache(_signature_form)
+        self._operator_form = functools.cache(_operator_form)
 
     def form(self, domain: str, op_type: str, version: int | None) -> Form:
         if version is None and not domain:
             raise ValueError("the model does not import the default opset")
-        return _schema_form(domain, op_type, version) or self._signature_form(operator_name(domain, op_type))
+        if form := _schema_form(domain, op_type, version):
+            return form
+        name = operator_name(domain, op_type)
+        retired = retired_signature(name)
+        return _signature_form(name, retired) if retired else self._operator_form(name)
 
     def check_current(self, node: Node) -> None:
-        form = self._signature_form(node.op)
+        form = self._operator_form(node.op)
         form.check_operands(node.inputs, len(node.outputs))
         form.check_attribute_names(node.attributes)
-        if not node.outputs:
-            raise ValueError("it has no output")
         if node.op in _SUBGRAPH_COUNTS:
             _check_subgraphs(node)
 
@@ -125,14 +132,17 @@ def newest_form(op_type: str) -> Form:
 
 
 def _type_name(kind: int | None) -> str:
-    return AttributeProto.AttributeType.Name(kind).lower()  # type: ignore[arg-type]
+    return AttributeProto.AttributeType.Name(kind).lower()
 
 
 @functools.lru_cache(maxsize=1024)
 def _schema_form(domain: str, op_type: str, version: int | None) -> Form | None:
     if not (domain + op_type).isascii() or not onnx.defs.has(op_type, domain):
         return None
-    if version is None or version > onnx.defs.onnx_opset_version():
+    newest = onnx.defs.onnx_opset_version()
+    if version is not None and version > newest:
+        raise errors.NotImplemented(f"it uses opset {version}, and the newest that onnxjit knows is {newest}")
+    if version is None:
         schema = onnx.defs.get_schema(op_type, domain)
     elif version > 0 and onnx.defs.has(op_type, version, domain):
         schema = onnx.defs.get_schema(op_type, version, domain)
@@ -150,28 +160,32 @@ def _schema_form(domain: str, op_type: str, version: int | None) -> Form | None:
     return Form(
         required_inputs=required,
         max_inputs=schema.max_input,
-        is_variadic=False,
         max_outputs=schema.max_output,
-        attribute_types={name: int(attribute.type) for name, attribute in schema.attributes.items()},
+        attribute_types={name: attribute.type.value for name, attribute in schema.attributes.items()},
         required_attributes=[name for name, attribute in schema.attributes.items() if attribute.required],
         ignores_unknown_attributes=op_type in _UNCHECKED_ATTRIBUTES,
+        list_start=next((i for i, formal in enumerate(schema.inputs) if formal.option == variadic), _ANY_NUMBER),
     )
 
 
-def _signature_form(name: str) -> Form:
+def _operator_form(name: str) -> Form:
     require(name in OPERATORS, f"it needs the operator {name}, which onnxjit does not have")
-    parameters = OPERATORS[name].signature.parameters.values()
+    return _signature_form(name, OPERATORS[name].signature)
+
+
+def _signature_form(name: str, signature: inspect.Signature) -> Form:
+    parameters = signature.parameters.values()
     inputs = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "outputs"]
-    is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    variadic = next((p for p in parameters if p.kind is p.VAR_POSITIONAL), None)
     return Form(
         required_inputs={position: p.name for position, p in enumerate(inputs) if _is_required(p)},
-        max_inputs=_ANY_NUMBER if is_variadic else len(inputs),
-        is_variadic=is_variadic,
+        max_inputs=_ANY_NUMBER if variadic else len(inputs),
         max_outputs=_ANY_NUMBER,
         attribute_types={p.name: _annotated_type(p) for p in attributes},
         required_attributes=[p.name for p in attributes if p.default is p.empty],
         ignores_unknown_attributes=name in _UNCHECKED_ATTRIBUTES,
+        list_start=len(inputs) if variadic and _annotation(variadic) == "Value" else _ANY_NUMBER,
     )
 
 
@@ -181,16 +195,16 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 def _annotation(parameter: inspect.Parameter) -> str:
     annotation = parameter.annotation
-    return annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    written = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    return re.sub(r"(\w+\.)+", "", written)  # without module names
 
 
 def _annotated_type(parameter: inspect.Parameter) -> int | None:
-    unqualified = re.sub(r"(\w+\.)+", "", _annotation(parameter))
-    return _ANNOTATIONS.get(unqualified.removesuffix(" | None").replace("Sequence", "list"))
+    return _ANNOTATIONS.get(_annotation(parameter).removesuffix(" | None").replace("Sequence", "list"))
 
 
 # From a node's numbers of inputs and outputs, those of its subgraphs.
-_SUBGRAPH_COUNTS = {
+_SUBGRAPH_COUNTS: dict[str, Callable[[int, int], tuple[int, int]]] = {
     "If": lambda inputs, outputs: (0, outputs),
     "Loop": lambda inputs, outputs: (max(inputs, 2), outputs + 1),
     "Scan": lambda inputs, outputs: (inputs, outputs),
@@ -199,8 +213,8 @@ _SUBGRAPH_COUNTS = {
 
 
 def _check_subgraphs(node: Node) -> None:
-    inputs, outputs = _SUBGRAPH_COUNTS[node.op](len(node.inputs), len(node.outputs))  # type: ignore[no-untyped-call]
+    inputs, outputs = _SUBGRAPH_COUNTS[node.op](len(node.inputs), len(node.outputs))
     for name, graph in node.subgraphs().items():
-        if len(graph.inputs) != inputs or len(graph.outputs) < outputs:
+        if len(graph.inputs) != inputs or len(graph.outputs) != outputs:
             found = f"{len(graph.inputs)} inputs and {len(graph.outputs)} outputs"
             raise ValueError(f"its {name} has {found}, not {inputs} and {outputs}")
