@@ -1,0 +1,122 @@
+"""From whatever callers feed to the values that the engine takes. The engine checks tensors' types and shapes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from onnxjit.api.misuse import Misuse
+from onnxjit.api.values import OrtValue
+from onnxjit.errors import InvalidArgument
+from onnxjit.graph import dtypes
+from onnxjit.graph.dtypes import Array, DType
+from onnxjit.model.manifest import Manifest, Port
+
+_NUMPY_NAMES = {element.onnx_name: element.numpy_name for element in dtypes.ELEMENTS}
+_NO_OVERRIDES: Mapping[str, Any] = {}
+
+
+class FeedReader:
+    def __init__(self, manifest: Manifest) -> None:
+        self.ports = {port.name: port for port in (*manifest.inputs, *manifest.overridable)}
+        self._inputs = manifest.inputs
+        self._overridable = manifest.overridable
+        self._usual = [(port.name, _numeric_dtype(port), port.shape == []) for port in manifest.inputs]
+
+    def read(self, feed: Mapping[str, Any]) -> tuple[list[Any], Mapping[str, Any]]:
+        """The inputs in the model's order, and the overridden initializers."""
+        # The usual feed, an array of the right type for each input, is on the path of every run.
+        inputs = []
+        for name, dtype, is_scalar in self._usual:
+            value = feed.get(name)
+            if type(value) is not ndarray or value.dtype is not dtype or (is_scalar and value.ndim):
+                return self._convert_all(feed)
+            inputs.append(value)
+        if len(feed) != len(inputs):
+            return self._convert_all(feed)
+        return inputs, _NO_OVERRIDES
+
+    def missing(self, given: Mapping[str, Any]) -> list[str]:
+        return [port.name for port in self._inputs if port.name not in given and not port.type.startswith("optional")]
+
+    def _convert_all(self, feed: Mapping[str, Any]) -> tuple[list[Any], Mapping[str, Any]]:
+        given = {name: value for name, value in feed.items() if value is not None}
+        if missing := self.missing(given):
+            raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(given)}).")
+        if unknown := [name for name in given if name not in self.ports]:
+            raise InvalidArgument(f"Invalid input name: {unknown[0]}. The model's inputs are {list(self.ports)}")
+        inputs = [_convert(port, given.get(port.name)) for port in self._inputs]
+        return inputs, {port.name: _convert(port, given[port.name]) for port in self._overridable if port.name in given}
+
+
+def _numeric_dtype(port: Port) -> DType | None:
+    is_numeric = port.type.startswith("tensor") and port.dtype != "object"
+    return dtypes.from_name(port.dtype) if is_numeric and port.dtype else None
+
+
+def _convert(port: Port, value: Any) -> Any:
+    try:
+        converted = _as_type(port.type, value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise Misuse(f"the input {port.name!r} must be {port.type}: {error}") from error
+    # Programs feed [16000] where a model declares a scalar.
+    if port.shape == [] and isinstance(converted, ndarray) and converted.size == 1:
+        return converted.reshape(())
+    return converted
+
+
+def _as_type(onnx_type: str, value: Any) -> Any:
+    if isinstance(value, OrtValue):
+        value = value.contents
+    kind, _, inner = onnx_type.removesuffix(")").partition("(")
+    if kind == "optional":
+        return None if value is None else _as_type(inner, value)
+    if kind == "seq":
+        return [_as_type(inner, item) for item in _expect(value, list | tuple)]
+    if kind == "map":
+        return _as_map(inner, _expect(value, Mapping))
+    return _as_tensor(inner, value)
+
+
+def _expect(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"it cannot be made from {type(value).__name__}")
+    return value
+
+
+def _as_map(key_and_value_type: str, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Values become NumPy scalars, which keep the type that the model declares."""
+    key_type, _, value_type = key_and_value_type.partition(",")
+    keys = _as_tensor(key_type, list(mapping)).tolist()
+    values = [_as_type(value_type, _plain(value)) for value in mapping.values()]
+    return dict(zip(keys, (value[()] if isinstance(value, ndarray) else value for value in values), strict=True))
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _as_tensor(element: str, value: Any) -> Array:
+    """Python's own numbers and lists take the model's type. Anything with a type of its own must match it."""
+    if value is None:
+        raise TypeError("it cannot be made from None")
+    dtype = dtypes.from_name(_NUMPY_NAMES[element]) if element in _NUMPY_NAMES else None
+    array = np.asarray(value) if hasattr(value, "__array__") else np.array(value, dtype)
+    if array.dtype.kind in "OUST" and element in ("string", ""):
+        return as_strings(array)
+    if dtype is not None and array.dtype.name != dtype.name:
+        raise TypeError(f"Unexpected input data type {array.dtype.name}")
+    # This puts the bytes in the machine's order.
+    return np.asarray(array, dtype)
+
+
+def as_strings(array: Array) -> Array:
+    """An array of objects that are all `str`."""
+    return np.array([_text(item) for item in array.ravel().tolist()], object).reshape(array.shape)
+
+
+def _text(item: object) -> str:
+    if isinstance(item, list | tuple | ndarray):
+        raise ValueError("its rows differ in length")
+    return item.decode() if isinstance(item, bytes) else str(item)

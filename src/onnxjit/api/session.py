@@ -1,0 +1,255 @@
+"""`InferenceSession`: a model that is ready to run."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxjit.api.binding import IOBinding
+from onnxjit.api.feeds import FeedReader
+from onnxjit.api.metadata import ModelMetadata, NodeArg
+from onnxjit.api.options import RunOptions, SessionOptions, engine_settings, weights_folder
+from onnxjit.api.providers import CPU, ProviderOptions, Providers, choose_providers
+from onnxjit.api.saving import save_model
+from onnxjit.api.trace import Trace
+from onnxjit.api.values import OrtValue
+from onnxjit.errors import EPFail, Error, Fail, InvalidArgument
+from onnxjit.model.source import ModelSource
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+# What a pickle leaves out. The rest, a subclass's attributes included, is enough to open the session again.
+_PROCESS_STATE = ("_source", "_engine", "_feeds", "_trace", "_write_profile")
+
+
+class InferenceSession:
+    """The constructor validates the model, and the first run compiles it. Any number of threads may run it."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: ProviderOptions | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | os.PathLike | bytes):
+            raise TypeError(f"Unable to load from type {type(path_or_bytes).__name__!r}; give a path or bytes")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"sess_options must be SessionOptions, not {type(sess_options).__name__}")
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._sess_options = copy.deepcopy(sess_options) if sess_options else SessionOptions()
+        self._enable_fallback = bool(int(kwargs.get("enable_fallback", True)))
+        disabled = kwargs.get("disabled_optimizers") or ()
+        self._disabled_optimizers = [disabled] if isinstance(disabled, str) else list(disabled)
+
+        folder = weights_folder(self._sess_options)
+        self._source = ModelSource(path_or_bytes, folder)
+        # Absolute, for a pickle that is opened in another working directory.
+        self._origin = (self._model_bytes or _absolute(self._model_path), _absolute(folder))
+        self._open(choose_providers(providers, provider_options))
+        if destination := self._sess_options.optimized_model_filepath:
+            save_model(self._source, self._engine.manifest.external_files, Path(destination))
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """The named outputs, or all of them if `output_names` is None or empty."""
+        positions = self._positions(output_names) if output_names else None
+        inputs, overrides = self._feeds.read(input_feed)
+        try:
+            if (trace := self._trace) is None:
+                outputs = self._engine.run(inputs, overrides, run_options)
+            else:
+                with trace.span("model_run"):
+                    outputs = self._engine.run(inputs, overrides, trace.watching(run_options))
+        except EPFail as error:
+            self._fall_back(error)
+            return InferenceSession.run(self, output_names, input_feed, run_options)
+        return outputs if positions is None else _select(outputs, positions)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        # Not `self.run`: a subclass may give that method another meaning.
+        outputs = InferenceSession.run(self, output_names, input_dict_ort_values, run_options)
+        ports = self._engine.manifest.outputs
+        positions = self._positions(output_names) if output_names else range(len(ports))
+        return [OrtValue(output, ports[position].type) for output, position in zip(outputs, positions, strict=True)]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Run on another thread, which then calls `callback(outputs, user_data, error)`. No error reads as ""."""
+
+        def report(done: Future[list[Any]]) -> None:
+            if error := done.exception():
+                callback([], user_data, str(error) or type(error).__name__)
+            else:
+                callback(done.result(), user_data, "")
+
+        self._feeds.read(input_feed)  # a feed that does not fit is the caller's to hear of at once
+        arguments = (self, output_names, dict(input_feed), run_options)
+        _executor(os.getpid()).submit(InferenceSession.run, *arguments).add_done_callback(report)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        iobinding._run(self, run_options)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs_meta)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs_meta)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [NodeArg.of(port) for port in self._engine.manifest.overridable]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata.of(self._engine.manifest)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return copy.deepcopy(self._provider_options)
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
+    ) -> None:
+        self._start_engine(choose_providers(providers, provider_options))
+
+    def enable_fallback(self) -> None:
+        """Move to the CPU when another provider fails. This is the default."""
+        self._enable_fallback = True
+
+    def disable_fallback(self) -> None:
+        self._enable_fallback = False
+
+    def end_profiling(self) -> str:
+        """Stop profiling, and give the name of the file that the profile was written to, or "" if there is none."""
+        trace, self._trace = self._trace, None
+        if trace is None:
+            return ""
+        self._write_profile.detach()
+        return _write_profile(trace, self._sess_options.profile_file_prefix)
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiling_start_time_ns
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in _PROCESS_STATE}
+        weights = self._engine.manifest.external_files
+        return state | {"_fingerprint": (weights, _fingerprint(self._source, weights))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        weights, fingerprint = vars(self).pop("_fingerprint")
+        self._source = ModelSource(*self._origin)
+        if _fingerprint(self._source, weights) != fingerprint:
+            raise Fail(f"cannot restore the session: {self._source.name} or its weights changed after it was made")
+        self._open(choose_providers(list(self._provider_options.items()), None))
+
+    def _open(self, providers: dict[str, dict[str, str]]) -> None:
+        trace = Trace() if self._sess_options.enable_profiling else None
+        with trace.span("session_initialization") if trace else contextlib.nullcontext():
+            try:
+                self._start_engine(providers)
+            except EPFail as error:
+                self._providers = list(providers)
+                self._fall_back(error)
+        self._trace = trace
+        self._profiling_start_time_ns = trace.start_time_ns if trace else 0
+        if trace:
+            # A profile that nobody ends is written when the session goes.
+            prefix = os.path.join(os.getcwd(), self._sess_options.profile_file_prefix)
+            self._write_profile = weakref.finalize(self, _write_last_profile, trace, prefix)
+
+    def _start_engine(self, providers: dict[str, dict[str, str]]) -> None:
+        # Imported here, so that importing the package does not load the compiler.
+        from onnxjit.engine.engine import Engine
+
+        self._engine = Engine(self._source, engine_settings(self._sess_options, providers, self._disabled_optimizers))
+        self._providers = list(providers)
+        self._provider_options = providers
+        manifest = self._engine.manifest
+        self._feeds = FeedReader(manifest)
+        self._inputs_meta = [NodeArg.of(port) for port in manifest.inputs]
+        self._outputs_meta = [NodeArg.of(port) for port in manifest.outputs]
+        self._output_positions = {port.name: position for position, port in enumerate(manifest.outputs)}
+
+    def _fall_back(self, error: EPFail) -> None:
+        if not self._enable_fallback or self._providers == [CPU]:
+            raise error
+        warnings.warn(f"falling back from {self._providers} to the CPU: {error}", stacklevel=3)
+        self._start_engine({CPU: {}})
+
+    def _positions(self, output_names: Sequence[str]) -> list[int]:
+        if isinstance(output_names, str):
+            raise TypeError(f"output_names must be a list of names, as in [{output_names!r}]")
+        known = self._output_positions
+        try:
+            return [known[name] for name in output_names]
+        except KeyError as error:
+            raise InvalidArgument(
+                f"Invalid output name: {error.args[0]}. The model's outputs are {list(known)}"
+            ) from None
+
+
+def _select(outputs: list[Any], positions: list[int]) -> list[Any]:
+    if len(set(positions)) < len(positions):
+        # Even an output that is asked for twice comes in arrays of its own.
+        return [copy.deepcopy(outputs[position]) for position in positions]
+    return [outputs[position] for position in positions]
+
+
+def _absolute(path: str | None) -> Any:
+    return path and Path(path).absolute()
+
+
+def _fingerprint(source: ModelSource, external_files: Sequence[str]) -> str:
+    return source.digest + source.external_digest(external_files)
+
+
+def _write_profile(trace: Trace, prefix: str) -> str:
+    path = f"{prefix}_{datetime.fromtimestamp(trace.start_time_ns / 1e9):%Y-%m-%d_%H-%M-%S_%f}.json"
+    trace.write(path)
+    return path
+
+
+def _write_last_profile(trace: Trace, prefix: str) -> None:
+    try:
+        _write_profile(trace, prefix)
+    except Error as error:
+        warnings.warn(str(error), stacklevel=1)
+
+
+@functools.cache
+def _executor(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked child does not inherit threads."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(thread_name_prefix="onnxjit-async")
