@@ -1,0 +1,1 @@
+"""The operators of the `com.microsoft` domain, which optimised, quantised and converted models contain."""
