@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import SupportsInt, cast
 
 import onnx.defs
 from onnx import AttributeProto
@@ -131,6 +132,10 @@ def newest_form(op_type: str) -> Form:
     return form
 
 
+def _type_code(attribute: onnx.defs.OpSchema.Attribute) -> int:
+    return int(cast(SupportsInt, attribute.type))
+
+
 def _type_name(kind: int | None) -> str:
     return AttributeProto.AttributeType.Name(kind).lower()
 
@@ -161,7 +166,7 @@ def _schema_form(domain: str, op_type: str, version: int | None) -> Form | None:
         required_inputs=required,
         max_inputs=schema.max_input,
         max_outputs=schema.max_output,
-        attribute_types={name: attribute.type.value for name, attribute in schema.attributes.items()},
+        attribute_types={name: _type_code(attribute) for name, attribute in schema.attributes.items()},
         required_attributes=[name for name, attribute in schema.attributes.items() if attribute.required],
         ignores_unknown_attributes=op_type in _UNCHECKED_ATTRIBUTES,
         list_start=next((i for i, formal in enumerate(schema.inputs) if formal.option == variadic), _ANY_NUMBER),
