@@ -10,39 +10,37 @@ from onnxjit.graph.dims import Dim, Shape, fix
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import axis_index, common_dtype
-from onnxjit.ops.scalars import integer, item
-
-Operand = Array | Value
+from onnxjit.ops.common import as_optional, as_value, axis_index, common_dtype, single
+from onnxjit.ops.scalars import item
 
 
-def _is_complex(x: Operand) -> bool:
+def _is_complex(x: Array | Value) -> bool:
     require(dtypes.is_float(x.dtype), f"the signal must hold floats, not {x.dtype}")
     require(x.shape[-1] in (1, 2), "the last axis must have size 1 (real) or 2 (complex)")
     return bool(x.shape[-1] == 2)
 
 
 def _from_parts(x: Array) -> Array:
-    parts = np.ascontiguousarray(x, np.float64)
-    return (parts.view(np.complex128) if _is_complex(x) else parts)[..., 0]
+    parts = np.ascontiguousarray(x, dtypes.widened(x.dtype))
+    return (parts.view(np.result_type(parts, np.complex64)) if _is_complex(x) else parts)[..., 0]
 
 
 def _to_parts(numbers: Array, dtype: DType) -> Array:
-    return np.ascontiguousarray(numbers)[..., None].view(np.float64).astype(dtype)
+    return np.ascontiguousarray(numbers)[..., None].view(numbers.real.dtype).astype(dtype, copy=False)
 
 
 def _dft_geometry(
-    x: Operand, dft_length: Operand | None, axis: Operand | None, inverse: int, onesided: int
+    x: Value, dft_length: Value | None, axis: Value | None, inverse: int, onesided: int
 ) -> tuple[int, Dim, Shape]:
     """The transform's axis and length, and the result's shape."""
-    rank = len(x.shape)
+    rank = x.rank
     require(rank >= 2, "the signal must have rank 2 or more")
-    index = axis_index(-2 if axis is None else integer(axis, "axis"), rank)
+    index = axis_index(-2 if axis is None else single(axis, "axis"), rank)
     require(index < rank - 1, "the last axis cannot be transformed")
     require(not _is_complex(x) or inverse or not onesided, "a one-sided transform needs a real signal")
     gives_real = inverse and onesided
     if dft_length is not None:
-        length = integer(dft_length, "dft_length")
+        length = single(dft_length, "dft_length")
     else:
         length = 2 * (x.shape[index] - 1) if gives_real else x.shape[index]
     require(length > 0, "the length of the transform must be positive")
@@ -54,7 +52,7 @@ def _dft_geometry(
 def dft(
     x: Array, dft_length: Array | None = None, axis: Array | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Array:
-    index, length, _ = _dft_geometry(x, dft_length, axis, inverse, onesided)
+    index, length, _ = _dft_geometry(as_value(x), as_optional(dft_length), as_optional(axis), inverse, onesided)
     return _to_parts(_transform(inverse, onesided)(_from_parts(x), length, index), x.dtype)
 
 
@@ -72,20 +70,20 @@ def _transform(inverse: int, onesided: int) -> Any:
 
 
 def _stft_geometry(
-    signal: Operand, frame_step: Operand, window: Operand | None, frame_length: Operand | None, onesided: int
+    signal: Value, frame_step: Value, window: Value | None, frame_length: Value | None, onesided: int
 ) -> tuple[Dim, Dim, Shape]:
     """The frames' step and length, and the result's shape. PyTorch exports real signals without the last axis."""
-    require(len(signal.shape) in (2, 3), "the signal must have rank 2 or 3")
+    require(signal.rank in (2, 3), "the signal must have rank 2 or 3")
     require(dtypes.is_float(common_dtype(signal, window)), "the signal must hold floats")
-    is_complex = len(signal.shape) == 3 and _is_complex(signal)
+    is_complex = signal.rank == 3 and _is_complex(signal)
     require(not (is_complex and onesided), "a one-sided transform needs a real signal")
     batch, samples = signal.shape[:2]
-    length = samples if frame_length is None else integer(frame_length, "frame_length")
+    length = samples if frame_length is None else single(frame_length, "frame_length")
     if window is not None:
-        require(len(window.shape) == 1, "the window must have rank 1")
+        require(window.rank == 1, "the window must have rank 1")
         require(frame_length is None or window.shape[0] == length, "the window must be as long as a frame")
         length = window.shape[0]
-    step = integer(frame_step, "frame_step")
+    step = single(frame_step, "frame_step")
     require(step > 0, "frame_step must be positive")
     require(0 < length <= samples, "a frame must be neither empty nor longer than the signal")
     return step, length, (batch, (samples - length) // step + 1, length // 2 + 1 if onesided else length, 2)
@@ -100,11 +98,13 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Array:
-    step, length, _ = _stft_geometry(signal, frame_step, window, frame_length, onesided)
+    step, length, _ = _stft_geometry(
+        as_value(signal), as_value(frame_step), as_optional(window), as_optional(frame_length), onesided
+    )
     samples = _from_parts(np.atleast_3d(signal))
     frames = np.lib.stride_tricks.sliding_window_view(samples, fix(length), 1)[:, :: fix(step)]
     if window is not None:
-        frames = frames * window.astype(np.float64)
+        frames = frames * window.astype(dtypes.widened(window.dtype))
     return _to_parts(_transform(0, onesided)(frames), signal.dtype)
 
 
@@ -115,14 +115,14 @@ def _stft_type(
     return TensorType(signal.dtype, _stft_geometry(signal, frame_step, window, frame_length, onesided)[2])
 
 
-def _window_type(size: Operand, *, output_datatype: int, **_: float) -> TensorType:
-    length = integer(size, "size")
+def _window_type(size: Value, *, output_datatype: int, **_: float) -> TensorType:
+    length = single(size, "size")
     require(length >= 0, "the size must not be negative")
     return TensorType(dtypes.from_code(output_datatype), (length,))
 
 
 def _cosine_sum(size: Array, coefficients: Sequence[float], output_datatype: int, periodic: int) -> Array:
-    dtype, shape = _window_type(size, output_datatype=output_datatype)
+    dtype, shape = _window_type(as_value(size), output_datatype=output_datatype)
     length = fix(shape[0])
     angles = 2 * np.pi * np.arange(length) / max(length if periodic else length - 1, 1)
     return (np.cos(np.outer(angles, range(len(coefficients)))) * coefficients).sum(1).astype(dtype)
@@ -145,8 +145,8 @@ def blackman_window(size: Array, *, output_datatype: int = 1, periodic: int = 1)
     return _cosine_sum(size, (0.42, -0.5, 0.08), output_datatype, periodic)
 
 
-def _mel_type(num_mel_bins: Operand, dft_length: Operand, *_: Operand, output_datatype: int) -> TensorType:
-    filters, length = integer(num_mel_bins, "num_mel_bins"), integer(dft_length, "dft_length")
+def _mel_type(num_mel_bins: Value, dft_length: Value, *_: Value, output_datatype: int) -> TensorType:
+    filters, length = single(num_mel_bins, "num_mel_bins"), single(dft_length, "dft_length")
     require(filters >= 0 and length >= 0, "num_mel_bins and dft_length must not be negative")
     return TensorType(dtypes.from_code(output_datatype), (length // 2 + 1, filters))
 
@@ -161,7 +161,7 @@ def mel_weight_matrix(
     *,
     output_datatype: int = 1,
 ) -> Array:
-    dtype, shape = _mel_type(num_mel_bins, dft_length, output_datatype=output_datatype)
+    dtype, shape = _mel_type(as_value(num_mel_bins), as_value(dft_length), output_datatype=output_datatype)
     bins, filters = map(fix, shape)
     rate = item(sample_rate, "sample_rate")
     band = np.array([item(lower_edge_hertz, "lower edge"), item(upper_edge_hertz, "upper edge")], np.float64)

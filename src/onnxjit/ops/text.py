@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from onnxjit.graph.operator import operator, require
 from onnxjit.ops.caching import cached_by_identity
 
 _START_MARK, _END_MARK = "\x02", "\x03"
+_WORD = 0xFFFFFFFF
 
 
 def _strings(x: Array) -> list[str]:
@@ -65,7 +66,7 @@ def string_normalizer(
     stopwords: list[str] | None = None,
 ) -> Array:
     """Case follows Unicode's default rules whatever `locale` is, so that none has to be installed."""
-    changes = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+    changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
     require(case_change_action in changes, f"there is no case_change_action {case_change_action!r}")
     require(x.ndim == 1 or (x.ndim == 2 and len(x) == 1), "the input's shape must be [C] or [1, C]")
     comparable = changes["NONE" if is_case_sensitive else "LOWER"]
@@ -143,8 +144,10 @@ def tf_idf_vectorizer(
     if mode == "IDF":
         np.minimum(counts, 1, out=counts)
     if mode != "TF" and weights:
-        require(len(weights) >= width, f"there are {len(weights)} weights for {width} columns")
-        counts *= np.array(weights[:width], np.float32)
+        require(
+            len(weights) == len(ngram_indexes), f"there are {len(weights)} weights for {len(ngram_indexes)} n-grams"
+        )
+        counts *= _column_weights(weights, ngram_indexes)
     return counts.reshape(*x.shape[:-1], width)
 
 
@@ -158,6 +161,13 @@ def _gram_columns(pool: list[Any], starts: list[int], indexes: list[int]) -> tup
         grams += [tuple(pool[first : first + length]) for first in range(start, end, length)]
     require(len(indexes) >= len(grams) and min(indexes, default=-1) >= 0, "each n-gram needs an index of at least 0")
     return dict(zip(grams, indexes, strict=False)), max(indexes) + 1
+
+
+@cached_by_identity
+def _column_weights(weights: list[float], indexes: list[int]) -> Array:
+    by_column = np.zeros(max(indexes) + 1, np.float32)
+    by_column[indexes] = weights
+    return by_column
 
 
 def _grams(row: list[Any], lengths: range, max_skip: int) -> Iterator[tuple[Any, ...]]:
@@ -177,9 +187,6 @@ def murmur_hash3(x: Array, *, positive: int = 1, seed: int = 0) -> Array:
         keys = [number.tobytes() for number in x.flat]
     hashes = np.array([_murmur(key, seed) for key in keys], np.uint32).reshape(x.shape)
     return hashes if positive else hashes.view(np.int32)
-
-
-_WORD = 0xFFFFFFFF
 
 
 def _murmur(key: bytes, seed: int) -> int:

@@ -24,7 +24,7 @@ _FAR = 2.0**40
 class _Tap(NamedTuple):
     """One of the pixels that are read along an axis."""
 
-    index: Value  # into the flattened image, and always within it
+    pixel: Value  # an index into the flattened image, and always within it
     inside: Value  # whether it was within the image before padding moved it
     distance: Value  # from the position, in pixels
 
@@ -60,7 +60,7 @@ def grid_sample(
     zero = b.constant("" if x.dtype == dtypes.STRING else 0, pixels.dtype)
     terms = []
     for corner in itertools.product(*taps):
-        index = functools.reduce(b.Add, (tap.index for tap in corner))
+        index = functools.reduce(b.Add, (tap.pixel for tap in corner))
         term = b.GatherElements(pixels, b.Expand(index, [batch, channels, points]), axis=2)
         if padding_mode == "zeros":
             term = b.Where(functools.reduce(b.And, (tap.inside for tap in corner)), term, zero)

@@ -162,7 +162,7 @@ def dict_vectorizer(
 
 @operator("ai.onnx.ml.CastMap")
 def cast_map(mapping: dict[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:
-    results = {"TO_FLOAT": dtypes.FLOAT32, "TO_INT64": dtypes.INT64, "TO_STRING": dtypes.STRING}
+    results: dict[str, DType] = {"TO_FLOAT": dtypes.FLOAT32, "TO_INT64": dtypes.INT64, "TO_STRING": dtypes.STRING}
     require(cast_to in results, f"there is no cast_to {cast_to!r}")
     require(map_form in ("DENSE", "SPARSE"), f"there is no map_form {map_form!r}")
     is_text = _map_value_type(mapping) == dtypes.STRING

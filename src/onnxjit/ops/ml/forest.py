@@ -99,7 +99,7 @@ def _forest_type(x: Value, *tables: Value, aggregate: str) -> TensorType:
 def _leaves(x: Array, tables: Tables) -> Array:
     """The leaf that each row reaches in each tree, as [trees, rows]. All walks take a step at once."""
     nodes = tables.roots.repeat(len(x))
-    modes = np.flatnonzero(np.bincount(tables.mode))
+    modes = np.flatnonzero(np.bincount(tables.mode)).tolist()
     walking = np.flatnonzero(nodes >= 0)
     while walking.size:
         branches = nodes[walking]

@@ -134,7 +134,10 @@ class NamedNodes:
     nodes_values: list[float] | None = None
     nodes_values_as_tensor: Array | None = None
 
-    def read(self, vote_trees: Array, vote_nodes: Array, targets: Array, weights: Array) -> tuple[Structure, Votes]:
+    def read(
+        self, leaf_trees: list[int] | None, leaf_ids: list[int] | None, targets: Array, weights: Array
+    ) -> tuple[Structure, Votes]:
+        vote_trees, vote_nodes = integers(leaf_trees), integers(leaf_ids)
         names = self.nodes_modes or []
         require(_MODE_CODES.keys() >= set(names), "a node has an unknown mode")
         mode = np.fromiter(map(_MODE_CODES.__getitem__, names), np.int64, len(names))
@@ -154,7 +157,10 @@ class NamedNodes:
         links = np.where(is_branch, is_branch.cumsum() - 1, -(~is_branch).cumsum())
         children = np.array([links[directory.find(trees[is_branch], side[is_branch])] for side in child_ids])
         structure = Structure(
-            *(column[is_branch] for column in (feature, threshold, mode, missing)),
+            feature=feature[is_branch],
+            threshold=threshold[is_branch],
+            mode=mode[is_branch],
+            missing_goes_true=missing[is_branch],
             children=children,
             roots=links[directory.first_nodes],
             leaves=len(mode) - children.shape[1],

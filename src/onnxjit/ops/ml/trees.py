@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dtypes import Array, DType
+from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import Function, composite, require
 from onnxjit.ops.ml import scores
@@ -79,7 +79,11 @@ def tree_ensemble_regressor(
 ) -> Value:
     require(aggregate_function in _AGGREGATE_FUNCTIONS, f"there is no aggregate {aggregate_function!r}")
     weights = numbers(target_weights, target_weights_as_tensor)
-    trees, votes = NamedNodes(**nodes).read(*map(integers, (target_treeids, target_nodeids, target_ids)), weights)
+    trees, votes = NamedNodes(**nodes).read(target_treeids, target_nodeids, integers(target_ids), weights)
+    if n_targets == 1:
+        # For decision paths, skl2onnx repeats each leaf's weight, and relies on onnxruntime to read only the first.
+        _, firsts = np.unique(votes.leaf, return_index=True)
+        votes = Votes(*(column[firsts] for column in votes))
     totals = _totals(b, x, trees, votes, n_targets, aggregate_function)
     totals = _with_base(b, totals, numbers(base_values, base_values_as_tensor))
     return b.cast(scores.transformed(b, totals, post_transform), dtypes.FLOAT32)
@@ -105,35 +109,27 @@ def tree_ensemble_classifier(
 ) -> tuple[Value, Value]:
     labels = scores.class_labels(classlabels_int64s, classlabels_strings)
     weights, base = numbers(class_weights, class_weights_as_tensor), numbers(base_values, base_values_as_tensor)
-    trees, votes = NamedNodes(**nodes).read(*map(integers, (class_treeids, class_nodeids, class_ids)), weights)
-    # Converters give a binary classifier one score: that of the second class, under the id of the first.
-    has_one_score = len(labels) == 2 and not votes.target.any() and len(base) < 2
-    totals = _with_base(b, _totals(b, x, trees, votes, 1 if has_one_score else len(labels), "SUM"), base)
-    # Nothing states whether that score is a probability or a margin. Margins have negative weights or a logistic.
-    is_probability = post_transform != "LOGISTIC" and bool((weights >= 0).all())
-    threshold = 0.5 if is_probability else 0
-    if has_one_score:
-        classes = scores.class_above(b, totals, threshold)
-        result = scores.both_classes(b, totals, post_transform, is_probability=is_probability)
+    trees, votes = NamedNodes(**nodes).read(class_treeids, class_nodeids, integers(class_ids), weights)
+    voted = np.unique(votes.target)
+    if len(labels) == 2 and voted.tolist() in ([0], [1]):
+        # Converters give a binary classifier one score: that of the second class, usually under the first one's id.
+        totals = _totals(b, x, trees, votes._replace(target=np.zeros_like(votes.target)), 1, "SUM")
+        score = _with_base(b, totals, base[voted] if len(base) == 2 else base)
+        # Nothing states whether it is a probability or a margin. Margins have negative weights or a logistic.
+        is_probability = post_transform != "LOGISTIC" and bool((weights >= 0).all())
+        classes = scores.class_above(b, score, 0.5 if is_probability else 0)
+        result = scores.both_classes(b, score, post_transform, is_probability=is_probability)
     else:
-        if len(labels) == 2 and len(voted := np.unique(votes.target)) == 1:
-            classes = scores.class_above(b, b.Gather(totals, voted, axis=1), threshold)
-        else:
-            classes = scores.best_class(b, totals)
-        result = scores.transformed(b, totals, post_transform)
-    result = b.cast(result, dtypes.FLOAT32)
-    return scores.labelled(b, classes, labels), result
-
-
-def _working_type(x: Value, trees: Structure) -> DType:
-    return dtypes.FLOAT64 if dtypes.FLOAT64 in (x.dtype, trees.threshold.dtype) else dtypes.FLOAT32
+        totals = _with_base(b, _totals(b, x, trees, votes, len(labels), "SUM"), base)
+        classes, result = scores.best_class(b, totals), scores.transformed(b, totals, post_transform)
+    return scores.labelled(b, classes, labels), b.cast(result, dtypes.FLOAT32)
 
 
 def _totals(b: Builder, x: Value, trees: Structure, votes: Votes, targets: int | None, function: str) -> Value:
     if targets is None:
         targets = int(votes.target.max(initial=0)) + 1
     aggregate = "sum" if function == "AVERAGE" else function.lower()
-    dtype = _working_type(x, trees)
+    dtype = dtypes.FLOAT64 if dtypes.FLOAT64 in (x.dtype, trees.threshold.dtype) else dtypes.FLOAT32
     tables = build_tables(trees, votes, targets, aggregate, dtype)
     totals = b.call(forest.name, scores.as_rows(b, x, dtype), *tables, aggregate=aggregate)
     if function == "AVERAGE":

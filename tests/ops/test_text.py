@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from support import assert_same, peer, plain, single_node
+
+from onnxjit.errors import Fail
+
+TEXTS = np.array(["The café, a  bar;x", "", " ab abc  ", "żółw_9 日本語"], object)
+
+
+def check(op, x, outputs=1, **attributes):
+    model = single_node(op, {"x": x}, outputs, **attributes)
+    assert_same(plain(model, {"x": x}), peer(model, {"x": x}))
+
+
+@pytest.mark.parametrize("mark", [0, 1])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"tokenexp": r"\b\w\w+\b", "mincharnum": 1},
+        {"tokenexp": r"a|ab|\pL\pL\pL", "mincharnum": 1},
+        {"tokenexp": "[[:alpha:]]+", "mincharnum": 3},
+        {"tokenexp": ".", "mincharnum": 1},
+        {"tokenexp": "never", "mincharnum": 1},
+        {"separators": [" ", "(,|;)"], "mincharnum": 2},
+        {"separators": [""], "mincharnum": 1},
+    ],
+)
+def test_tokenizer(rule, mark):
+    check("com.microsoft.Tokenizer", TEXTS.reshape(2, 2), mark=mark, pad_value="#", **rule)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"maxsplit": 1}, {"delimiter": " "}, {"delimiter": "ab", "maxsplit": 1}])
+def test_string_split(attributes):
+    check("StringSplit", TEXTS[TEXTS != ""], 2, **attributes)
+
+
+@pytest.mark.parametrize("positive", [0, 1])
+@pytest.mark.parametrize("x", [TEXTS, np.int32([[3, -1]]), np.int64([2**40]), np.float32([0.5]), np.float64([-2])])
+def test_murmur_hash(x, positive):
+    check("com.microsoft.MurmurHash3", x, positive=positive, seed=42)
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+@pytest.mark.parametrize(("shortest", "skips"), [(1, 0), (1, 2), (2, 50)])
+def test_tf_idf(mode, shortest, skips):
+    check(
+        "TfIdfVectorizer",
+        np.random.default_rng(0).integers(0, 4, (3, 20)),
+        mode=mode,
+        min_gram_length=shortest,
+        max_gram_length=3,
+        max_skip_count=skips,
+        pool_int64s=[0, 2, 1, 1, 3, 0, 0, 1, 2],
+        ngram_counts=[0, 2, 6],
+        ngram_indexes=[4, 0, 2, 1, 3],
+        weights=[0.5, 1.0, 1.5, 2.0, 2.5],
+    )
+
+
+def test_normalizer_needs_no_installed_locale():
+    feeds = {"x": np.array([["ÉTÉ", "Und", "ŻÓŁW"]], object)}
+    model = single_node("StringNormalizer", feeds, case_change_action="LOWER", locale="xx_YY", stopwords=["UND"])
+    assert_same(plain(model, feeds), [np.array([["été", "żółw"]], object)])
+
+
+def test_concat_of_scalars_is_an_array():
+    feeds = {"a": np.array("on", object), "b": np.array("nx", object)}
+    assert_same(plain(single_node("StringConcat", feeds), feeds), [np.array("onnx", object)])
+
+
+def test_nested_repetition_does_not_backtrack():
+    feeds = {"x": np.array(["a" * 200 + "b", "aaa"], object)}
+    assert_same(plain(single_node("RegexFullMatch", feeds, pattern="(a+)+"), feeds), [np.array([False, True])])
+
+
+def test_a_broken_pattern_is_named():
+    with pytest.raises(Fail, match=r"'\(a' is not a valid regular expression"):
+        plain(single_node("RegexFullMatch", {"x": TEXTS}, pattern="(a"), {"x": TEXTS})
