@@ -1,6 +1,5 @@
 """Names, order, subgraphs, functions, validation and the manifest."""
 
-import contextlib
 import random
 
 import numpy as np
@@ -194,6 +193,12 @@ def test_output_shapes_merge_stated_and_inferred_dims(output, shape):
     assert (port.type, port.shape) == ("tensor(float)", shape)
 
 
+def test_inferred_dims_keep_the_names_of_subgraphs_but_invent_none():
+    branch = "b () => (float[batch,?] u) { u = Neg(x) }"
+    model = parse(f"(bool c, float[?,?] x) => (y) {{ y = If<then_branch = {branch}, else_branch = {branch}>(c) }}")
+    assert loaded(model).manifest.outputs[0].shape == ["batch", None]
+
+
 @pytest.mark.parametrize("child", ["import os; os._exit(3)", "import time; time.sleep(60)", "pass"])
 def test_failed_inference_leaves_what_is_stated(monkeypatch, child):
     monkeypatch.setattr(inference, "_CHILD", child)
@@ -207,6 +212,8 @@ def test_damaged_files_raise_only_our_errors(opset):
     for _ in range(3000):
         damaged = bytearray(whole)
         damaged[generator.randrange(len(whole))] = generator.randrange(256)
-        with contextlib.suppress(errors.Error):
+        try:
             accepted += bool(load(ModelSource(bytes(damaged))))
+        except errors.Error as error:
+            assert b"the model" in str(error).encode()
     assert 0 < accepted < 3000

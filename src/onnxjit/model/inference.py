@@ -12,6 +12,8 @@ from pathlib import Path
 import onnx
 from onnx import onnx_cpp2py_export
 
+from onnxjit.model.protobuf import text
+
 _TIMEOUT_SECONDS = 5
 _CHILD = """
 import importlib.util, os, sys
@@ -47,7 +49,7 @@ def output_types(model: onnx.ModelProto, fixed_dims: Mapping[str, int]) -> list[
     known_names = {dim.dim_param for dim in _stated_dims(model.graph)}
     for inferred in types:
         for dim in inferred.tensor_type.shape.dim:
-            if dim.dim_param and dim.dim_param not in known_names:
+            if text(dim.dim_param).startswith("unk__") and dim.dim_param not in known_names:
                 dim.Clear()  # inference invents a name for each size that it does not know
     return types
 

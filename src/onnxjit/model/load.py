@@ -33,7 +33,9 @@ def load(source: ModelSource, *, fixed_dims: Mapping[str, int] = MappingProxyTyp
         proto = protobuf.parse(source.main)
         graph = GraphReader(proto, tensors, fixed_dims).read()
     except (errors.InvalidGraph, errors.NotImplemented) as error:
-        raise type(error)(f"cannot load {source.name}: {error}") from error.__cause__
+        # A name that is not UTF-8 would otherwise make the message unprintable.
+        message = f"cannot load {source.name}: {error}".encode(errors="backslashreplace").decode()
+        raise type(error)(message) from error.__cause__
     finally:
         # A file that changed explains any other error too.
         source.verify()
