@@ -35,7 +35,7 @@ def tuple_offsets(indices: Array, shape: tuple[int, ...]) -> Array:
 
 def element_offsets(indices: Array, shape: tuple[int, ...], axis: int) -> Array:
     """The same for the elements' own coordinates, with the one on `axis` replaced by their values."""
-    coordinates = list(np.indices(indices.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
     coordinates[axis] = from_front(indices, shape[axis])
     return np.asarray(sum(coordinate * math.prod(shape[i + 1 :]) for i, coordinate in enumerate(coordinates)))
 

@@ -11,8 +11,7 @@ from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
 from onnxjit.ops.common import as_optional, as_value, axis_indices, common_dtype, require_choice, vector, zero
 
-# How many elements an axis must keep for each mode to have something to pad it with.
-_ELEMENTS_NEEDED = {"constant": 0, "edge": 1, "wrap": 1, "reflect": 2}
+_MODES = ("constant", "edge", "reflect", "wrap")
 
 
 def pad_amounts(rank: int, pads: Value, axes: Value | None = None) -> list[tuple[Dim, Dim]]:
@@ -34,6 +33,11 @@ def _added(amount: Dim) -> Dim:
     return 0 if amount < 0 else amount
 
 
+def _kept(size: Dim, before: Dim, after: Dim) -> Dim:
+    """How many elements cropping leaves. It is negative when the pads also crop what the other end adds."""
+    return size - _cropped(before) - _cropped(after)
+
+
 @operator("Pad", compares_dims=True)
 def pad(
     x: Array, pads: Array, constant_value: Array | None = None, axes: Array | None = None, *, mode: str = "constant"
@@ -52,15 +56,17 @@ def _pad_dims(
 
 
 def _padded(x: Array, pads: Array, fill: Array, axes: Array | None, mode: Any) -> Array:
-    amounts = pad_amounts(x.ndim, as_value(pads), as_optional(axes))
-    widths = [(present(_added(before)), present(_added(after))) for before, after in amounts]
-    ends = [size - _cropped(after) for size, (_, after) in zip(x.shape, amounts, strict=True)]
-    kept = x[*(slice(_cropped(before), end) for (before, _), end in zip(amounts, ends, strict=True)), ...]
+    amounts = [tuple(map(present, pair)) for pair in pad_amounts(x.ndim, as_value(pads), as_optional(axes))]
+    sources, targets, shape = [], [], []
+    for size, (before, after) in zip(x.shape, amounts, strict=True):
+        kept = max(present(_kept(size, before, after)), 0)
+        sources.append(slice(_cropped(before), _cropped(before) + kept))
+        targets.append(slice(_added(before), _added(before) + kept))
+        shape.append(size + before + after)
     if mode != "constant":
-        return np.pad(kept, widths, mode) if widths else kept
-    result = np.empty([size + sum(width) for size, width in zip(kept.shape, widths, strict=True)], x.dtype)
-    result[...] = fill.reshape(())
-    result[*(slice(before, before + size) for size, (before, _) in zip(kept.shape, widths, strict=True)), ...] = kept
+        return np.pad(x[tuple(sources)], np.maximum(amounts, 0), mode) if x.ndim else x
+    result = np.full(shape, fill.reshape(()), x.dtype)
+    result[tuple(targets)] = x[tuple(sources)]
     return result
 
 
@@ -68,16 +74,18 @@ def _padded(x: Array, pads: Array, fill: Array, axes: Array | None, mode: Any) -
 def _pad_type(
     x: Value, pads: Value, constant_value: Value | None = None, axes: Value | None = None, *, mode: str
 ) -> TensorType:
-    require_choice("mode", mode, _ELEMENTS_NEEDED)
+    require_choice("mode", mode, _MODES)
     require(constant_value is None or constant_value.size == 1, "the constant must have one element")
     shape = []
     for size, (before, after) in zip(x.shape, pad_amounts(x.rank, pads, axes), strict=True):
-        kept = size - _cropped(before) - _cropped(after)
-        require(kept >= 0, f"the pads crop more than the {present(size)} elements of an axis")
-        if mode != "constant":
-            is_extended = _added(before) + _added(after)
-            has_enough = kept >= _ELEMENTS_NEEDED[mode] or (not is_extended and (kept > 0 or size == 0))
-            require(has_enough, f"an axis is left with {present(kept)} elements, too few for {mode} mode")
+        require(size + before + after >= 0, f"the pads crop more than the {present(size)} elements of an axis")
+        if mode != "constant" and (before != 0 or after != 0):
+            kept = _kept(size, before, after)
+            require(kept > 0, f"an axis is left with no elements, which {mode} mode needs")
+            if mode == "reflect":
+                require(
+                    before < kept and after < kept, f"a reflection must be shorter than its axis, of {present(kept)}"
+                )
         shape.append(size + before + after)
     return TensorType(common_dtype(x, constant_value), tuple(shape))
 
@@ -86,13 +94,15 @@ def _pad_type(
 def _crop_first(
     b: Builder, x: Value, pads: Value, constant_value: Value | None = None, axes: Value | None = None, *, mode: str
 ) -> Value | None:
-    _pad_type(x, pads, constant_value, axes, mode=mode)
+    shape = _pad_type(x, pads, constant_value, axes, mode=mode).shape
     amounts = pad_amounts(x.rank, pads, axes)
     befores, afters = [before for before, _ in amounts], [after for _, after in amounts]
     if all(same(amount, 0) for amount in befores + afters):
         return x
     if all(amount >= 0 for amount in befores + afters):
         return None
+    if any(_kept(size, *amount) < 0 for size, amount in zip(x.shape, amounts, strict=True)):
+        return b.Expand(zero(x.dtype) if constant_value is None else b.Reshape(constant_value, []), shape)
     ends = [size - _cropped(after) for size, after in zip(x.shape, afters, strict=True)]
     kept = b.Slice(x, [*map(_cropped, befores)], ends)
     return b.Pad(kept, [*map(_added, befores + afters)], constant_value, mode=mode)

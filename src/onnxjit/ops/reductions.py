@@ -44,23 +44,32 @@ def reduced_shape(shape: Shape, axes: list[int], keepdims: int) -> Shape:
 
 
 def _primitive(
-    name: str, kinds: Kinds, combine_dims: Callable[[Dim, Dim], Dim] | None = None
+    name: str,
+    kinds: Kinds,
+    combine_dims: Callable[[Dim, Dim], Dim] | None = None,
+    *,
+    on_integers: Callable[..., Value] | None = None,
 ) -> Callable[[Callable[[Array, Axes], Array]], Operator]:
-    """Define a reduction by a NumPy function of an array, never of narrow floats, and the axes to remove."""
+    """Define a reduction by a NumPy function of an array, never of narrow floats, and the axes to remove.
+
+    `combine_dims` reduces two dims. `on_integers` is an expansion that applies to integer operands alone.
+    """
 
     def rule(x: Value, axes: Value | None = None, *, keepdims: int, noop_with_empty_axes: int) -> TensorType:
         require_kind(x.dtype, kinds)
         return TensorType(x.dtype, reduced_shape(x.shape, reduced_axes(x.rank, axes, noop_with_empty_axes), keepdims))
 
-    def skip(b: Builder, x: Value, axes: Value | None = None, **attributes: int) -> Value | None:
+    def expansion(b: Builder, x: Value, axes: Value | None = None, **attributes: int) -> Value | None:
         shape = rule(x, axes, **attributes).shape
         reduced = reduced_axes(x.rank, axes, attributes["noop_with_empty_axes"])
-        return b.Reshape(x, shape, allowzero=1) if all(same(x.shape[axis], 1) for axis in reduced) else None
+        if all(same(x.shape[axis], 1) for axis in reduced):
+            return b.Reshape(x, shape, allowzero=1)
+        return on_integers(b, x, reduced, **attributes) if on_integers and dtypes.is_integer(x.dtype) else None
 
     def decorate(function: Callable[[Array, Axes], Array]) -> Operator:
         on_dims = functools.partial(_reduce_dims, combine_dims) if combine_dims else None
 
-        @operator(name, rule=rule, expansion=skip, dim_evaluation=on_dims)
+        @operator(name, rule=rule, expansion=expansion, dim_evaluation=on_dims)
         def reduce(x: Array, axes: Array | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
             result = rule(as_value(x), as_optional(axes), keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
             reduced = function(widen(x), tuple(reduced_axes(x.ndim, as_optional(axes), noop_with_empty_axes)))
@@ -113,26 +122,18 @@ def reduce_min(x: Array, axes: Axes) -> Array:
     return x.min(axes, initial=_extremes(x.dtype)[1])
 
 
-@_primitive("ReduceMean", NUMBERS)
+def _mean_of_integers(b: Builder, x: Value, axes: list[int], **attributes: int) -> Value:
+    total = b.ReduceSum(b.cast(x, _accumulator(x.dtype)), axes, **attributes)
+    count = maximum(product(x.shape[axis] for axis in axes), 1)
+    return b.cast(b.Div(total, b.dims(count, total.dtype)), x.dtype)
+
+
+@_primitive("ReduceMean", NUMBERS, on_integers=_mean_of_integers)
 def reduce_mean(x: Array, axes: Axes) -> Array:
     total, count = x.sum(axes, _accumulator(x.dtype)), math.prod(x.shape[axis] for axis in axes)
     if dtypes.is_float(x.dtype):
         return total / count
     return np.sign(total) * (np.abs(total) // max(count, 1))
-
-
-_skip_mean = reduce_mean.expansion
-
-
-@reduce_mean.expand
-def _mean_of_integers(b: Builder, x: Value, axes: Value | None = None, **attributes: int) -> Value | None:
-    if not dtypes.is_integer(x.dtype):
-        assert _skip_mean is not None
-        return _skip_mean(b, x, axes, **attributes)
-    require_kind(x.dtype, NUMBERS)
-    count = product(x.shape[axis] for axis in reduced_axes(x.rank, axes, attributes["noop_with_empty_axes"]))
-    total = b.ReduceSum(b.cast(x, _accumulator(x.dtype)), axes, **attributes)
-    return b.cast(b.Div(total, b.dims(maximum(count, 1), total.dtype)), x.dtype)
 
 
 def _derived(name: str, *, needs_floats: bool = False) -> Callable[[Callable[..., Value]], Operator]:
@@ -202,7 +203,11 @@ def log_softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     _along_axis_type(x, axis=axis)
     wide = b.cast(x, dtypes.widened(x.dtype))
     shifted = b.Sub(wide, b.ReduceMax(wide, [axis]))
-    return b.cast(b.Sub(shifted, b.ReduceLogSum(b.Exp(shifted), [axis])), x.dtype)
+    # The peak's own term, 1, stays out of the sum, where it would round away the terms that decide its result.
+    is_peak = b.Equal(shifted, 0)
+    lesser = b.ReduceSum(b.Where(is_peak, 0, b.Exp(shifted)), [axis])
+    ties = b.Sub(b.ReduceSum(b.cast(is_peak, wide.dtype), [axis]), 1)
+    return b.cast(b.Sub(shifted, b.Log1p(b.Add(lesser, ties))), x.dtype)
 
 
 @operator("LogCumSumExp", rule=_along_axis_type)

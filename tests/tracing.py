@@ -1,0 +1,144 @@
+"""Specialising small models, and checking that typed graphs mean what plain evaluation does."""
+
+import math
+
+import numpy as np
+import pytest
+from support import assert_same, loaded, peer, plain, single_node, with_open_dims
+
+from onnxjit.errors import Fail
+from onnxjit.graph.builder import DIMS
+from onnxjit.graph.dims import Expr, present
+from onnxjit.graph.interpreter import run_node
+from onnxjit.graph.specialise import specialise
+
+_TERMS = {
+    "floordiv": lambda dividend, divisor: dividend // divisor,
+    "min": min,
+    "max": max,
+    "scale": lambda size, numerator, denominator: int(np.float32(size) * np.float32(numerator / denominator)),
+}
+
+
+def normal(*shape, dtype=np.float32):
+    return np.asarray(np.random.default_rng(shape).standard_normal(shape)).astype(dtype)
+
+
+def value_at(dim, symbols):
+    """A dim's value when the symbols, by their index among the atoms, have other values."""
+    if not isinstance(dim, Expr):
+        return dim
+
+    def atom_value(index):
+        atom = dim.scope.atoms[index]
+        if atom.kind == "symbol":
+            return symbols[index]
+        return _TERMS[atom.kind](*(value_at(operand, symbols) for operand in atom.operands))
+
+    return sum(factor * math.prod(map(atom_value, monomial)) for monomial, factor in dim.terms.items())
+
+
+def guards_hold(scope, symbols):
+    def holds(value, relation):
+        return {"==": value == 0, "!=": value != 0, ">=": value >= 0}[relation]
+
+    return all(holds(value_at(expr, symbols), relation) for expr, relation in scope.guards)
+
+
+def trace(model, *examples, **options):
+    """The first region of a model."""
+    return specialise(loaded(model).graph, [*map(np.asarray, examples)], **options)
+
+
+def live_ops(graph):
+    """The operators that the outputs need, given that a node's known operands are not computed."""
+    needed, ops = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if needed.intersection(node.outputs):
+            ops.append(node.op)
+            needed.update(value for value in node.reads() if value.contents is None)
+    return ops[::-1]
+
+
+def _symbol_values(region, inputs):
+    values = {}
+    for symbols, array in zip(region.inputs, inputs, strict=True):
+        if symbols.type is not None:
+            pairs = [
+                *zip(symbols.type.shape, array.shape, strict=True),
+                *zip(symbols.elements, array.flat, strict=False),
+            ]
+            values |= {dim.key[0][0][0]: int(number) for dim, number in pairs if isinstance(dim, Expr)}
+    return values
+
+
+def serves(region, *inputs):
+    """Whether these inputs pass the region's guards."""
+    return guards_hold(region.scope, _symbol_values(region, [*map(np.asarray, inputs)]))
+
+
+def run_region(region, *inputs):
+    """Evaluate a typed graph on any inputs that it serves, checking each type against the result."""
+    inputs = [*map(np.asarray, inputs)]
+    symbols = _symbol_values(region, inputs)
+    known = dict(zip(region.graph.inputs, inputs, strict=True))
+
+    def read(value):
+        return value and (value.contents if value.is_constant else known[value])
+
+    for node in region.graph.nodes:
+        if node.op == DIMS:
+            dims = node.attributes["values"]
+            results = [np.array([value_at(dim, symbols) for dim in dims.flat], node.output.dtype).reshape(dims.shape)]
+        else:
+            results = run_node(node.op, node.label, [*map(read, node.inputs)], node.attributes, len(node.outputs))
+        for output, result in zip(node.outputs, results, strict=True):
+            if output.type is not None:
+                assert result.dtype == output.dtype, node
+                assert result.shape == tuple(value_at(dim, symbols) for dim in output.shape), node
+            known[output] = result
+    return [*map(read, region.graph.outputs)]
+
+
+def staged(model, feeds):
+    """The outputs by specialising and evaluating one region after another."""
+    graph = loaded(model).graph
+    values = [np.asarray(feeds[value.name]) for value in graph.inputs]
+    while graph is not None:
+        region = specialise(graph, values)
+        graph, values = region.rest, run_region(region, *values)
+    return values
+
+
+def present_shape(value):
+    return tuple(map(present, value.shape))
+
+
+def _feeds(operands):
+    return {f"x{i}": None if operand is None else np.asarray(operand) for i, operand in enumerate(operands)}
+
+
+def _ways(op, operands, outputs, attributes):
+    """Runs of one node: plainly, with symbolic sizes and operands, and with all but the first operand stored."""
+    feeds = _feeds(operands)
+    fed = single_node(op, feeds, outputs, **attributes)
+    stored = single_node(op, feeds, outputs, constants=list(feeds)[1:], **attributes)
+    return lambda: plain(fed, feeds), lambda: staged(with_open_dims(fed), feeds), lambda: staged(stored, feeds)
+
+
+def check(op, operands, expected, rtol=1e-5, atol=1e-6, **attributes):
+    """One node gives the expected array, or tuple of arrays, in every way that it can be run."""
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    for run in _ways(op, operands, len(expected), attributes):
+        assert_same(run(), expected, rtol, atol)
+
+
+def check_with_peer(op, operands, outputs=1, **attributes):
+    feeds = _feeds(operands)
+    check(op, operands, tuple(peer(single_node(op, feeds, outputs, **attributes), feeds)), **attributes)
+
+
+def check_refused(op, operands, cause, outputs=1, **attributes):
+    for run in _ways(op, operands, outputs, attributes):
+        with pytest.raises(Fail, match=f"{op} node .*{cause}"):
+            run()
