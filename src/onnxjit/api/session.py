@@ -25,14 +25,17 @@ from onnxjit.errors import EPFail, Error, Fail, InvalidArgument
 from onnxjit.model.source import ModelSource
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor
 
 # What a pickle leaves out. The rest, a subclass's attributes included, is enough to open the session again.
-_PROCESS_STATE = ("_source", "_engine", "_feeds", "_trace", "_write_profile")
+_PROCESS_STATE = ("_source", "_engine", "_feeds", "_trace", "_unended_profile")
 
 
 class InferenceSession:
     """The constructor validates the model, and the first run compiles it. Any number of threads may run it."""
+
+    _trace: Trace | None
+    _unended_profile: weakref.finalize[..., InferenceSession]
 
     def __init__(
         self,
@@ -99,16 +102,18 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Run on another thread, which then calls `callback(outputs, user_data, error)`. No error reads as ""."""
+        feed = dict(input_feed)
+        self._feeds.read(feed)  # a feed that does not fit is the caller's to hear of at once
 
-        def report(done: Future[list[Any]]) -> None:
-            if error := done.exception():
-                callback([], user_data, str(error) or type(error).__name__)
-            else:
-                callback(done.result(), user_data, "")
+        def run_and_report() -> None:
+            try:
+                outputs, failure = InferenceSession.run(self, output_names, feed, run_options), ""
+            except Exception as error:
+                outputs, failure = [], str(error) or type(error).__name__
+            callback(outputs, user_data, failure)
 
-        self._feeds.read(input_feed)  # a feed that does not fit is the caller's to hear of at once
-        arguments = (self, output_names, dict(input_feed), run_options)
-        _executor(os.getpid()).submit(InferenceSession.run, *arguments).add_done_callback(report)
+        # Asking for the result makes the executor log what the callback raises, which would otherwise be lost.
+        _executor(os.getpid()).submit(run_and_report).add_done_callback(lambda done: done.result())
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -154,7 +159,7 @@ class InferenceSession:
         trace, self._trace = self._trace, None
         if trace is None:
             return ""
-        self._write_profile.detach()
+        self._unended_profile.detach()
         return _write_profile(trace, self._sess_options.profile_file_prefix)
 
     def get_profiling_start_time_ns(self) -> int:
@@ -186,7 +191,7 @@ class InferenceSession:
         if trace:
             # A profile that nobody ends is written when the session goes.
             prefix = os.path.join(os.getcwd(), self._sess_options.profile_file_prefix)
-            self._write_profile = weakref.finalize(self, _write_last_profile, trace, prefix)
+            self._unended_profile = weakref.finalize(self, _write_last_profile, trace, prefix)
 
     def _start_engine(self, providers: dict[str, dict[str, str]]) -> None:
         # Imported here, so that importing the package does not load the compiler.

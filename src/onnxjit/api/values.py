@@ -136,7 +136,7 @@ def at_address(address: int, element_type: Any, shape: Sequence[int]) -> OrtValu
     if operator.index(address) <= 0:
         raise Misuse(f"{address} is not the address of a buffer")
     memory = (ctypes.c_char * size).from_address(operator.index(address))
-    return OrtValue(np.frombuffer(memory, dtype).reshape(shape))
+    return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))
 
 
 def fill(target: Array, source: Array) -> None:
