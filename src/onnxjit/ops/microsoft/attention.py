@@ -1,20 +1,21 @@
 """Attention with its input projection, its quantised form, and MultiHeadAttention."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnxjit.ops.microsoft.quantised import matmul_integer_to_float
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, fix, present
+from onnxjit.graph.dims import Dim, fix, present, same
 from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops.attention import attend, band, merge_heads, rotate, score_shape, split_heads
+from onnxjit.ops.common import single
 from onnxjit.ops.layers import along, float_dtype, narrow, positions, require_rank, require_shape, reshape
 from onnxjit.ops.microsoft.operands import add_all, as_int64, split, takes_attributes_of
-from onnxjit.ops.scalars import integer
+from onnxjit.ops.microsoft.quantised import matmul_integer_to_float
 
 _MASK_FILTER_VALUE = -10000.0
 _ROTARY_BASE = 10000.0
@@ -45,6 +46,14 @@ def _visible_span(b: Builder, mask: Value, batch: Dim, keys: Dim) -> Value:
     return is_visible
 
 
+def _causal_mask(b: Builder, queries: Dim, keys: Dim, past_length: Dim) -> Value:
+    (is_visible,) = band(b, queries, keys, b.dims(past_length), right=0)
+    if same(past_length + queries, keys):
+        return is_visible
+    # As in onnxruntime, the last query sees every key even where new keys outnumber the queries.
+    return b.Or(is_visible, b.Equal(along(b, positions(b, queries), 0, 2), b.dims(queries - 1)))
+
+
 def _attend(
     b: Builder,
     q: Value,
@@ -67,7 +76,7 @@ def _attend(
         lowered = b.constant(mask_filter_value, dtypes.widened(dtype))
         masks.append(b.Where(_visible_keys(b, mask, batch, queries, keys), 0, lowered))
     if unidirectional:
-        masks += band(b, queries, keys, b.dims(past_length), right=0)
+        masks.append(_causal_mask(b, queries, keys, past_length))
     attended = attend(b, q, k, v, masks, scale=scale or None)
     return merge_heads(b, b.cast(attended.y, dtype)), b.cast(attended.masked, dtype)
 
@@ -77,7 +86,7 @@ def _past_length(past: Value | None, used: Value | None) -> Dim:
     if past is None:
         return 0
     require_rank("a past key or value", past, 4)
-    return past.shape[2] if used is None else integer(used, "past sequence length")
+    return past.shape[2] if used is None else single(used, "the past sequence length")
 
 
 def _extend(b: Builder, past: Value | None, new: Value, used: Value | None) -> tuple[Value, Value]:
@@ -119,7 +128,7 @@ def _self_attention(
 ) -> tuple[Value, ...]:
     require_rank("the input", projected, 3)
     width = projected.shape[2]
-    sizes = qkv_hidden_sizes or [width // 3] * 3
+    sizes: Sequence[Dim] = qkv_hidden_sizes or [width // 3] * 3
     require(len(sizes) == 3 and sum(sizes) == width, "the weights must have the columns of a query, a key and a value")
     require(num_heads > 0 and all(size % num_heads == 0 for size in sizes), "num_heads must divide the hidden sizes")
     q, k, v = (split_heads(b, part, num_heads) for part in split(b, projected, 2, sizes))
@@ -230,8 +239,10 @@ def multi_head_attention(
     require(key or not value, "a value needs a key")
     if key is None:
         operands = _unstack(b, query, 3)
+    elif value is None:
+        operands = [query, *_unstack(b, key, 2)]
     else:
-        operands = [query, key, value] if value else [query, *_unstack(b, key, 2)]
+        operands = [query, key, value]
     q, k, v = _biased_heads(b, operands, bias, num_heads)
     past_length = _past_length(past_key, past_sequence_length)
     k, present_key = _extend(b, past_key, k, past_sequence_length)

@@ -6,26 +6,28 @@ from onnxjit.graph.builder import Builder
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, operator, require
+from onnxjit.ops.common import as_scalar, single
 from onnxjit.ops.layers import float_dtype, require_choice, require_rank, reshape, widen, widened
-from onnxjit.ops.microsoft.operands import as_int64, scalar
-from onnxjit.ops.scalars import integer
+from onnxjit.ops.microsoft.operands import as_int64
 
 _GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 
 @composite("com.microsoft.Trilu")
 def trilu(b: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    return b.Trilu(x, k and scalar(b, "k", k), upper=upper)
+    return b.Trilu(x, k and as_scalar(b, k, "k"), upper=upper)
 
 
 @composite("com.microsoft.Range")
 def range_(b: Builder, start: Value, limit: Value, delta: Value | None = None) -> Value:
-    return b.Range(scalar(b, "start", start), scalar(b, "limit", limit), scalar(b, "delta", delta) if delta else 1)
+    return b.Range(
+        as_scalar(b, start, "start"), as_scalar(b, limit, "limit"), as_scalar(b, delta, "delta") if delta else 1
+    )
 
 
 @composite("com.microsoft.ExpandDims")
 def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
-    return b.Unsqueeze(x, [integer(axis, "axis")])
+    return b.Unsqueeze(x, [single(axis, "the axis")])
 
 
 @composite("com.microsoft.GatherND")
@@ -35,7 +37,7 @@ def gather_nd(b: Builder, data: Value, indices: Value) -> Value:
 
 @composite("com.microsoft.Pad")
 def pad(b: Builder, data: Value, pads: Value, value: Value | None = None, *, mode: str = "constant") -> Value:
-    return b.Pad(data, pads.ints(), value and scalar(b, "the value", value), mode=mode)
+    return b.Pad(data, pads.ints(), value and as_scalar(b, value, "the value"), mode=mode)
 
 
 @composite("com.microsoft.Unique")

@@ -6,17 +6,16 @@ One specialisation thus serves a prompt and every token after it.
 
 from typing import NamedTuple
 
-from onnxjit.ops.microsoft.rotary import look_up_angles
-
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops.attention import Attended, attend, merge_heads, rotate
+from onnxjit.ops.common import single
 from onnxjit.ops.layers import along, float_dtype, narrow, positions, require_rank, require_shape, reshape, transpose
-from onnxjit.ops.microsoft.operands import look_up, split
+from onnxjit.ops.microsoft.operands import as_int64, look_up, split
+from onnxjit.ops.microsoft.rotary import look_up_angles
 from onnxjit.ops.normalisation import rms_norm
-from onnxjit.ops.scalars import integer
 
 _SWAP_LENGTH_AND_HEADS = (0, 2, 1, 3)
 
@@ -36,6 +35,14 @@ def _span(b: Builder, seqlens_k: Value, counts: Value | None, batch: Dim, new: D
     count = along(b, look_up(b, positions(b, new + 1), counts), 0, 2) if counts else b.dims(new)
     # A right-padded prompt has fewer real tokens than rows, and starts at 0.
     return _Span(b.Max(b.Sub(b.Add(last, 1), count), 0), last)
+
+
+def _given_places(b: Builder, position_ids: Value, length: Dim, total: Dim) -> Value:
+    """A first prompt counts on from the first position given, and ignores the others."""
+    require_rank("position_ids", position_ids, 2)
+    position_ids = narrow(b, as_int64(b, "position_ids", position_ids), 1, 0, length)
+    counted = b.Add(b.Slice(position_ids, [0, 0], [1, 1]), positions(b, length))
+    return b.Where(b.Equal(b.dims(total), b.dims(length)), counted, position_ids)
 
 
 def _heads(
@@ -145,7 +152,7 @@ def group_query_attention(
     dtype = float_dtype(query, key, value, past_key, past_value, attention_bias)
     q, k, v = _heads(b, query, key, value, num_heads, kv_num_heads)
     batch, length = q.shape[:2]
-    total = integer(total_sequence_length, "total sequence length")
+    total = single(total_sequence_length, "the total sequence length")
     require(total >= length, "total_sequence_length must count the new tokens too")
     span = _span(b, seqlens_k, query_seqlens, batch, length, total)
     places = b.Add(span.first, positions(b, length))
@@ -157,7 +164,8 @@ def group_query_attention(
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise ValueError("do_rotary needs cos_cache and sin_cache")
-        angles = look_up_angles(b, cos_cache, sin_cache, position_ids or places, head_axis=2)
+        rotary_places = _given_places(b, position_ids, length, total) if position_ids else places
+        angles = look_up_angles(b, cos_cache, sin_cache, rotary_places, head_axis=2)
         q = rotate(b, q, *angles, interleaved=bool(rotary_interleaved))
         k = rotate(b, k, *angles, interleaved=bool(rotary_interleaved)) if k.shape[1] else k
     presents = _present(b, past_key, k, span.first, total), _present(b, past_value, v, span.first, total)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from onnxjit.ops.microsoft.quantised import dequantise
-
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.ir import Value
@@ -20,6 +18,7 @@ from onnxjit.ops.layers import (
     with_size,
 )
 from onnxjit.ops.microsoft.operands import add_all, look_up, on_channels_first, takes_attributes_of
+from onnxjit.ops.microsoft.quantised import dequantise
 from onnxjit.ops.normalisation import Normalised, layer_norm, rms_norm
 
 

@@ -9,7 +9,6 @@ from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import Function, Operator, require
-from onnxjit.ops.layers import reshape
 
 
 def as_int64(b: Builder, name: str, x: Value) -> Value:
@@ -23,11 +22,6 @@ def add_all(b: Builder, first: Value, *others: Value | None) -> Value:
         if other is not None:
             first = b.Add(first, b.cast(other, first.dtype))
     return first
-
-
-def scalar(b: Builder, name: str, x: Value) -> Value:
-    require(x.size == 1, f"{name} must have one element")
-    return reshape(b, x, [])
 
 
 def split(b: Builder, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:

@@ -9,28 +9,30 @@ from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops import integer_products
-from onnxjit.ops.common import axis_index, common_dtype
+from onnxjit.ops.common import as_scalar, axis_index, common_dtype
 from onnxjit.ops.layers import float_dtype, require_broadcast, require_rank, require_shape, reshape
-from onnxjit.ops.microsoft.operands import add_all, on_channels_first, scalar, takes_attributes_of
+from onnxjit.ops.microsoft.operands import add_all, on_channels_first, takes_attributes_of
 from onnxjit.ops.pooling import average_pool
 from onnxjit.ops.recurrent import lstm
 
 
 def dequantise(b: Builder, x: Value, scale: Value, zero_point: Value | None) -> Value:
     """With one scale for the whole tensor."""
-    return b.DequantizeLinear(x, scalar(b, "a scale", scale), zero_point and scalar(b, "a zero point", zero_point))
+    return b.DequantizeLinear(
+        x, as_scalar(b, scale, "a scale"), zero_point and as_scalar(b, zero_point, "a zero point")
+    )
 
 
 def _quantise(b: Builder, x: Value, scale: Value, zero_point: Value | None, dtype: DType) -> Value:
-    zero_point = scalar(b, "a zero point", zero_point) if zero_point else b.constant(0, dtype)
+    zero_point = as_scalar(b, zero_point, "a zero point") if zero_point else b.constant(0, dtype)
     require(zero_point.dtype == dtype, f"the zero point of the result must be {dtype}")
-    return b.QuantizeLinear(x, scalar(b, "a scale", scale), zero_point)
+    return b.QuantizeLinear(x, as_scalar(b, scale, "a scale"), zero_point)
 
 
 def _scaled(b: Builder, sums: Value, left_scale: Value, right_scale: Value) -> Value:
     scale = b.Mul(b.cast(left_scale, dtypes.FLOAT32), b.cast(right_scale, dtypes.FLOAT32))
     if scale.rank > sums.rank:
-        scale = scalar(b, "a scale", scale)
+        scale = as_scalar(b, scale, "a scale")
     require_broadcast("the scales", scale.shape, sums.shape)
     return b.Mul(b.cast(sums, dtypes.FLOAT32), scale)
 
@@ -94,11 +96,11 @@ def qgemm(
     require(left.rank == right.rank == 2, "A and B must be matrices")
     left = b.Transpose(left) if transA else left
     right = b.Transpose(right) if transB else right
-    sums = b.MatMulInteger(left, right, scalar(b, "a_zero_point", left_zero_point), right_zero_point)
+    sums = b.MatMulInteger(left, right, as_scalar(b, left_zero_point, "a_zero_point"), right_zero_point)
     if bias is not None:
         require_broadcast("C", bias.shape, sums.shape)
         sums = b.Add(sums, bias)
-    result = _scaled(b, sums, b.Mul(scalar(b, "a_scale", left_scale), alpha), right_scale)
+    result = _scaled(b, sums, b.Mul(as_scalar(b, left_scale, "a_scale"), alpha), right_scale)
     if y_scale is None:
         require(y_zero_point is None, "y_zero_point needs y_scale")
         return result

@@ -4,8 +4,9 @@ from onnxjit.graph.builder import Builder
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops.attention import rotate
+from onnxjit.ops.common import as_scalar
 from onnxjit.ops.layers import float_dtype, narrow, positions, require_rank, require_shape, reshape, with_size
-from onnxjit.ops.microsoft.operands import as_int64, look_up, scalar
+from onnxjit.ops.microsoft.operands import as_int64, look_up
 
 
 def look_up_angles(b: Builder, cos: Value, sin: Value, position_ids: Value, head_axis: int) -> tuple[Value, Value]:
@@ -39,7 +40,7 @@ def rotary_embedding(
     require_rank("cos_cache", cos, 2)
     if position_ids.rank < 2:
         length = x.shape[-2]
-        start = scalar(b, "a start position", as_int64(b, "position_ids", position_ids))
+        start = as_scalar(b, as_int64(b, "position_ids", position_ids), "a start position")
         position_ids = reshape(b, b.Add(positions(b, length), start), [1, length])
     if rotary_embedding_dim:
         require(x.rank == 4 or num_heads > 0, "rotary_embedding_dim needs num_heads")
