@@ -28,6 +28,7 @@ from onnxjit.ops.layers import (
     reshape,
     widen,
 )
+from onnxjit.ops.matmul import transpose_matrices
 
 
 def _unpack_heads(b: Builder, x: Value, heads: Dim | None) -> Value:
@@ -116,7 +117,7 @@ def attend(
         return reshape(b, x, [*x.shape[:-3], *split, *x.shape[-2:]])
 
     q, k, v = (grouped(b.cast(x, working)) for x in (q, k, v))
-    products = b.MatMul(q, b.Transpose(k, perm=[*range(k.rank - 2), k.rank - 1, k.rank - 2]))
+    products = b.MatMul(q, transpose_matrices(b, k))
     scaled = b.Mul(products, max(fix(q.shape[-1]), 1) ** -0.5 if scale is None else scale)
     capped = b.Mul(b.Tanh(b.Div(scaled, softcap)), softcap) if softcap > 0 else scaled
     biases = [grouped(b.cast(mask, working)) for mask in masks if mask.dtype != dtypes.BOOL]

@@ -80,7 +80,7 @@ def convolve(x: Array, w: Array, window: Window, group: int) -> Array:
     y = np.zeros((batch, group, filters // group, math.prod(sizes)), x.dtype)
     multiply = np.multiply if depth == 1 else np.matmul
     for tap, patch in window.gather(x, 0):
-        matrices = np.ascontiguousarray(w[(..., *tap)]).reshape(group, filters // group, depth)
+        matrices = np.ascontiguousarray(w[:, :, *tap]).reshape(group, filters // group, depth)
         y += multiply(matrices, np.ascontiguousarray(patch).reshape(batch, group, depth, y.shape[-1]))
     return y.reshape(batch, filters, *sizes)
 
@@ -191,7 +191,7 @@ def deform_conv(
         samples = _sample(images, (origins + np.multiply(tap, window.dilations)).T + shifts[:, :, number])
         if mask is not None:
             samples *= widened(mask).reshape(batch, offset_group, taps, 1, count)[:, :, number]
-        matrices = widened(w[(..., *tap)]).reshape(group, filters // group, depth)
+        matrices = widened(w[:, :, *tap]).reshape(group, filters // group, depth)
         y += matrices @ samples.reshape(batch, group, depth, count)
     return _finished(y.reshape(batch, filters, *sizes), bias, x)
 

@@ -27,6 +27,11 @@ def numeric_dtype(*operands: Tensor | None) -> DType:
     return dtype
 
 
+def transpose_matrices(b: Builder, x: Value) -> Value:
+    """Swaps the last two axes."""
+    return b.Transpose(x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
 @operator("MatMul")
 def matmul(left: Array, right: Array) -> Array:
     dtype = _matmul_type(left, right).dtype
@@ -51,9 +56,9 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     dtype = numeric_dtype(left, right, addend)
-    require(left.rank == right.rank == 2, "A and B must be matrices")
-    left = b.Transpose(left, perm=[1, 0]) if transA else left
-    right = b.Transpose(right, perm=[1, 0]) if transB else right
+    require(left.rank >= 1 and right.rank == 2, "A must have an axis, and B must be a matrix")
+    left = transpose_matrices(b, left) if transA and left.rank > 1 else left
+    right = transpose_matrices(b, right) if transB else right
     is_fractional = dtypes.is_integer(dtype) and bool(alpha % 1 or beta % 1)
     working = dtypes.FLOAT64 if is_fractional else dtypes.widened(dtype)
     y = _scaled(b, b.cast(b.MatMul(widen(b, left), widen(b, right)), working), alpha)

@@ -110,13 +110,25 @@ def average_pool(
     return (sums / divisors.astype(sums.dtype)).astype(dtype, copy=False)
 
 
+def counted_range(window: Window, axis: int, size: Dim, count_include_pad: int) -> tuple[Dim, Dim]:
+    """From where to where, in the input's coordinates, a tap counts towards an average's divisor.
+
+    The specification leaves open whether a tap counts as padding if `ceil_mode` lets it overhang the pads.
+    PyTorch and onnxruntime say no, and exported models rely on that. ONNX's reference says yes, and is
+    followed for dilated windows, which PyTorch does not have.
+    """
+    if not count_include_pad:
+        return 0, size
+    overhang = window.extents[axis] if max(window.dilations) > 1 else 0
+    return -window.pads_begin[axis], size + window.pads_end[axis] + overhang
+
+
 def _counted_taps(window: Window, axis: int, size: int, count_include_pad: int) -> Array:
-    """How many taps count at each output position. What overhangs the padding never does."""
-    begin, end = present(window.pads_begin[axis]), present(window.pads_end[axis])
-    starts = np.arange(present(window.output[axis])) * window.strides[axis] - begin
+    """How many taps count at each output position."""
+    low, high = map(present, counted_range(window, axis, size, count_include_pad))
+    starts = np.arange(present(window.output[axis])) * window.strides[axis] - present(window.pads_begin[axis])
     touched = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
-    counts = touched < size + end if count_include_pad else (touched >= 0) & (touched < size)
-    return counts.sum(axis=1)
+    return ((touched >= low) & (touched < high)).sum(axis=1)
 
 
 @operator("LpPool")

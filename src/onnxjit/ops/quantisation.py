@@ -9,7 +9,8 @@ from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Shape, ceil_div, present, same
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
-from onnxjit.graph.operator import OPERATORS, composite, operator, require
+from onnxjit.graph.operator import composite, operator, require
+from onnxjit.ops.cast import convert
 from onnxjit.ops.common import axis_index
 from onnxjit.ops.layers import Tensor, along, is_single, narrow, reshape, widened, with_size
 from onnxjit.ops.matmul import numeric_dtype
@@ -96,7 +97,7 @@ def quantize_linear(
             else np.where(offset, y + offset, y)
         )
     if dtypes.is_float(dtype):
-        return OPERATORS["Cast"](np.asarray(y), to=dtypes.element(dtype).code, saturate=saturate)
+        return convert(np.asarray(y), dtype, saturate)
     low, high = dtypes.integer_range(dtype)
     # NaN has no integer; `fmax` makes it the least.
     return np.minimum(np.fmax(y, low), high).astype(np.int32).astype(dtype)

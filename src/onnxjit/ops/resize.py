@@ -86,8 +86,10 @@ def _sized_axes(x: Value, numbers: Sequence[int], sizes: Value, policy: str) -> 
         axes.append(_Axis(number, before, after, *((factor, 1) if isinstance(factor, int) else (after, before))))
     if policy == "stretch":
         return axes
-    by_scale = functools.cmp_to_key(lambda one, other: -1 if one.up * other.down < other.up * one.down else 1)
-    *_, up, down = (min if policy == "not_larger" else max)(axes, key=by_scale)
+    up, down = axes[0].up, axes[0].down
+    for axis in axes[1:]:
+        if (axis.up * down < up * axis.down) == (policy == "not_larger"):
+            up, down = axis.up, axis.down
     return [axis._replace(after=(2 * axis.before * up + down) // (2 * down), up=up, down=down) for axis in axes]
 
 
@@ -131,8 +133,8 @@ def _nearest(b: Builder, x: Value, axis: _Axis, coordinates: _Coordinates, round
     is_whole = all(isinstance(term, int) for term in (step, offset, repeats)) and same(unit, step * repeats)
     if is_whole and 0 <= offset < step and same(axis.after, axis.before * repeats):
         return b.Gather(x, b.Div(positions(b, axis.after), repeats), axis=axis.number)
-    # Div rounds towards zero, which differs from rounding down only where the index is clamped anyway.
-    return _gather(b, x, axis, b.Div(_Coordinates(step, offset, unit).numerators(b, axis.after), b.dims(unit)))
+    numerators = b.Max(_Coordinates(step, offset, unit).numerators(b, axis.after), 0)
+    return b.Gather(x, b.Min(b.Div(numerators, b.dims(unit)), b.dims(axis.before - 1)), axis=axis.number)
 
 
 @dataclass

@@ -65,7 +65,7 @@ class Window:
         image = np.zeros((*leading, *padded), dtype)
         for (_, index), part in zip(self.taps(counts), parts, strict=True):
             image[index] += part.reshape(shape)
-        return image[(..., *kept)]
+        return image[(*[slice(None)] * len(leading), *kept)]
 
 
 def _plain(dims: Sequence[Dim]) -> list[int]:
