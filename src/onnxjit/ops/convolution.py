@@ -13,7 +13,8 @@ from onnxjit.graph.dims import Dim, Shape, fix, maximum, present, product
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
-from onnxjit.ops.layers import Tensor, float_dtype, narrow, require_choice, require_rank, require_shape, widen, widened
+from onnxjit.ops.common import require_choice
+from onnxjit.ops.layers import Tensor, float_dtype, narrow, require_rank, require_shape, widen, widened
 from onnxjit.ops.window import Window, declared_window, leading_pad, per_axis, slide
 
 
@@ -79,8 +80,9 @@ def convolve(x: Array, w: Array, window: Window, group: int) -> Array:
     sizes = [present(size) for size in window.output]
     y = np.zeros((batch, group, filters // group, math.prod(sizes)), x.dtype)
     multiply = np.multiply if depth == 1 else np.matmul
+    by_tap = np.moveaxis(w, (0, 1), (-2, -1))
     for tap, patch in window.gather(x, 0):
-        matrices = np.ascontiguousarray(w[:, :, *tap]).reshape(group, filters // group, depth)
+        matrices = np.ascontiguousarray(by_tap[tap]).reshape(group, filters // group, depth)
         y += multiply(matrices, np.ascontiguousarray(patch).reshape(batch, group, depth, y.shape[-1]))
     return y.reshape(batch, filters, *sizes)
 

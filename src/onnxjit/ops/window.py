@@ -11,7 +11,7 @@ import numpy as np
 from onnxjit.graph.dims import Dim, ceil_div, maximum, present
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.operator import require
-from onnxjit.ops.layers import require_choice
+from onnxjit.ops.common import require_choice
 
 Tap = tuple[int, ...]
 
