@@ -8,7 +8,7 @@ from onnxjit.graph.builder import evaluate
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Node, Value
 from onnxjit.graph.operator import OPERATORS
-from onnxjit.passes.patterns import safely
+from onnxjit.passes.patterns import is_all, safely
 from onnxjit.passes.quantisers import Quantiser, dequantiser_of
 from onnxjit.passes.rule import ELEMENTWISE, Rewriter, rule
 
@@ -41,14 +41,19 @@ def _integer_product(b: Rewriter, node: Node, op: str, channel_axis: int, traili
     known_scale = x.scale.known().astype(wide) if x.scale.is_constant else np.ones((), wide)
     if safely(np.multiply, known_scale, weight_scale) is None:
         return None
-    x_zero = x.zero_point and b.reshaped(x.zero_point, ())
-    w_zero = w.zero_point and b.reshaped(w.zero_point, () if w.axis is None else w.scale.shape)
-    sums = b.call(op, x.data, w.data, x_zero, w_zero, **node.attributes)
+    sums = b.call(op, x.data, w.data, _zero_point(b, x), _zero_point(b, w), **node.attributes)
     scale = b.Mul(b.cast(b.reshaped(x.scale, ()), wide), weight_scale)
     result = b.Mul(b.cast(sums, wide), scale)
     if bias := node.optional(2):
         result = b.Add(result, b.cast(b.reshaped(bias, (bias.size, *along_channels[1:])), wide))
     return b.cast(result, node.output.dtype)
+
+
+def _zero_point(b: Rewriter, source: Quantiser) -> Value | None:
+    """Left out if it is zero, which spares the kernel a correction."""
+    if source.zero_point is None or is_all(source.zero_point, 0):
+        return None
+    return b.reshaped(source.zero_point, ()) if source.axis is None else source.zero_point
 
 
 def _suit_integer_kernel(x: Quantiser, w: Quantiser, channel_axis: int) -> bool:

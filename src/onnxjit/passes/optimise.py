@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from onnxjit import passes
 from onnxjit.graph.builder import DIMS, take
-from onnxjit.graph.dims import present, same_shape
+from onnxjit.graph.dims import present, same_shape, structure
 from onnxjit.graph.ir import Graph, Node, Value
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.passes.exactness import exact_values
@@ -74,6 +74,7 @@ class _Optimiser:
         """Visit each node in order, and those that replace it straight away. Tells whether anything changed."""
         rewrites_before = self.rewrites_left
         self.rewriter.exact = exact_values(self.nodes)
+        self.rewriter.recent.clear()
         self.expressions.clear()
         pending, kept = self.nodes[::-1], []
         while pending:
@@ -121,6 +122,7 @@ class _Optimiser:
             self.replacements[old] = new
             use_counts[new] += use_counts.pop(old, 0)
             _inherit(new, old)
+        self.rewriter.recent.update(added)
         self._count_uses(added)
         self._release([node])
 
@@ -163,6 +165,8 @@ def _fold(b: Rewriter, node: Node) -> tuple[Value, ...] | None:
 
 def _can_replace(old: Value, new: Value) -> bool:
     """Shapes that are equal for the present inputs may still be spelt differently, and then the old one stays."""
+    if old.dtype == new.dtype and list(map(structure, old.shape)) == list(map(structure, new.shape)):
+        return True
     sizes_agree = list(map(present, old.shape)) == list(map(present, new.shape))
     assert old.dtype == new.dtype and sizes_agree, f"{old.producer} was rewritten to {new}"
     return same_shape(old.shape, new.shape)

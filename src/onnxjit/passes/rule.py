@@ -11,7 +11,7 @@ from typing import Any
 import onnxjit.ops  # noqa: F401  (defines the operators)
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Dim, same_shape
-from onnxjit.graph.ir import Node, Value
+from onnxjit.graph.ir import Node, TensorType, Value
 from onnxjit.graph.operator import OPERATORS, REJECTIONS, Operator
 
 ELEMENTWISE = tuple(name for name, operator in OPERATORS.items() if operator.elementwise and operator.pure)
@@ -25,6 +25,7 @@ class Rewriter(Builder):
         self.use_counts: Counter[Value] = Counter()  # being a graph output counts as a use
         # Values whose last bit matters, as that of `x / 49` does to `Floor`.
         self.exact: set[Value] = set()
+        self.recent: set[Node] = set()  # the nodes that rewrites have made in this sweep
 
     def sole_producer(self, value: Value | None, *ops: str) -> Node | None:
         """The node that makes `value`, if it is one of `ops` and nothing else reads the value."""
@@ -36,7 +37,14 @@ class Rewriter(Builder):
         return self.call(node.op, *operands, **(node.attributes | changed_attributes))
 
     def reshaped(self, value: Value, shape: Sequence[Dim]) -> Value:
-        return value if same_shape(value.shape, shape) else self.Reshape(value, list(shape), allowzero=1)
+        """`shape` must be known to fit. Checking it again could restate an earlier guard as a new one."""
+        if same_shape(value.shape, shape):
+            return value
+        if value.is_constant:
+            return self.Reshape(value, list(shape), allowzero=1)
+        result = Value(type=TensorType(value.dtype, tuple(shape)))
+        self.nodes.append(Node("Reshape", [value, self.dims(shape)], [result], {"allowzero": 1}, self.label))
+        return result
 
     def expanded(self, value: Value, shape: Sequence[Dim]) -> Value:
         return value if same_shape(value.shape, shape) else self.Expand(value, list(shape))

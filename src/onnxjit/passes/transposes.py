@@ -51,17 +51,18 @@ def push_transpose_down(b: Rewriter, node: Node) -> Value | None:
     perm = perm_of(transposes[0])
     if not all(_is_free_to_undo(operand, perm) for operand in operands):
         return None
-    after = result_perm(node, perm)
     readings = Counter(operands)
-    frees_one = any(b.use_counts[found.output] == readings[found.output] for found in transposes)
-    if not frees_one and not keeps_order(node.output.shape, inverse(after)):
+    if all(b.use_counts[found.output] > readings[found.output] for found in transposes):
         return None
-    return transposed(b, permuted(b, node, [_undone(b, operand, perm) for operand in operands], perm), after)
+    result = permuted(b, node, [_undone(b, operand, perm) for operand in operands], perm)
+    return transposed(b, result, result_perm(node, perm))
 
 
 @rule("Transpose")
 def cancel_enclosing_transposes(b: Rewriter, node: Node) -> Value | None:
     """Transpose(f(Transpose(x))) becomes f(x), also where f branches and joins again, as x * Sigmoid(x) does."""
+    if node in b.recent:
+        return None  # it may still be sinking, and searching at each step would be slow
     perm = inverse(perm_of(node))
     enclosed = _enclosed_nodes(b, node.input(0), perm)
     if not enclosed:

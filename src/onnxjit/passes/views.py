@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxjit.graph.dims import Dim, present
 from onnxjit.graph.ir import Node, Value
+from onnxjit.ops.common import axis_index
 from onnxjit.ops.pad import pad_amounts
 from onnxjit.ops.slicing import slice_ranges
 from onnxjit.passes.patterns import is_all, named_axes
@@ -18,13 +19,25 @@ Bounds = tuple[Dim, Dim, Dim]  # a Slice's start, end and step on one axis
 @rule("Reshape")
 def merge_reshapes(b: Rewriter, node: Node) -> Value | None:
     first = producer(node.input(0), "Reshape")
-    return first and b.reshaped(first.input(0), node.output.shape)
+    return b.reshaped(first.input(0), node.output.shape) if first else None
 
 
 @rule("Expand")
 def merge_expands(b: Rewriter, node: Node) -> Value | None:
     first = producer(node.input(0), "Expand")
-    return first and b.expanded(first.input(0), node.output.shape)
+    return b.expanded(first.input(0), node.output.shape) if first else None
+
+
+@rule("Gather")
+def gather_by_slicing(b: Rewriter, node: Node) -> Value | None:
+    """One constant index selects a view, which needs no check at run time."""
+    x, indices = node.input(0), node.input(1).constant
+    axis = axis_index(node.attributes["axis"], x.rank)
+    length = x.shape[axis]
+    if indices is None or indices.size != 1 or not isinstance(length, int) or not -length <= indices.item() < length:
+        return None
+    start = indices.item() % length
+    return b.reshaped(b.Slice(x, [start], [start + 1], [axis]), node.output.shape)
 
 
 @rule("Slice")
