@@ -13,7 +13,6 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
 
 _RESERVED_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
-_registered: set[str] = set()
 
 
 def register_operator(name: str, function: Callable[..., Any], *, domain: str) -> None:
@@ -23,12 +22,12 @@ def register_operator(name: str, function: Callable[..., Any], *, domain: str) -
     or a tuple of arrays. Registering a name again replaces its function.
     """
     import onnxjit.ops  # noqa: F401 (the built-in operators must be defined first)
-    from onnxjit.graph.operator import OPERATORS, Operator
+    from onnxjit.graph.operator import CUSTOM, OPERATORS, Operator
 
     qualified = f"{domain}.{name}"
     if domain in _RESERVED_DOMAINS or qualified.startswith("onnxjit."):
         raise InvalidArgument(f"cannot register {name}: the domain {domain!r} is reserved; choose one of your own")
-    if qualified in OPERATORS and qualified not in _registered:
+    if qualified in OPERATORS and qualified not in CUSTOM:
         raise InvalidArgument(f"cannot register {qualified}: it is a built-in operator")
     try:
         inspect.signature(function)
@@ -36,7 +35,7 @@ def register_operator(name: str, function: Callable[..., Any], *, domain: str) -
         raise InvalidArgument(f"cannot register {qualified}: {error}") from error
     # Not pure, so that no result is folded into a cached plan that would outlive the function.
     OPERATORS[qualified] = Operator(qualified, evaluation=_guarded(function), pure=False)
-    _registered.add(qualified)
+    CUSTOM.add(qualified)
 
 
 def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,1 @@
+"""Compiling a model region by region, keeping the plans, and running them."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxjit import limits
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Dim, Expr, fix, present, simplify
+from onnxjit.graph.dims import Dim, Expr, fix, present, product, simplify
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, Node, TensorType, Value
 from onnxjit.graph.operator import OPERATORS, Operator, require
@@ -181,7 +181,9 @@ def _checked(result: TensorType) -> TensorType:
     require(len(shape) <= limits.MAX_RANK, f"the result has rank {len(shape)}, above the limit of {limits.MAX_RANK}")
     if not all(dim >= 0 for dim in shape):
         raise ValueError(f"the result would have the shape {sizes}")
-    if math.prod(filter(None, sizes)) * result.dtype.itemsize > limits.MAX_TENSOR_BYTES:
+    most = limits.MAX_TENSOR_BYTES // result.dtype.itemsize
+    # The second test is the one that guards; the first also catches huge sizes beside a zero.
+    if math.prod(filter(None, sizes)) > most or product(shape) > most:
         raise ValueError(f"a result of shape {sizes} is above the limit of {limits.MAX_TENSOR_BYTES >> 30} GiB")
     if result.dtype == dtypes.STRING:
         raise NeedsData

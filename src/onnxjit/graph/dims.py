@@ -11,11 +11,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, Union
 
 import numpy as np
 
-Dim: TypeAlias = "int | Expr"
+Dim: TypeAlias = Union[int, "Expr"]
 Shape: TypeAlias = tuple[Dim, ...]
 Monomial: TypeAlias = tuple[int, ...]  # indices into Scope.atoms, greatest first
 Terms: TypeAlias = dict[Monomial, int]
@@ -298,8 +298,8 @@ def maximum(left: Dim, right: Dim) -> Dim:
 def _extreme(kind: Literal["min", "max"], left: Dim, right: Dim) -> Dim:
     difference = left - right
     low, high = bounds(difference)
-    is_far = abs(present(difference)) >= _STANDS_FOR_INFINITY and not all(isinstance(d, Expr) for d in (left, right))
-    if low >= 0 or high <= 0 or is_far:
+    is_far = any(isinstance(dim, int) and abs(dim) >= _STANDS_FOR_INFINITY for dim in (left, right))
+    if low >= 0 or high <= 0 or (is_far and isinstance(difference, Expr) and not difference.scope.frozen):
         left_is_less = high <= 0 or difference < 0
         return left if left_is_less == (kind == "min") else right
     assert isinstance(difference, Expr)

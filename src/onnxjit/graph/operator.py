@@ -19,6 +19,8 @@ from onnxjit.graph.ir import Declared
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPERATORS: dict[str, Operator] = {}
+# The names of those that users have added.
+CUSTOM: set[str] = set()
 
 # What NumPy and plain Python raise on operands that do not fit.
 REJECTIONS = (ValueError, IndexError, TypeError, KeyError, ArithmeticError, MemoryError)

@@ -7,7 +7,7 @@ depends on them. They form the rest of the graph, which is specialised in turn o
 import functools
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ class InputSymbols:
     """Where one input's symbols come from."""
 
     type: TensorType | None  # as first given, before any equality was applied
-    elements: list[Expr] = field(default_factory=list)  # only if its contents decide a shape or a branch
+    elements: list[Expr] | None = None  # only if its contents decide a shape or a branch
 
 
 @dataclass
@@ -35,11 +35,6 @@ class Region:
     scope: Scope
     inputs: list[InputSymbols]
     rest: Graph | None
-
-
-def is_tensor(operand: Any) -> bool:
-    """Whether kernels could read this."""
-    return isinstance(operand, np.ndarray) and operand.dtype != dtypes.STRING
 
 
 def specialise(graph: Graph, examples: Sequence[Any], *, fold: bool = True) -> Region:
@@ -62,15 +57,15 @@ class _Tracer:
     def _input(self, source: Value, example: Any) -> Value:
         declared = self.source.promised.get(source, source.declared)
         _check(source.name, example, declared)
-        if not is_tensor(example):
+        if not isinstance(example, np.ndarray):
             self.symbols.append(InputSymbols(None))
             return Value(source.name)
         fixed = declared.shape or (None,) * example.ndim
         shape: Shape = tuple(
             self.scope.symbol(n) if dim is None else n for n, dim in zip(example.shape, fixed, strict=True)
         )
-        value = Value(source.name, TensorType(example.dtype, shape))
-        self.symbols.append(InputSymbols(value.type))
+        self.symbols.append(InputSymbols(TensorType(example.dtype, shape)))
+        value = Value(source.name, None if example.dtype == dtypes.STRING else self.symbols[-1].type)
         if holds_dims(example.dtype) and example.size <= MAX_SYMBOLIC_ELEMENTS:
             value.derive = functools.partial(_read_elements, self.scope, self.symbols[-1], example)
         return value

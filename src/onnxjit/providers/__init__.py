@@ -1,0 +1,1 @@
+"""Execution providers: what turns a typed graph into steps."""

@@ -1,0 +1,1 @@
+"""Plans, memory, threads and the disk cache. Nothing here knows ONNX."""

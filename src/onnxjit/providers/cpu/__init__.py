@@ -1,0 +1,1 @@
+"""The CPU provider: lowering to lazy tensors, fusion, and generated kernels."""

@@ -1,0 +1,85 @@
+"""Everything that touches LLVM: IR text to object code, and object code to callable addresses."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from llvmlite import binding
+
+# Generated code sleeps and wakes with CPython's portable locks, which work without the GIL.
+_PYTHON_SYMBOLS = ("PyThread_acquire_lock", "PyThread_acquire_lock_timed", "PyThread_release_lock")
+
+if hasattr(os, "register_at_fork"):
+    # A child forked in mid-compile would inherit llvmlite's lock with nobody to release it.
+    _lock = binding.ffi.lib._lock
+    os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__)
+    os.register_at_fork(after_in_child=_lock.__init__)
+
+
+class Machine(NamedTuple):
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    lacks: frozenset[str] = frozenset()  # a virtual machine may hide what its CPU model has
+
+
+@functools.cache
+def host() -> Machine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    for name in _PYTHON_SYMBOLS:
+        binding.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+    triple, reported = binding.get_process_triple(), binding.get_host_cpu_features()
+    features = {name for name, is_present in reported.items() if is_present}
+    if triple.startswith(("aarch64", "arm64")):
+        features |= {"neon", "dotprod"} if "apple" in triple else {"neon"}
+    return Machine(triple, binding.get_host_cpu_name(), frozenset(features), frozenset(reported.keys() - features))
+
+
+def _target_machine(machine: Machine) -> binding.TargetMachine:
+    features = [*(f"-{name}" for name in sorted(machine.lacks)), *(f"+{name}" for name in sorted(machine.features))]
+    target = binding.Target.from_triple(machine.triple)
+    return target.create_target_machine(
+        machine.cpu, ",".join(features), opt=2, codemodel="small", reloc="pic", jit=True
+    )
+
+
+_shared_target_machine = functools.cache(_target_machine)
+
+
+@functools.lru_cache(maxsize=512)
+def compile_object(source: str, machine: Machine) -> bytes:
+    """Kernels arrive already unrolled and vectorised, so the only pass they need puts variables in registers."""
+    target_machine = _shared_target_machine(machine)
+    with binding.create_context() as context, binding.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = machine.triple, str(target_machine.target_data)
+        module.verify()
+        with (
+            binding.create_pipeline_tuning_options() as options,
+            binding.create_pass_builder(target_machine, options) as builder,
+            binding.create_new_module_pass_manager() as passes,
+        ):
+            passes.add_sroa_pass()
+            passes.run(module, builder)
+        return target_machine.emit_object(module)
+
+
+class Code:
+    """Object code loaded into this process. It is freed with this object."""
+
+    def __init__(self, objects: Iterable[bytes]) -> None:
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(host()))
+        for code in objects:
+            self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        address: int = self._engine.get_function_address(name)
+        assert address, f"{name} was not loaded"
+        return address
+
+    def keep_forever(self) -> None:
+        """For code that threads may still be running while the interpreter exits."""
+        self._engine.detach()

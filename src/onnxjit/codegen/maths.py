@@ -1,0 +1,176 @@
+"""Elementary functions and narrow floats on vectors. LLVM has no vector maths library.
+
+The float32 functions are minimax fits. `ERROR_BOUNDS` states how far each may be from the true
+result, relative to it; NaN and the infinities follow IEEE 754. Other types call the C library lane by lane.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from onnxjit.codegen.vectors import F16, F32, F64, I32, U16, U32, Vector, fma, join, where
+
+ERROR_BOUNDS = {"exp": 2e-7, "log": 3e-7, "tanh": 5e-7, "erf": 5e-7, "sigmoid": 3e-7, "sin": 3e-7, "cos": 3e-7}
+
+# Adding this to a float32 of under 2**22 rounds it to a whole number, which then sits in the low bits.
+ROUNDER = 1.5 * 2**23
+# ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+_EXP = (1, 1, 0.499999934, 0.166665201, 0.0416683942, 0.00836878071, 0.00138144664)
+_ATANH = (0.333333885, 0.199887216, 0.149373004)
+_SIN = (-0.166666594, 0.00833306206, -0.000198092756, 2.6050169e-06)
+_TANH_ABOVE = (1, 0.133810277, 0.00349559056, 2.06091197e-05, 1.33547079e-08)
+_TANH_BELOW = (1, 0.467143433, 0.0258769916, 0.000328563869, 7.77657843e-07)
+_ERF_ABOVE = (1.12837915, 0.189667386, 0.0526681593, 0.00373837073, 0.000285062848, 2.06647025e-06)
+_ERF_BELOW = (1, 0.501421126, 0.113819192, 0.0149143264, 0.00115738232, 3.82700234e-05)
+
+
+def library(name: str, *operands: Vector) -> Vector:
+    """A function of the C library, applied to each lane."""
+    operands = tuple(operands[0].unify(*operands[1:]))
+    first = operands[0]
+    symbol = name if first.dtype == F64 else f"{name}f"
+    lanes = range(first.lanes)
+    return join([first.function.external(symbol, [x[lane] for x in operands], first.dtype) for lane in lanes])
+
+
+def _for_float32(fit: Callable[[Vector], Vector]) -> Callable[[Vector], Vector]:
+    return lambda x: fit(x) if x.dtype == F32 else library(fit.__name__, x)
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
+    """`exp(x)` as a fraction near 1, and `ROUNDER` plus a power of two."""
+    shifted = fma(x, 1 / math.log(2), ROUNDER)
+    power = shifted - ROUNDER
+    return _polynomial(fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x)), _EXP), shifted
+
+
+@_for_float32
+def exp(x: Vector) -> Vector:
+    fraction, shifted = _exp_parts(x.clamp(-104.0, 89.0))
+    power = shifted.view(I32) - 0x4B400000
+    # Scaling in two steps reaches the subnormals and infinity.
+    half = power >> 1
+    return fraction * ((half + 127) << 23).view(F32) * ((power - half + 127) << 23).view(F32)
+
+
+def exp_of_nonpositive(x: Vector) -> Vector:
+    """For softmax. Results under 2**-126 become zero, which also spares later products the slow subnormals."""
+    if x.dtype != F32:
+        return exp(x)
+    fraction, shifted = _exp_parts(x.at_least(-88.0))
+    return fraction * ((shifted.view(I32) + 127) << 23).view(F32)
+
+
+@_for_float32
+def log(x: Vector) -> Vector:
+    is_subnormal = x < 2.0**-126
+    # Split into a power of two and a mantissa between sqrt(1/2) and sqrt(2).
+    bits = where(is_subnormal, x * 2.0**23, x).view(I32)
+    power = (bits - 0x3F3504F3) >> 23
+    mantissa = (bits - (power << 23)).view(F32)
+    exponent = where(is_subnormal, power - 23, power).to(F32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    twice, square = ratio + ratio, ratio * ratio
+    result = fma(twice * square, _polynomial(square, _ATANH), twice)
+    result = fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, result))
+    result = where(x < math.inf, result, x)
+    return where(x <= 0.0, where(x == 0.0, -math.inf, x * 0.0 + math.nan), result)
+
+
+@_for_float32
+def log1p(x: Vector) -> Vector:
+    total = x + 1.0
+    # The quotient undoes the rounding of the sum.
+    return where((total == 1.0) | (x == math.inf), x, log(total) * (x / (total - 1.0)))
+
+
+def _saturating(x: Vector, reach: float, above: Sequence[float], below: Sequence[float]) -> Vector:
+    """An odd rational function. By `reach` it has passed 1, so the ends are exactly -1 and 1."""
+    x = x.clamp(-reach, reach)
+    square = x * x
+    return (x * _polynomial(square, above) / _polynomial(square, below)).clamp(-1.0, 1.0)
+
+
+@_for_float32
+def tanh(x: Vector) -> Vector:
+    return _saturating(x, 12.0, _TANH_ABOVE, _TANH_BELOW)
+
+
+@_for_float32
+def erf(x: Vector) -> Vector:
+    return _saturating(x, 5.0, _ERF_ABOVE, _ERF_BELOW)
+
+
+def sigmoid(x: Vector) -> Vector:
+    small = exp_of_nonpositive(-abs(x))
+    return where(x < 0.0, small, 1.0) / (small + 1.0)
+
+
+def _sine(x: Vector, name: str, half_turns: float) -> Vector:
+    """`sin(x + half_turns * pi)`. The angle is reduced in float64, which is enough up to about 10**4."""
+    wide = x.to(F64)
+    shifted = fma(wide, 1 / math.pi, half_turns) + 1.5 * 2**52
+    turns = shifted - 1.5 * 2**52
+    angle = fma(turns - half_turns, -math.pi, wide).to(F32)
+    square = angle * angle
+    sign = shifted.view(U32).shuffle(range(0, 2 * x.lanes, 2)) << 31
+    result = x.function.variable((fma(angle * square, _polynomial(square, _SIN), angle).view(U32) ^ sign).view(F32))
+    is_far = abs(x) > 1e4
+    with x.function.when(is_far.any(), rarely=True):
+        result.update_if(is_far, library(name, x))
+    return result.value
+
+
+@_for_float32
+def sin(x: Vector) -> Vector:
+    return _sine(x, "sin", 0.0)
+
+
+@_for_float32
+def cos(x: Vector) -> Vector:
+    return _sine(x, "cos", 0.5)
+
+
+def _converts_halves(x: Vector) -> bool:
+    return x.function.target.has("f16c") or x.function.target.has("neon")
+
+
+def from_float16(bits: Vector) -> Vector:
+    if _converts_halves(bits):
+        return bits.view(F16).to(F32)
+    wide = bits.to(U32)
+    magnitude = (wide & 0x7FFF) << 13
+    finite = (magnitude.view(F32) * 2.0**112).view(U32)
+    return (where(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | ((wide & 0x8000) << 16)).view(F32)
+
+
+def to_float16(x: Vector) -> Vector:
+    """Rounds to the nearest, ties to even."""
+    if _converts_halves(x):
+        return x.to(F16).view(U16)
+    magnitude = abs(x)
+    bits = magnitude.view(U32)
+    normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
+    # Beside one half, the spacing of float32 is that of float16's subnormals.
+    subnormal = (magnitude + 0.5).view(U32) - 0x3F000000
+    result = where(magnitude < 2.0**-14, subnormal, normal.at_most(0x7C00))
+    return (where(x.is_nan(), 0x7E00, result) | ((x.view(U32) >> 16) & 0x8000)).to(U16)
+
+
+def from_bfloat16(bits: Vector) -> Vector:
+    return (bits.to(U32) << 16).view(F32)
+
+
+def to_bfloat16(x: Vector) -> Vector:
+    """Rounds to the nearest, ties to even."""
+    bits = x.view(U32)
+    return where(x.is_nan(), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(U16)

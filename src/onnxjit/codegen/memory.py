@@ -1,0 +1,157 @@
+"""Pointers and variables. In checked mode, a pointer knows its buffer and tests every access against it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from onnxjit.codegen.vectors import BOOL, I64, U8, DType, Index, Operand, Vector, join, type_name, where
+
+if TYPE_CHECKING:
+    from onnxjit.codegen.function import Function
+
+# The status with which a checked kernel reports an access outside a buffer.
+OUT_OF_BOUNDS = 1 << 30
+_WIDEST_LOAD_BYTES = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """Addresses elements, with no promise of alignment. `p[i]` is a scalar and `p.load(i, lanes)` a vector."""
+
+    function: Function
+    dtype: DType
+    name: str
+    extent: tuple[Vector, Vector] | None = None  # the addresses at which its buffer begins and ends
+
+    def __add__(self, offset: Index) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        element = type_name(self._stored)
+        return replace(
+            self, name=self.function.assign(f"getelementptr {element}, ptr {self.name}, {self._index(offset)}")
+        )
+
+    def _index(self, offset: Index) -> Vector:
+        return offset.to(I64) if isinstance(offset, Vector) else self.function.constant(offset, I64)
+
+    @property
+    def _stored(self) -> DType:
+        return U8 if self.dtype == BOOL else self.dtype
+
+    def view(self, dtype: DType) -> Pointer:
+        return replace(self, dtype=dtype)
+
+    def address(self) -> Vector:
+        return Vector(self.function, I64, 1, self.function.assign(f"ptrtoint ptr {self.name} to i64"))
+
+    def limited(self, count: Index) -> Pointer:
+        """The start of a buffer of `count` elements."""
+        if not self.function.target.checked:
+            return self
+        if self.extent is not None:
+            self._check(count, self._index(count) > 0)
+        return replace(self, extent=(self.address(), (self + count).address()))
+
+    def _check(self, count: Index, mask: Vector | None = None) -> None:
+        if self.extent is not None:
+            is_outside = (self.address() < self.extent[0]) | ((self + count).address() > self.extent[1])
+            self.function.fail_if(is_outside if mask is None else is_outside & mask, OUT_OF_BOUNDS)
+
+    def load(self, offset: Index = 0, lanes: int = 1, mask: Vector | None = None) -> Vector:
+        """Lanes that `mask` turns off are not read, and give zero."""
+        function, source, loaded = self.function, self + offset, type_name(self._stored, lanes)
+        if mask is None or mask.lanes == 1:
+            source._check(lanes, mask)
+            name = source.name
+            if mask is not None:
+                name = function.assign(f"select {mask}, ptr {name}, ptr {function.zeros(_WIDEST_LOAD_BYTES)}")
+            return Vector(function, self._stored, lanes, function.assign(f"load {loaded}, ptr {name}, align 1")).to(
+                self.dtype
+            )
+        if self.extent is not None or self.dtype.itemsize < 4:
+            return join([source.load(lane, mask=mask[lane]) for lane in range(lanes)])
+        zeros = function.constant(0, self.dtype, lanes)
+        return function.external(f"llvm.masked.load.{zeros.suffix}.p0", [source, mask, zeros], self.dtype, lanes)
+
+    def strided(self, stride: Index, lanes: int) -> Vector:
+        return join([self.load(stride * lane) for lane in range(lanes)])
+
+    def gather(self, offsets: Vector, mask: Vector | None = None) -> Vector:
+        lanes = range(offsets.lanes)
+        return join([self.load(offsets[lane], mask=None if mask is None else mask[lane]) for lane in lanes])
+
+    def store(self, offset: Index, value: Operand) -> None:
+        if not isinstance(value, Vector):
+            value = self.function.constant(value, self.dtype)
+        assert value.dtype == self.dtype, f"cannot store {value.dtype} as {self.dtype}"
+        destination = self + offset
+        destination._check(value.lanes)
+        self.function.emit(f"store {value.to(self._stored)}, ptr {destination.name}, align 1")
+
+    __getitem__, __setitem__ = load, store
+
+    def prefetch(self, offset: Index = 0, *, level: int = 2) -> None:
+        """Ask for a cache line. This never faults, so it may point anywhere."""
+        reading, data = "i32 0", "i32 1"
+        self.function.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.function.emit(f"call void @llvm.prefetch.p0({self + offset}, {reading}, i32 {4 - level}, {data})")
+
+    def pointer(self, offset: Index, dtype: DType) -> Pointer:
+        """The pointer that is stored here."""
+        return Pointer(self.function, dtype, self.function.assign(f"load ptr, {self + offset}"))
+
+    def store_pointer(self, offset: Index, pointer: Pointer) -> None:
+        self.function.emit(f"store {pointer}, {self + offset}")
+
+    def _word(self, instruction: str) -> Vector:
+        return Vector(self.function, I64, 1, self.function.assign(instruction))
+
+    def atomic_load(self) -> Vector:
+        return self._word(f"load atomic i64, {self} seq_cst, align 8")
+
+    def atomic_store(self, value: Index) -> None:
+        self.function.emit(f"store atomic {self._index(value)}, {self} release, align 8")
+
+    def exchange(self, value: Index) -> Vector:
+        return self._word(f"atomicrmw xchg {self}, {self._index(value)} seq_cst")
+
+    def fetch_add(self, value: Index) -> Vector:
+        return self._word(f"atomicrmw add {self}, {self._index(value)} seq_cst")
+
+    def compare_and_swap(self, expected: Index, value: Index) -> Vector:
+        """Whether the word was as expected, and so was replaced."""
+        pair = self.function.assign(f"cmpxchg {self}, {self._index(expected)}, {self._index(value)} seq_cst seq_cst")
+        return Vector(self.function, BOOL, 1, self.function.assign(f"extractvalue {{i64, i1}} {pair}, 1"))
+
+    @property
+    def type(self) -> str:
+        return "ptr"
+
+    def __str__(self) -> str:
+        return f"ptr {self.name}"
+
+
+class Variable:
+    """A register that loops and branches may assign to."""
+
+    def __init__(self, initial: Vector) -> None:
+        self._like = initial
+        self._slot = initial.function.allocate(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Vector:
+        like = self._like
+        return Vector(
+            like.function, like.dtype, like.lanes, like.function.assign(f"load {like.type}, ptr {self._slot}")
+        )
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        _, value = self._like.unify(value)
+        assert value.lanes == self._like.lanes
+        value.function.emit(f"store {value}, ptr {self._slot}")
+
+    def update_if(self, condition: Vector, value: Operand) -> None:
+        self.value = where(condition, value, self.value)

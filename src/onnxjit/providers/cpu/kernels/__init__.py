@@ -1,0 +1,1 @@
+"""The generated kernels, one a file."""

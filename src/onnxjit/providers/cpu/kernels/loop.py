@@ -1,0 +1,104 @@
+"""The one kernel for elementwise work, copies, gathers and reductions, in any combination.
+
+    for each position of the outer axes:      # shared among tasks
+        work out the reductions
+        for each position of the inner axes:  # those along which the reductions are broadcast
+            run the stores
+
+The lanes run along whichever axis is contiguous in memory: a reduced one and then the last inner
+one, or else the last outer one, in which case every lane has reductions of its own.
+"""
+
+from dataclasses import dataclass
+
+from onnxjit.codegen.vectors import Index
+from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
+from onnxjit.providers.cpu import terms
+from onnxjit.providers.cpu.evaluator import Evaluator
+from onnxjit.providers.cpu.jobs import Host
+from onnxjit.providers.cpu.kernel import Kernel, Odometer, vector_widths
+from onnxjit.providers.cpu.tensor import Tensor, typical
+from onnxjit.providers.cpu.terms import Term, is_static
+
+# In operations on one element: a few microseconds, against under one for handing a task to another core.
+TASK_WORK = 100_000
+# Tasks divide an axis at multiples of this, which every vector width divides.
+_GRANULE = 64
+
+
+@dataclass(eq=False)
+class Loop(Host):
+    def vector_axis(self) -> int | None:
+        strides = self.body.term.args[0].args[1].data.by_axis()
+        return next((axis for axis, stride in strides.items() if is_static(stride, 1)), None)
+
+    def emit(self, k: Kernel) -> Dim:
+        body, outer_count, lanes_are_outer = self._arranged()
+        outer, inner = body.shape[:outer_count], body.shape[outer_count:]
+        cost = terms.cost(body.term)
+        reduced = sum(product(term.data.extents) * terms.cost(term) for term in body.term.find("reduce"))
+        work = maximum(reduced + product(inner) * cost, 1)
+        widest = k.target.lanes * (4 if cost < 12 or reduced_only(body) else 2)
+
+        # A unit is a piece of the last outer axis, and a task is a series of units.
+        granule = _GRANULE if lanes_are_outer else 1
+        piece = maximum(TASK_WORK // work // granule, 1) * granule
+        pieces = ceil_div(outer[-1], piece)
+        units = product(outer[:-1]) * pieces
+        per_task = maximum(TASK_WORK // maximum(minimum(outer[-1], piece) * work, 1), 1)
+
+        first = k.task * k.argument(per_task)
+        odometer = Odometer(k, [*map(k.argument, outer[:-1]), k.argument(pieces)], first)
+        length, piece_length = k.argument(outer[-1]), k.argument(piece)
+        everywhere = Evaluator(k).hoist(body.term)
+        for _ in k.range(first, (first + k.argument(per_task)).at_most(k.argument(units))):
+            *coordinates, piece_number = odometer.next()
+            row = everywhere.at(dict(enumerate(coordinates))).hoist(body.term)
+            start = piece_number * piece_length
+            widths = vector_widths(outer[-1], k.target.lanes, widest) if lanes_are_outer else [1]
+            for position, width in k.strips(start, (start + piece_length).at_most(length), widths):
+                place = row.at({outer_count - 1: position}, width)
+                self._inner_loops(place, body, outer_count, None if lanes_are_outer else widest)
+        return ceil_div(units, per_task)
+
+    def _inner_loops(self, place: Evaluator, body: Tensor, axis: int, widest: int | None) -> None:
+        if axis == body.rank:
+            place.run(body.term)
+            return
+        k = place.k
+        place.hoist(body.term)
+        size: Index = k.count(body.shape[axis])
+        widths = vector_widths(body.shape[axis], k.target.lanes, widest) if widest and axis == body.rank - 1 else [1]
+        for position, width in k.strips(0, size, widths):
+            self._inner_loops(place.at({axis: position}, width), body, axis + 1, widest)
+
+    def _arranged(self) -> tuple[Tensor, int, bool]:
+        """The body with its axes in loop order, how many are outer, and whether the last of those has the lanes."""
+        body = self.body
+        written = body.term.args[0].args[1].data.strides
+        order = sorted(body.long_axes, key=lambda axis: -typical(written[axis]))
+        reductions = body.term.find("reduce")
+        if not reductions:
+            body, (count,) = body.coalesced(order)
+            return body, count, True
+        outer = [axis for axis in order if any(axis in reduction.axes for reduction in reductions)]
+        inner = [axis for axis in order if axis not in outer]
+        contiguous = _contiguous_axis(reductions[-1])
+        if contiguous in outer:
+            outer = [*(axis for axis in outer if axis != contiguous), contiguous]
+        body, (count, _) = body.coalesced(outer, inner)
+        return body, count, contiguous in outer
+
+
+def reduced_only(body: Tensor) -> bool:
+    """Whether the reductions are most of the work, so that more lanes hide their latency at little cost in code."""
+    return any(terms.cost(term) < 12 for term in body.term.find("reduce"))
+
+
+def _contiguous_axis(reduction: Term) -> int | None:
+    """The axis, visible or bound, along which a reduction's largest operand lies closest together."""
+    loads = [load.args[0].data.by_axis() for load in reduction.find("load")]
+    strides = max(loads, key=len, default={})
+    # Of equals, a long visible axis is better than a short window, and a long reduced axis is better still.
+    is_short = typical(reduction.data.extents[-1]) < 8
+    return min(strides, key=lambda axis: (typical(strides[axis]), (axis < 0) == is_short), default=None)

@@ -1,0 +1,134 @@
+"""The matrix product behind MatMul and every convolution, with its epilogue.
+
+    for each batch, block of columns and block of rows:   # one task
+        for each strip of rows:
+            multiply the strip by the block's panels, into a small buffer
+            run the epilogue over that buffer
+
+A block of panels stays in the second-level cache while the rows go by, and a strip stays in the
+first while the panels do, so the depth is never cut. Tasks are ordered so that a thread keeps its block.
+"""
+
+from dataclasses import dataclass
+
+from onnxjit.codegen.vectors import I64, U8
+from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
+from onnxjit.providers.cpu import terms
+from onnxjit.providers.cpu.evaluator import Evaluator
+from onnxjit.providers.cpu.jobs import Host
+from onnxjit.providers.cpu.kernel import Kernel, Odometer, dot, vector_widths
+from onnxjit.providers.cpu.kernels.tiles import Tile
+from onnxjit.providers.cpu.tensor import Tensor
+
+# This block and the next, which is being fetched, fit a 512 KiB cache with room for the rows.
+_BLOCK_BYTES = 160 << 10
+_MAX_BLOCK_COLUMNS = 256
+# In multiply-adds: about ten microseconds.
+_TASK_WORK = 400_000
+_MIN_TASK_STRIPS = 2
+
+
+@dataclass(eq=False)
+class Product(Host):
+    """The body ranges over [*batch, *rows, columns]."""
+
+    left: Tensor  # [*batch, *rows, *taps, run], in memory and contiguous along the run
+    right: Tensor  # [*batch, panels, a panel's elements], in memory, each batch dense
+    batch_rank: int
+    tile: Tile
+
+    def inputs(self) -> list[Tensor]:
+        return [self.body, self.left, self.right]
+
+    def vector_axis(self) -> int:
+        return self.body.rank - 1
+
+    def _depth(self) -> Dim:
+        return product(self.left.shape[self.body.rank - 1 :])
+
+    def multiply_adds(self) -> Dim:
+        return self.body.size * self._depth()
+
+    def _arranged(self) -> tuple[Tensor, int]:
+        """The body, and where each row and each batch of panels begins, over as few axes as possible."""
+        body, last = self.body, self.body.rank - 1
+        rows = self.left.reindexed(body.shape, [*([(axis, 1)] for axis in range(last)), []])
+        panels = self.right.reindexed(body.shape, [[(axis, 1)] * (axis < self.batch_rank) for axis in range(body.rank)])
+        joint = body.with_term(terms.together(body.term, rows.term.args[0], panels.term.args[0]))
+        joint, (batch_rank, _, _) = joint.coalesced(range(self.batch_rank), range(self.batch_rank, last), [last])
+        return joint, batch_rank
+
+    def emit(self, k: Kernel) -> Dim:
+        tile, (joint, batch_rank) = self.tile, self._arranged()
+        body, row_start, panels_start = joint.term.args
+        batch_shape, row_shape, columns = joint.shape[:batch_rank], joint.shape[batch_rank:-1], joint.shape[-1]
+        row_count, (panels, panel_size) = product(row_shape), self.right.shape[-2:]
+        strips, panel_bytes = ceil_div(row_count, tile.rows), panel_size * tile.right.itemsize
+
+        # Blocks are as wide as the cache allows, unless there are so few rows that threads would go without tasks.
+        tile_work = maximum(self._depth() * tile.rows * tile.columns, 1)
+        widest = minimum(_BLOCK_BYTES // maximum(panel_bytes, 1), _MAX_BLOCK_COLUMNS // tile.columns)
+        widest = maximum(minimum(widest, strips * maximum(_TASK_WORK // (4 * tile_work), 1)), 1)
+        blocks = ceil_div(panels, widest)
+        block_panels = maximum(ceil_div(panels, maximum(blocks, 1)), 1)
+        task_rows = maximum(_TASK_WORK // (tile_work * block_panels), _MIN_TASK_STRIPS) * tile.rows
+        row_blocks = ceil_div(row_count, task_rows)
+
+        *batch, block, row_block = k.unravel(
+            k.task, [*map(k.count, batch_shape), k.argument(blocks), k.argument(row_blocks)]
+        )
+        place = Evaluator(k).at(dict(enumerate(batch))).hoist(body)
+        first_panel = block * k.argument(block_panels)
+        panel_count = (k.argument(panels) - first_panel).at_most(k.argument(block_panels))
+        first_column = first_panel * tile.columns
+        width = (k.argument(columns) - first_column).at_most(panel_count * tile.columns)
+        right = k.buffer(self.right.term.data) + (place.value(panels_start) + first_panel * k.argument(panel_size))
+
+        tap_shape, tap_strides = (
+            self.left.shape[self.body.rank - 1 : -1],
+            self.left.term.args[0].data.strides[self.body.rank - 1 : -1],
+        )
+        tap_offsets, taps = k.scratch(I64, product(tap_shape)), k.count(product(tap_shape))
+        tap_odometer = Odometer(k, [*map(k.argument, tap_shape)], 0)
+        for tap in k.range(taps):
+            tap_offsets[tap] = dot(tap_odometer.next(), [*map(k.argument, tap_strides)])
+
+        sums, sums_stride = k.scratch(tile.sums, tile.rows * _MAX_BLOCK_COLUMNS), panel_count * tile.columns
+        row_offsets = k.stack(I64, tile.rows)
+        coordinates = {axis: k.stack(I64, tile.rows) for axis in range(batch_rank, joint.rank - 1)}
+        first_row = row_block * k.argument(task_rows)
+        end_row = (first_row + k.argument(task_rows)).at_most(k.argument(row_count))
+        odometer = Odometer(k, [*map(k.argument, row_shape)], first_row)
+        # Each strip fetches its share of the next block.
+        block_bytes = panel_count * k.argument(panel_bytes)
+        share, step = block_bytes // k.argument(strips), tile.bytes_between_prefetches() // k.argument(strips)
+        for strip_start in k.range(first_row, end_row, tile.rows):
+            height = (end_row - strip_start).at_most(tile.rows)
+            for row in k.range(height):
+                position = dict(zip(coordinates, odometer.next(), strict=True))
+                row_offsets[row] = place.at(position).value(row_start)
+                for axis, coordinate in position.items():
+                    coordinates[axis][row] = coordinate
+            ahead = right.view(U8) + (block_bytes + strip_start // tile.rows * share)
+            left, run = k.buffer(self.left.term.data), k.argument(self.left.shape[-1])
+            k.call(
+                tile.routine(),
+                height,
+                left,
+                row_offsets,
+                tap_offsets,
+                taps,
+                run,
+                right,
+                panel_count,
+                sums,
+                sums_stride,
+                ahead,
+                step,
+            )
+            for row in k.range(height):
+                in_row = place.at({axis: column[row] for axis, column in coordinates.items()}).hoist(body)
+                for column, lanes in k.strips(0, width, vector_widths(columns, tile.lanes, tile.columns)):
+                    total = sums.load(row * sums_stride + column, lanes)
+                    in_row.at({joint.rank - 1: first_column + column}, lanes).given(total).run(body)
+        return product(batch_shape) * blocks * row_blocks

@@ -1,0 +1,148 @@
+"""The innermost loops of every matrix product: a few rows of the left operand times one panel of the right.
+
+The right operand is packed as panels of `columns` columns, in the order that a tile reads them.
+The left is read where it lies. Each row is an offset, and its depth is a series of contiguous runs,
+one for each tap of a convolution. Every sum is taken in depth order, whichever tile it falls in.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxjit.codegen.function import Function, Routine
+from onnxjit.codegen.integers import dot_pairs, dot_quads
+from onnxjit.codegen.memory import Pointer, Variable
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import I8, I16, I32, I64, U8, DType, Vector, fma
+from onnxjit.graph.dtypes import Array
+
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A product of floats."""
+
+    target: Target
+    left: DType
+    right: DType
+    sums: DType
+    group: int = 1  # how many steps of depth one instruction takes
+
+    @property
+    def rows(self) -> int:
+        return self.target.tile_rows
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes * 4 // self.sums.itemsize
+
+    @property
+    def columns(self) -> int:
+        return self.lanes * self.target.tile_vectors
+
+    def load_left(self, row: Pointer) -> Vector:
+        return row[0].splat(self.lanes)
+
+    def load_right(self, panel: Pointer, vector: int) -> Vector:
+        return panel.load(vector * self.lanes * self.group, self.lanes * self.group)
+
+    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
+        return fma(left, right, sums)
+
+    def zeros(self, f: Function, height: int) -> list[list[Variable]]:
+        return [
+            [f.variable(f.constant(0, self.sums, self.lanes)) for _ in range(self.target.tile_vectors)]
+            for _ in range(height)
+        ]
+
+    def step(self, sums: Sequence[Sequence[Variable]], rows: Sequence[Pointer], panel: Pointer) -> None:
+        """Add one group of depth."""
+        rights = [self.load_right(panel, vector) for vector in range(self.target.tile_vectors)]
+        for row, totals in zip(rows, sums, strict=True):
+            left = self.load_left(row)
+            for total, right in zip(totals, rights, strict=True):
+                total.value = self.accumulate(total.value, left, right)
+
+    def pack(self, weights: Array) -> Array:
+        """[..., taps, run, columns] as [..., panels, taps, groups, columns of a panel, group], padded with zeros."""
+        *batch, taps, run, columns = weights.shape
+        groups, panels = -(-run // self.group), -(-columns // self.columns)
+        missing = [(0, 0)] * (len(batch) + 1) + [(0, groups * self.group - run), (0, panels * self.columns - columns)]
+        whole = np.pad(weights, missing) if np.any(missing) else weights
+        blocks = whole.reshape(*batch, taps, groups, self.group, panels, self.columns)
+        return np.ascontiguousarray(np.moveaxis(blocks, (-2, -3), (-5, -1)), self.right)
+
+    def bytes_between_prefetches(self) -> int:
+        """How much of a panel the routine reads for each line that it asks for ahead."""
+        return 2 * self.group * self.columns * self.right.itemsize
+
+    def routine(self) -> Routine:
+        return _multiply_rows(self)
+
+
+@dataclass(frozen=True)
+class IntegerTile(Tile):
+    """An exact product of 8-bit integers."""
+
+    def load_left(self, row: Pointer) -> Vector:
+        return row.view(I32)[0].splat(self.lanes).view(self.left)
+
+    def load_right(self, panel: Pointer, vector: int) -> Vector:
+        right = super().load_right(panel, vector)
+        return right.to(I16) if self.left == I16 else right
+
+    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
+        return sums + dot_pairs(left, right) if self.left == I16 else dot_quads(sums, left, right)
+
+
+def float_tile(target: Target, dtype: DType) -> Tile:
+    return Tile(target, dtype, dtype, dtype)
+
+
+def integer_tile(target: Target) -> Tile:
+    # Without a four-way instruction, x86's byte product saturates, so the left operand is widened instead.
+    left = {"pairs": I16, "unsigned": U8, "signed": I8}[target.dot]
+    return IntegerTile(target, left, I8, I32, 4 // left.itemsize)
+
+
+def heights(f: Function, height: Vector, most: int) -> Iterator[int]:
+    """One branch for each number of rows that a tile may have."""
+    for rows in range(most, 0, -1):
+        with f.when(height == rows):
+            yield rows
+
+
+@functools.cache
+def _multiply_rows(tile: Tile) -> Routine:
+    """Multiply up to `tile.rows` rows by some panels. All products share this, so it is compiled once."""
+    f = Function("tiles", tile.target)
+    height, left, row_offsets = f.parameter(), f.pointer_parameter(tile.left), f.pointer_parameter(I64)
+    tap_offsets, taps, run = f.pointer_parameter(I64), f.parameter(), f.parameter()
+    right, panels = f.pointer_parameter(tile.right), f.parameter()
+    result, result_stride = f.pointer_parameter(tile.sums), f.parameter()
+    ahead, ahead_step = f.pointer_parameter(U8), f.parameter()
+
+    for rows in heights(f, height, tile.rows):
+        read, fetched = f.variable(0), f.variable(0)
+        # Only full tiles take much of the time, and unrolling the others would take much of the compiling.
+        unroll = _UNROLL if rows == tile.rows else 2
+        for panel in f.range(panels):
+            sums = tile.zeros(f, rows)
+            for tap in f.range(taps):
+                starts = [left + (row_offsets[row] + tap_offsets[tap]) for row in range(rows)]
+                for depth, length in f.strips(0, run, [unroll * tile.group, tile.group]):
+                    for step in range(0, length, tile.group):
+                        if step % (2 * tile.group):
+                            ahead.prefetch(fetched.value)
+                            fetched.value += ahead_step
+                        tile.step(
+                            sums, [start + depth + step for start in starts], right + read.value + step * tile.columns
+                        )
+                    read.value += length * tile.columns
+            for row, totals in enumerate(sums):
+                for vector, total in enumerate(totals):
+                    (result + result_stride * row + panel * tile.columns)[vector * tile.lanes] = total.value
+    return f.finish()

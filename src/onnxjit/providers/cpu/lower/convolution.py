@@ -1,0 +1,201 @@
+"""Convolutions. With channels last and a padded input, the windows are a view, and the rest is a product."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product
+from onnxjit.graph.dtypes import INT32, Array
+from onnxjit.graph.ir import Node
+from onnxjit.ops.convolution import conv_window, transposed_window
+from onnxjit.ops.window import Window
+from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
+from onnxjit.providers.cpu.lower.movement import padded, padded_copy
+from onnxjit.providers.cpu.lower.products import (
+    FEW_COLUMNS,
+    IntegerOperands,
+    arranged,
+    depth_sums,
+    multiply,
+    zero_point,
+)
+from onnxjit.providers.cpu.lower.reductions import reduced, window_padding, windows
+from onnxjit.providers.cpu.lowering import Lowering, lowers
+from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.cpu.terms import is_static
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _per_channel(lowering: Lowering, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    return lowering.broadcast(x.split([*x.shape, *[1] * (len(shape) - 2)]), shape)
+
+
+def _with_bias(lowering: Lowering, node: Node, sums: Tensor) -> Tensor:
+    if bias := node.optional(2):
+        sums += _per_channel(lowering, lowering.read(bias).widened(), sums.shape)
+    return sums.rounded_to(node.output.dtype)
+
+
+def _weights(lowering: Lowering, node: Node) -> Tensor | Array:
+    known = lowering.constant(node.input(1))
+    return lowering.read(node.input(1)).widened() if known is None else known
+
+
+def _patches(lowering: Lowering, tile: Tile, x: Tensor, window: Window, groups: int, fill: Tensor) -> Tensor:
+    """The windows as [groups, batch, *output, *taps, run], in memory."""
+    padding = window_padding(x.shape[2:], window)
+    is_padded = not all(is_static(amount, 0) for amounts in padding for amount in amounts)
+    if is_padded or (tile.group > 1 and fix(x.shape[1] // groups) % tile.group):
+        x = padded_copy(lowering, x, padding, fill, channels_last(x.rank), slack=tile.group - 1)
+    else:
+        x = lowering.stored(x, 1)
+    spread = windows(x, window)
+    spread = spread.split([x.shape[0], groups, x.shape[1] // groups, *spread.shape[2:]])
+    patches = spread.transposed([1, 0, *range(3, spread.rank), 2])
+    # Taps that lie side by side in memory make one longer run.
+    first = patches.rank - 1
+    while first > x.rank and (
+        joined := patches.reshaped([*patches.shape[: first - 1], product(patches.shape[first - 1 :])])
+    ):
+        if joined.view is None or not is_static(joined.view.strides[-1], 1):
+            break
+        patches, first = joined, first - 1
+    return patches
+
+
+def _convolved(lowering: Lowering, tile: Tile, patches: Tensor, weights: Tensor | Array) -> Tensor:
+    """As [groups, batch, *output, filters of a group]. The weights are [filters, channels, *kernel]."""
+    groups, rank = patches.shape[0], len(weights.shape)
+    filters, channels, *kernel = weights.shape
+    by_tap = arranged(lowering, weights, [groups, filters // groups, channels, *kernel], [0, *range(3, rank + 1), 2, 1])
+    right = arranged(lowering, by_tap, [groups, product(patches.shape[rank:-1]), patches.shape[-1], filters // groups])
+    return multiply(lowering, tile, patches, right, 1, [*range(1, rank), 0, rank])
+
+
+def _as_image(lowering: Lowering, sums: Tensor) -> Tensor:
+    """[groups, batch, *output, filters of a group] as [batch, filters, *output]."""
+    groups, batch, *output, filters = sums.shape
+    return lowering.reshaped(
+        sums.transposed([1, 0, sums.rank - 1, *range(2, sums.rank - 1)]), [batch, groups * filters, *output]
+    )
+
+
+def _by_channel(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
+    """As sums of products in a plain loop, for groups with too few filters to fill a tile."""
+    filters, channels, *kernel = weights.shape
+    spatial = len(kernel)
+    # The lanes run along the groups if there are many, and otherwise along the channels.
+    order = [*range(3, 3 + spatial), 1, 0, 2]
+    stored = arranged(lowering, weights, [groups, filters // groups, channels, *kernel], order)
+    table = (
+        lowering.table(np.ascontiguousarray(stored, x.dtype))
+        if isinstance(stored, np.ndarray)
+        else lowering.dense(stored)
+    )
+    right = table.untransposed(order).split([groups, filters // groups, channels, *[1] * spatial, *kernel])
+    source = padded(lowering, lowering.stored(x, 1), window_padding(x.shape[2:], window), Tensor.filled(0, x.dtype))
+    left = windows(source, window).split([x.shape[0], groups, 1, channels, *window.output, *kernel])
+    shape = [x.shape[0], groups, filters // groups, channels, *window.output, *kernel]
+    products = left.broadcast(shape) * right.broadcast(shape)
+    sums = reduced(lowering, products, "add", [3, *range(4 + spatial, len(shape))])
+    return lowering.reshaped(sums, [x.shape[0], filters, *window.output])
+
+
+def convolve(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
+    filters = weights.shape[0] // groups
+    if isinstance(filters, int) and filters <= FEW_COLUMNS:
+        return lowering.stored(_by_channel(lowering, x, weights, window, groups))
+    tile = float_tile(lowering.target, x.dtype)
+    patches = _patches(lowering, tile, x, window, groups, Tensor.filled(0, x.dtype))
+    return _as_image(lowering, _convolved(lowering, tile, patches, weights))
+
+
+@lowers("Conv", fusible=False)
+def conv(lowering: Lowering, node: Node) -> Tensor:
+    x, weights = lowering.read(node.input(0)).widened(), _weights(lowering, node)
+    window = conv_window(x.shape, weights.shape, **node.attributes)
+    return _with_bias(lowering, node, convolve(lowering, x, weights, window, node.attributes["group"]))
+
+
+@lowers("ConvInteger", fusible=False)
+def conv_integer(lowering: Lowering, node: Node) -> Tensor:
+    x, w, groups = lowering.read(node.input(0)), lowering.read(node.input(1)), node.attributes["group"]
+    window = conv_window(x.shape, w.shape, **node.attributes)
+    x_zero, w_zero = zero_point(lowering, node.optional(2), x), zero_point(lowering, node.optional(3), w)
+    filters = w.shape[0] // groups
+    if isinstance(filters, int) and filters <= FEW_COLUMNS:
+        centred = w.to(INT32) - lowering.broadcast(
+            w_zero.to(INT32).split([*w_zero.shape, *[1] * (w.rank - 1)]), w.shape
+        )
+        return convolve(lowering, x.to(INT32) - x_zero.to(INT32).broadcast(x.shape), centred, window, groups)
+
+    operands = IntegerOperands(lowering, x, x_zero, w.dtype)
+    tile, right = operands.tile, operands.right(w, lowering.constant(node.input(1)))
+    patches = _patches(lowering, tile, operands.x, window, groups, operands.x_zero.to(tile.left))
+    sums = _convolved(lowering, tile, patches, right)
+    by_filter = [groups, *[1] * (x.rank - 1), filters]
+
+    def row_sums() -> Tensor:
+        return depth_sums(lowering, patches, range(x.rank, patches.rank)).split([*sums.shape[:-1], 1])
+
+    def column_sums() -> Tensor:
+        return depth_sums(lowering, right, range(1, w.rank)).split(by_filter)
+
+    w_zero = w_zero.split(by_filter) if w_zero.rank else w_zero
+    return _as_image(lowering, operands.corrected(sums, w_zero, row_sums, column_sums, product(w.shape[1:])))
+
+
+@lowers("ConvTranspose", fusible=False)
+def conv_transpose(lowering: Lowering, node: Node) -> Tensor | None:
+    """Output positions with one remainder by the stride meet one subset of the taps: a convolution each."""
+    x, known, groups = (
+        lowering.read(node.input(0)).widened(),
+        lowering.constant(node.input(1)),
+        node.attributes["group"],
+    )
+    if known is None or not known.size:
+        return None
+    window = transposed_window(x.shape, known.shape, **node.attributes)
+    spatial, strides = x.rank - 2, window.strides
+    by_phase = _weights_by_phase(known, window, groups)
+    taps = list(by_phase.shape[-spatial:])
+    # Enough positions to reach the end of the output, before it is cropped.
+    counts = [
+        ceil_div(begin + size, stride)
+        for begin, size, stride in zip(window.pads_begin, window.output, strides, strict=True)
+    ]
+    ends = [maximum(count - size, 0) for count, size in zip(counts, x.shape[2:], strict=True)]
+    inner = Window(taps, [1] * spatial, [1] * spatial, [count - 1 for count in taps], ends, counts)
+
+    batch, filters = x.shape[0], known.shape[1]
+    sums = convolve(lowering, x, by_phase.reshape(-1, *by_phase.shape[-spatial - 1 :]), inner, groups)
+    sums = sums.split([batch, groups, *strides, filters, *counts])
+    interleaved = [axis for position in range(spatial) for axis in (3 + spatial + position, 2 + position)]
+    spread = sums.transposed([0, 1, 2 + spatial, *interleaved])
+    if bias := node.optional(2):
+        spread += lowering.read(bias).widened().split([groups, filters, *[1] * (2 * spatial)]).broadcast(spread.shape)
+    spread = lowering.dense(spread.rounded_to(node.output.dtype), [0, *range(3, spread.rank), 1, 2])
+    result = spread.split(
+        [batch, groups * filters, *(count * stride for count, stride in zip(counts, strides, strict=True))]
+    )
+    for axis, (begin, size) in enumerate(zip(window.pads_begin, window.output, strict=True), 2):
+        result = result.narrowed(axis, begin, size)
+    return result
+
+
+def _weights_by_phase(weights: Array, window: Window, groups: int) -> Array:
+    """[channels, filters, *kernel] as [groups, *phases, filters, channels of a group, *taps]."""
+    channels, filters = weights.shape[:2]
+    spatial = weights.ndim - 2
+    taps = [math.ceil(extent / stride) for extent, stride in zip(window.extents, window.strides, strict=True)]
+    dilated = np.zeros([channels, filters, *np.multiply(taps, window.strides)], weights.dtype)
+    dilated[:, :, *(slice(0, extent, step) for extent, step in zip(window.extents, window.dilations, strict=True))] = (
+        weights
+    )
+    split = dilated.reshape(groups, channels // groups, filters, *np.ravel([taps, window.strides], "F"))
+    tap_axes = range(3, 3 + 2 * spatial, 2)
+    return np.flip(split, tuple(tap_axes)).transpose(0, *(axis + 1 for axis in tap_axes), 2, 1, *tap_axes)

@@ -1,0 +1,38 @@
+"""The provider itself."""
+
+from collections.abc import Sequence
+
+import onnxjit.providers.cpu.lower  # noqa: F401 (registers the lowerings)
+from onnxjit.codegen.targets import Target
+from onnxjit.graph.ir import Graph, Node
+from onnxjit.providers.cpu import fusion
+from onnxjit.providers.cpu.jobs import Job
+from onnxjit.providers.cpu.kernel import Kernel
+from onnxjit.providers.cpu.lowering import Lowering
+from onnxjit.providers.interface import Buffer, KernelCall, Step
+from onnxjit.providers.registry import CPU
+
+
+class CpuProvider:
+    name = CPU
+
+    def __init__(self, target: Target, *, fuse: bool) -> None:
+        self._target, self._fuse = target, fuse
+
+    def declines(self, node: Node) -> str | None:
+        return None  # what has no kernel is evaluated by NumPy
+
+    def lower(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
+        lowering = Lowering(graph, inputs, self._target, fuse=self._fuse)
+        outputs = lowering.run()
+        jobs = fusion.without_dead_work(lowering.jobs, outputs)
+        if self._fuse:
+            jobs = fusion.fused(jobs, outputs)
+        order = {node.label: position for position, node in enumerate(graph.nodes)}
+        return [self._call(job, order) if isinstance(job, Job) else job for job in jobs], outputs
+
+    def _call(self, job: Job, order: dict[str, int]) -> KernelCall:
+        k = Kernel(type(job).__name__.lower(), self._target)
+        tasks = job.emit(k)
+        labels = sorted(job.labels & order.keys(), key=order.__getitem__)
+        return KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, labels, k.failures, job.multiply_adds())

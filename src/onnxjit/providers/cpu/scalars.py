@@ -1,0 +1,115 @@
+"""The code for each elementwise term."""
+
+import math
+import operator
+from collections.abc import Callable
+
+from onnxjit.codegen import maths
+from onnxjit.codegen.vectors import BOOL, F32, I32, I64, U64, DType, Vector, where
+from onnxjit.graph import dtypes
+from onnxjit.providers.cpu.terms import Term
+
+WIDEN = {"float16": maths.from_float16, "bfloat16": maths.from_bfloat16}
+NARROW = {"float16": maths.to_float16, "bfloat16": maths.to_bfloat16}
+
+
+def maximum(x: Vector, y: Vector) -> Vector:
+    return where(y.is_nan(), y, x.at_least(y)) if x.dtype.kind == "f" else x.at_least(y)
+
+
+def minimum(x: Vector, y: Vector) -> Vector:
+    return where(y.is_nan(), y, x.at_most(y)) if x.dtype.kind == "f" else x.at_most(y)
+
+
+def _divide(x: Vector, y: Vector) -> Vector:
+    if x.dtype.kind == "f":
+        return x / y
+    # The least integer over -1 would trap. Zero divisors have been checked for.
+    return where(y == -1, -x, x // where(y == -1, 1, y)) if x.dtype.kind == "i" else x // y
+
+
+def _remainder(x: Vector, y: Vector) -> Vector:
+    return x % (where(y == -1, 1, y) if x.dtype.kind == "i" else y)
+
+
+def _sign(x: Vector) -> Vector:
+    positive = where(x > 0, 1, x)
+    return positive if x.dtype.kind == "u" else where(x < 0, -1, positive)
+
+
+def _convert(x: Vector, dtype: DType) -> Vector:
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.to(dtype)
+    wide, kind = (U64, "ui") if dtype == U64 else (I64, "si")
+    suffix = x.function.constant(0, wide, x.lanes).suffix
+    return x.function.external(f"llvm.fpto{kind}.sat.{suffix}.{x.suffix}", [x], wide, x.lanes).to(dtype)
+
+
+def _round_to_int32(x: Vector, low: Vector, high: Vector) -> Vector:
+    """To the nearest whole number between small whole bounds. NaN gives the lower."""
+    return (where(x > low, x, low).at_most(high) + maths.ROUNDER).view(I32) - 0x4B400000
+
+
+def _shift(x: Vector, amount: Vector, *, left: bool) -> Vector:
+    bits = 8 * x.dtype.itemsize
+    fits = (amount >= 0) & (amount < bits)
+    fill = x >> bits - 1 if x.dtype.kind == "i" and not left else 0
+    return where(fits, x << (amount & bits - 1) if left else x >> (amount & bits - 1), fill)
+
+
+_PLAIN: dict[str, Callable[..., Vector]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _divide,
+    "remainder": _remainder,
+    "neg": operator.neg,
+    "abs": abs,
+    "sign": _sign,
+    "max": maximum,
+    "min": minimum,
+    # For a bound that is known not to be NaN.
+    "at_least": Vector.at_least,
+    "at_most": Vector.at_most,
+    "equal": operator.eq,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "shift_left": lambda x, amount: _shift(x, amount, left=True),
+    "shift_right": lambda x, amount: _shift(x, amount, left=False),
+    "is_nan": Vector.is_nan,
+    "select": where,
+    "round_to_int32": _round_to_int32,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "round": lambda x: x.intrinsic("rint"),
+    "softmax_exp": maths.exp_of_nonpositive,
+    **{name: getattr(maths, name) for name in ("exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos")},
+}
+
+
+def compute(term: Term, operands: list[Vector]) -> Vector:
+    match term.op:
+        case "convert":
+            return _convert(operands[0], term.dtype)
+        case "narrow":
+            return WIDEN[term.data](NARROW[term.data](operands[0].to(F32)))
+        case "library":
+            return maths.library(term.data, *operands)
+    return _PLAIN[term.op](*operands)
+
+
+def combiner(name: str, dtype: DType) -> tuple[Callable[[Vector, Vector], Vector], float]:
+    """A reduction's function and its neutral element."""
+    if name in ("add", "mul"):
+        return _PLAIN[name], name == "mul"
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else dtypes.integer_range(dtype)
+    if dtype == BOOL:
+        return (operator.or_, low) if name == "max" else (operator.and_, high)
+    return _PLAIN[name], low if name == "max" else high

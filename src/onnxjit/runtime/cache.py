@@ -1,0 +1,130 @@
+"""The disk cache. It holds executable code, so it is private; it is disposable, so no fault in it stops a run.
+
+Each model has a folder of entries. An entry ends with a checksum of its name and content, is
+written under a temporary name, and is only ever removed by unlinking.
+"""
+
+import contextlib
+import mmap
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import platformdirs
+import xxhash
+
+DEFAULT_LIMIT_BYTES = 20 << 30
+_CHECKSUM_BYTES = 16
+_FOLDER_PREFIX = "model-"
+
+
+def root() -> Path:
+    return Path(os.environ.get("ONNXJIT_CACHE_DIR") or platformdirs.user_cache_dir("onnxjit", appauthor=False))
+
+
+class Usage(NamedTuple):
+    last_used: float
+    size: int
+    folder: Path
+
+
+def usage(folder: Path) -> list[Usage]:
+    """Each model's folder, the longest unused first."""
+    found = []
+    for model in folder.glob(f"{_FOLDER_PREFIX}{'[0-9a-f]' * 32}"):
+        with contextlib.suppress(OSError):
+            found.append(Usage(model.stat().st_mtime, sum(entry.stat().st_size for entry in model.iterdir()), model))
+    return sorted(found)
+
+
+def evict(folder: Path, limit: int, spare: Path | None = None) -> None:
+    """Remove models, the longest unused first, until at most `limit` bytes are left."""
+    models = usage(folder)
+    total = sum(model.size for model in models)
+    for model in models:
+        if total > limit and model.folder != spare:
+            shutil.rmtree(model.folder, ignore_errors=True)
+            total -= model.size
+
+
+class Cache:
+    """One model's entries."""
+
+    def __init__(self, key: str) -> None:
+        # The user is part of the name, so that several can share one root.
+        user = os.geteuid() if hasattr(os, "geteuid") else 0
+        self.folder = root().absolute() / f"{_FOLDER_PREFIX}{xxhash.xxh3_128_hexdigest(f'{user} {key}'.encode())}"
+        with contextlib.suppress(OSError):
+            os.utime(self.folder)
+
+    def names(self, prefix: str) -> list[str]:
+        try:
+            return sorted(name for name in os.listdir(self.folder) if name.startswith(prefix))
+        except OSError:
+            return []
+
+    def read(self, name: str) -> bytes | None:
+        with contextlib.suppress(OSError), self._open(name) as file:
+            data = file.read()
+            content = data[:-_CHECKSUM_BYTES]
+            checksum = self._checksum(name)
+            checksum.update(content)
+            if checksum.digest() == data[-_CHECKSUM_BYTES:]:
+                return content
+        return None
+
+    def map(self, name: str) -> mmap.mmap | None:
+        """An entry as shared, read-only memory."""
+        with contextlib.suppress(OSError), self._open(name) as file:
+            # Checked through a small buffer: pages read through the mapping would count as this process's memory.
+            left, checksum = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES, self._checksum(name)
+            while left > 0 and (chunk := file.read(min(left, 1 << 18))):
+                checksum.update(chunk)
+                left -= len(chunk)
+            if file.read() == checksum.digest():
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return None
+
+    def write(self, name: str, content: bytes | memoryview) -> None:
+        checksum = self._checksum(name)
+        checksum.update(content)
+        with contextlib.suppress(OSError):
+            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
+            _require_private(self.folder.stat())
+            _write_atomically(self.folder / name, [content, checksum.digest()])
+
+    def trim(self) -> None:
+        limit = os.environ.get("ONNXJIT_CACHE_BYTES", "")
+        with contextlib.suppress(OSError):
+            evict(self.folder.parent, int(limit) if limit.isdigit() else DEFAULT_LIMIT_BYTES, self.folder)
+
+    def _checksum(self, name: str) -> xxhash.xxh3_128:
+        return xxhash.xxh3_128(f"{self.folder.name}/{name}".encode())
+
+    @contextlib.contextmanager
+    def _open(self, name: str) -> Iterator[BinaryIO]:
+        _require_private(self.folder.stat())
+        with open(self.folder / name, "rb") as file:
+            # The open file is checked as well, since the folder could have been swapped in between.
+            _require_private(os.fstat(file.fileno()))
+            yield file
+
+
+def _require_private(status: os.stat_result) -> None:
+    if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
+        raise PermissionError("others can write here")
+
+
+def _write_atomically(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with open(descriptor, "wb") as file:
+            file.writelines(chunks)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)

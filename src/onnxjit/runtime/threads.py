@@ -1,0 +1,124 @@
+"""The process's one pool of worker threads. They are Python threads that enter generated code and stay there."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import threading
+from enum import IntEnum
+from pathlib import Path
+
+import numpy as np
+
+from onnxjit.codegen.llvm import Code
+
+MAX_THREADS = 256
+# A row of the step table: the kernel's address, its argument list's address, and the word with its task count.
+STEP_WORDS = 3
+
+
+class Board(IntEnum):
+    """The words that all threads share. Those written by different threads are two cache lines apart."""
+
+    ARRAY_TYPE = 0
+    OWNED = 1
+    FRAME = 16
+    STEP = 17
+    DONE = 32
+    SIZE = 48
+
+
+class Mailbox(IntEnum):
+    """Each thread's words, after the board's. The first is its range of tasks."""
+
+    ASLEEP = 1
+    LOCK = 2
+    SIZE = 16
+
+
+_allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+
+
+class Pool:
+    def __init__(self, names: list[str], objects: list[bytes]) -> None:
+        code = Code(objects)
+        pointer, word = ctypes.c_void_p, ctypes.c_int64
+        self.run_steps = ctypes.CFUNCTYPE(ctypes.c_int32, pointer, pointer, word, word)(code.address(names[0]))
+        self._serve = ctypes.CFUNCTYPE(ctypes.c_int32, pointer, word)(code.address(names[1]))
+        code.keep_forever()
+        self._board = np.zeros(Board.SIZE + MAX_THREADS * Mailbox.SIZE, np.int64)
+        # Workers outlive the interpreter's modules, so the board must too.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._board))
+        self.address = self._board.ctypes.data
+        self.reset()
+
+    def reset(self) -> None:
+        """Start without workers, as a forked child does."""
+        self._growing = threading.Lock()
+        self._board[:] = 0
+        self._board[Board.ARRAY_TYPE] = id(np.ndarray)
+        self._give_lock(0)
+        self.size = 1
+
+    def grow(self, size: int) -> None:
+        with self._growing:
+            for thread in range(self.size, size):
+                self._give_lock(thread)
+                worker = threading.Thread(target=self._serve, args=(self.address, thread), name="onnxjit", daemon=True)
+                # Where the system allows no more threads, the others take this one's tasks.
+                with contextlib.suppress(RuntimeError):
+                    worker.start()
+                self.size = thread + 1
+
+    def _give_lock(self, thread: int) -> None:
+        lock = _allocate_lock()
+        _acquire_lock(lock, 1)
+        self._board[Board.SIZE + thread * Mailbox.SIZE + Mailbox.LOCK] = lock
+
+
+_pools: dict[None, Pool] = {}
+
+
+def pool(names: list[str], objects: list[bytes]) -> Pool:
+    """The pool. Every plan carries the runner's code, and the first one loaded supplies it."""
+    return _pools.get(None) or _pools.setdefault(None, Pool(names, objects))
+
+
+def _after_fork() -> None:
+    for existing in _pools.values():
+        existing.reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def default_count() -> int:
+    """One thread for each physical core that this process may use, within its container's quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return min(os.cpu_count() or 1, MAX_THREADS)
+    cores = {
+        _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus_list") or cpu for cpu in os.sched_getaffinity(0)
+    }
+    return min(len(cores), quota(Path("/sys/fs/cgroup"), _read("/proc/self/cgroup")), MAX_THREADS)
+
+
+def quota(root: Path, membership: str) -> int:
+    """How many whole processors the control groups allow, of version 1 or 2."""
+    group = Path(membership.rpartition("0::/")[2] if "0::/" in membership else "")
+    limits = [_read(root / folder / "cpu.max").split() for folder in (group, *group.parents)]
+    limits.append([_read(root / "cpu/cpu.cfs_quota_us"), _read(root / "cpu/cpu.cfs_period_us")])
+    shares = [int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and all(map(str.isdigit, limit))]
+    return max(1, math.floor(min(shares, default=MAX_THREADS)))
+
+
+@functools.cache
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,86 @@
+import ctypes
+import math
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from onnxjit.codegen import llvm, maths, targets
+from onnxjit.codegen.function import Function
+from onnxjit.codegen.memory import OUT_OF_BOUNDS
+
+
+def build(function):
+    routine = function.finish()
+    code = llvm.Code([llvm.compile_object(routine.source, llvm.host())])
+    native = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)(code.address(routine.name))
+    return lambda x, y, _keep=code: native(x.ctypes.data, y.ctypes.data)
+
+
+def mapped(operation, x, dtype=np.float32, target=None):
+    x = np.resize(x, -(-x.size // 8) * 8)
+    y = np.empty(x.shape, dtype)
+    f = Function("test", target or targets.select())
+    source, result = f.pointer_parameter(x.dtype), f.pointer_parameter(y.dtype)
+    for i in f.range(0, x.size, 8):
+        result[i] = operation(source.load(i, 8))
+    assert build(f)(x, y) == 0
+    return x, y
+
+
+def floats():
+    rng = np.random.default_rng(0)
+    every_magnitude = rng.integers(0, 2**32, 200_000, np.uint32).view(np.float32)
+    special = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 88.7, -87, -103, 1e-40, 65504, 65519.9, 65520, 2**-25]
+    return np.concatenate([every_magnitude, np.float32(special), np.linspace(-20, 20, 400_000, dtype=np.float32)])
+
+
+TRUTH = {
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "sin": np.sin,
+    "cos": np.cos,
+}
+
+
+@pytest.mark.parametrize("name", maths.ERROR_BOUNDS)
+def test_error_bound(name):
+    x, y = mapped(getattr(maths, name), floats())
+    with np.errstate(all="ignore"):
+        truth = TRUTH[name](x.astype(np.float64))
+        truth[truth > np.finfo(np.float32).max] = np.inf
+    np.testing.assert_allclose(y, truth, rtol=maths.ERROR_BOUNDS[name], atol=2.0**-126)
+
+
+@pytest.mark.parametrize("operation", [maths.tanh, maths.erf])
+def test_saturation_is_exact(operation):
+    x, y = mapped(operation, np.float32([12, -12, 50, -50, 1e30, -1e30, np.inf, -np.inf]))
+    np.testing.assert_array_equal(y, np.sign(x))
+
+
+@pytest.mark.parametrize("in_software", [False, True])
+@pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_floats_convert_exactly(narrow, in_software):
+    target = targets.select()
+    if in_software:
+        target = replace(target, machine=target.machine._replace(features=frozenset()))
+    name = np.dtype(narrow).name
+    bits, widened = mapped(getattr(maths, f"from_{name}"), np.arange(2**16, dtype=np.uint16), target=target)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(widened, bits.view(narrow).astype(np.float32))
+        x, narrowed = mapped(getattr(maths, f"to_{name}"), floats(), np.uint16, target)
+        np.testing.assert_array_equal(narrowed.view(narrow).astype(np.float32), x.astype(narrow).astype(np.float32))
+
+
+@pytest.mark.parametrize(("read", "write", "status"), [(8, 8, 0), (9, 8, OUT_OF_BOUNDS), (8, -1, OUT_OF_BOUNDS)])
+def test_checked_mode_stops_an_access_outside_a_buffer(read, write, status):
+    f = Function("test", targets.select(checked=True))
+    source, result = (f.pointer_parameter(np.dtype(np.float32), bounded=False).limited(16) for _ in range(2))
+    result[write] = source.load(read, 8)
+    y = np.zeros(16, np.float32)
+    assert build(f)(np.ones(16, np.float32), y) == status
+    assert y.sum() == (0 if status else 8)
