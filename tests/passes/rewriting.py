@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from support import assert_same, loaded, parse, plain, with_open_dims
 
+from onnxjit import limits
 from onnxjit.graph.builder import DIMS
 from onnxjit.graph.dims import present
 from onnxjit.graph.interpreter import interpret, run_node
@@ -81,10 +82,16 @@ def optimised(model, feeds, disabled=(), fold=True):
     source = loaded(model).graph
     region = specialise(source, [feeds[value.name] for value in source.inputs], fold=fold)
     assert region.rest is None
-    guards = list(region.scope.guards)
+    guards = _guards(region)
     graph = optimise(region.graph, disabled)
-    assert list(region.scope.guards) == guards
+    assert _guards(region) == guards
     return graph
+
+
+def _guards(region):
+    """All but the limit on a tensor's bytes, which each new node is held to."""
+    most_elements = limits.MAX_TENSOR_BYTES // 8
+    return [(repr(expr), relation) for expr, relation in region.scope.guards if expr.terms.get((), 0) < most_elements]
 
 
 def operators(graph):
