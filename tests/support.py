@@ -7,6 +7,7 @@ import onnx
 import onnx.parser
 from onnx import helper, numpy_helper
 
+import onnxjit
 from onnxjit.graph.interpreter import interpret
 from onnxjit.model.load import load
 from onnxjit.model.source import ModelSource
@@ -123,3 +124,21 @@ def assert_same(got, want, rtol=1e-5, atol=1e-6):
             np.testing.assert_allclose(got.astype(wide), want.astype(wide), rtol=rtol, atol=atol)
         else:
             np.testing.assert_array_equal(got, want)
+
+
+def session(model, *, optimise=True, target=None, threads=0):
+    options = onnxjit.SessionOptions()
+    options.intra_op_num_threads = threads
+    if not optimise:
+        options.graph_optimization_level = onnxjit.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if target:
+        options.add_session_config_entry("onnxjit.target", target)
+    return onnxjit.InferenceSession(model.SerializeToString(), options)
+
+
+def run_with_kernels(compiled, feeds):
+    """A session's outputs, and the kind of kernel of each step: "loop", "product", "numpy" and so on."""
+    events, options = [], onnxjit.RunOptions()
+    options.observe = events.append
+    outputs = compiled.run(None, {port.name: feeds[port.name] for port in compiled.get_inputs()}, options)
+    return outputs, [event.kernel.rpartition("_")[0] or event.kernel for event in events]

@@ -67,15 +67,16 @@ class Planner:
         ends = [index + 1 for index, step in enumerate(self._steps) if isinstance(step, NodeCall)]
         series, free = [], list[Slot]()
         for start, end in zip([0, *ends], [*ends, len(self._steps)], strict=True):
-            allocated = []
-            touched: dict[Buffer, None] = {}
-            for step in self._steps[start:end]:
-                for buffer in filter(self._objects.__contains__, step.buffers()):
-                    touched[buffer] = None
-                    if buffer not in self._slots:
-                        self._slots[buffer] = free.pop() if free else self._slot_count
-                        self._slot_count = max(self._slot_count, self._slots[buffer] + 1)
-                        allocated += [buffer] * isinstance(step, KernelCall)
+            steps = self._steps[start:end]
+            touched = dict.fromkeys(buffer for step in steps for buffer in step.buffers() if buffer in self._objects)
+            if len(series) == len(ends):
+                touched |= dict.fromkeys(self._outputs)  # nothing writes an empty one
+            new = [buffer for buffer in touched if buffer not in self._slots]
+            for buffer in new:
+                self._slots[buffer] = free.pop() if free else self._slot_count
+                self._slot_count = max(self._slot_count, self._slots[buffer] + 1)
+            evaluated = steps[-1].outputs if steps and isinstance(steps[-1], NodeCall) else []
+            allocated = [buffer for buffer in new if buffer not in evaluated]
             released = [self._slots[buffer] for buffer in touched if self._last_use[buffer] < end < len(self._steps)]
             free += released
             self._allocated |= dict.fromkeys(allocated)
@@ -123,7 +124,7 @@ class Planner:
             evaluation = None
             if steps and isinstance(last := steps[-1], NodeCall):
                 evaluation = self._evaluation(last, self._attributes[indices[-1]])
-            segments += [Segment(allocations, kernels, evaluation, released)] * bool(steps)
+            segments += [Segment(allocations, kernels, evaluation, released)] * bool(steps or allocations)
         return segments
 
     def _evaluation(self, call: NodeCall, attributes: dict[str, Any]) -> Evaluation:

@@ -265,6 +265,8 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 def same(left: Dim, right: Dim) -> bool:
     """Whether two dims are equal for all inputs that pass the guards so far."""
+    if structure(left) == structure(right):
+        return True
     return present(left) == present(right) and structure(simplify(left - right)) == 0
 
 

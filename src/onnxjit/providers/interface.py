@@ -51,7 +51,7 @@ class KernelCall:
         return [argument for argument in self.arguments if isinstance(argument, Buffer)]
 
 
-@dataclass
+@dataclass(eq=False)
 class NodeCall:
     """A node that is evaluated from Python."""
 

@@ -7,6 +7,7 @@ written under a temporary name, and is only ever removed by unlinking.
 import contextlib
 import mmap
 import os
+import random
 import shutil
 import stat
 import tempfile
@@ -58,6 +59,7 @@ class Cache:
         # The user is part of the name, so that several can share one root.
         user = os.geteuid() if hasattr(os, "geteuid") else 0
         self.folder = root().absolute() / f"{_FOLDER_PREFIX}{xxhash.xxh3_128_hexdigest(f'{user} {key}'.encode())}"
+        self._written = 0
         with contextlib.suppress(OSError):
             os.utime(self.folder)
 
@@ -97,11 +99,16 @@ class Cache:
             self.folder.mkdir(0o700, exist_ok=True)
             _require_private(self.folder.stat())
             _write_atomically(self.folder / name, [content, checksum.digest()])
+            self._written += len(content)
 
     def trim(self) -> None:
-        limit = os.environ.get("ONNXJIT_CACHE_BYTES", "")
-        with contextlib.suppress(OSError):
-            evict(self.folder.parent, int(limit) if limit.isdigit() else DEFAULT_LIMIT_BYTES, self.folder)
+        """Listing every model is slow, so it is done about once for each thousandth of the limit that is written."""
+        setting = os.environ.get("ONNXJIT_CACHE_BYTES", "")
+        limit = int(setting) if setting.isdigit() else DEFAULT_LIMIT_BYTES
+        written, self._written = self._written, 0
+        if 1000 * written > limit * random.SystemRandom().random():
+            with contextlib.suppress(OSError):
+                evict(self.folder.parent, limit, self.folder)
 
     def _checksum(self, name: str) -> xxhash.xxh3_128:
         return xxhash.xxh3_128(f"{self.folder.name}/{name}".encode())
