@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from onnxjit.codegen.vectors import F16, F32, F64, I32, U16, U32, Vector, fma, join, where
 
-ERROR_BOUNDS = {"exp": 2e-7, "log": 3e-7, "tanh": 5e-7, "erf": 5e-7, "sigmoid": 3e-7, "sin": 3e-7, "cos": 3e-7}
+ERROR_BOUNDS = {"exp": 2e-7, "log": 3e-7, "tanh": 3e-7, "erf": 5e-7, "sigmoid": 3e-7, "sin": 3e-7, "cos": 3e-7}
 
 # Adding this to a float32 of under 2**22 rounds it to a whole number, which then sits in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -20,8 +20,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP = (1, 1, 0.499999934, 0.166665201, 0.0416683942, 0.00836878071, 0.00138144664)
 _ATANH = (0.333333885, 0.199887216, 0.149373004)
 _SIN = (-0.166666594, 0.00833306206, -0.000198092756, 2.6050169e-06)
-_TANH_ABOVE = (1, 0.133810277, 0.00349559056, 2.06091197e-05, 1.33547079e-08)
-_TANH_BELOW = (1, 0.467143433, 0.0258769916, 0.000328563869, 7.77657843e-07)
+_TANH = (-0.333331484, 0.133259872, -0.0530529459, 0.0172569805)
 _ERF_ABOVE = (1.12837915, 0.189667386, 0.0526681593, 0.00373837073, 0.000285062848, 2.06647025e-06)
 _ERF_BELOW = (1, 0.501421126, 0.113819192, 0.0149143264, 0.00115738232, 3.82700234e-05)
 
@@ -93,21 +92,21 @@ def log1p(x: Vector) -> Vector:
     return where((total == 1.0) | (x == math.inf), x, log(total) * (x / (total - 1.0)))
 
 
-def _saturating(x: Vector, reach: float, above: Sequence[float], below: Sequence[float]) -> Vector:
-    """An odd rational function. By `reach` it has passed 1, so the ends are exactly -1 and 1."""
-    x = x.clamp(-reach, reach)
-    square = x * x
-    return (x * _polynomial(square, above) / _polynomial(square, below)).clamp(-1.0, 1.0)
-
-
 @_for_float32
 def tanh(x: Vector) -> Vector:
-    return _saturating(x, 12.0, _TANH_ABOVE, _TANH_BELOW)
+    # Subtracting from 1 last keeps the distance to 1 right, which is what GELU goes on to use.
+    small = exp_of_nonpositive(abs(x) * -2.0)
+    far = (1.0 - (small + small) / (small + 1.0)).intrinsic("copysign", x)
+    square = x * x
+    return where(square < 0.25, fma(square, _polynomial(square, _TANH), 1.0) * x, far)
 
 
 @_for_float32
 def erf(x: Vector) -> Vector:
-    return _saturating(x, 5.0, _ERF_ABOVE, _ERF_BELOW)
+    # By 5 the quotient has passed 1, so the ends are exactly -1 and 1.
+    x = x.clamp(-5.0, 5.0)
+    square = x * x
+    return (x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)).clamp(-1.0, 1.0)
 
 
 def sigmoid(x: Vector) -> Vector:

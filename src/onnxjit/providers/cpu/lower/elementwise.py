@@ -125,6 +125,8 @@ def as_number(x: Tensor) -> Tensor | None:
 def from_number(x: Tensor, dtype: DType) -> Tensor | None:
     element = dtypes.element(dtype)
     if dtypes.is_integer(dtype) and element.bits < 8:
+        if dtypes.is_float(x.dtype):
+            return None  # ml_dtypes decides what a float that is out of range becomes
         bits = x.to(UINT8).apply("and", (1 << element.bits) - 1)
         return bits.with_term(bits.term, dtype)
     register = terms.register_dtype(dtype)
