@@ -1,15 +1,18 @@
 """Specialising small models, and checking that typed graphs mean what plain evaluation does."""
 
+import functools
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import assert_same, loaded, peer, plain, single_node, with_open_dims
+from support import assert_same, loaded, peer, plain, session, single_node, with_open_dims
 
 from onnxjit.errors import Fail
 from onnxjit.graph.builder import DIMS
 from onnxjit.graph.dims import Expr, present
-from onnxjit.graph.interpreter import run_node
+from onnxjit.graph.interpreter import interpret, run_node
+from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import specialise
 
 _TERMS = {
@@ -77,27 +80,51 @@ def serves(region, *inputs):
     return guards_hold(region.scope, _symbol_values(region, [*map(np.asarray, inputs)]))
 
 
-def run_region(region, *inputs):
-    """Evaluate a typed graph on any inputs that it serves, checking each type against the result."""
-    inputs = [*map(np.asarray, inputs)]
-    symbols = _symbol_values(region, inputs)
-    known = dict(zip(region.graph.inputs, inputs, strict=True))
+@dataclass
+class _Body:
+    graph: Graph
+    captured: list
+
+    @property
+    def declared_outputs(self):
+        return [value.declared for value in self.graph.outputs]
+
+    def __call__(self, *inputs):
+        return interpret(self.graph, [*inputs, *self.captured])
+
+
+def run_typed(graph, inputs, size_of=present):
+    """Evaluate a typed graph, checking each type against the result. `size_of` gives the value of a dim."""
+    known = dict(zip(graph.inputs, inputs, strict=True))
 
     def read(value):
         return value and (value.contents if value.is_constant else known[value])
 
-    for node in region.graph.nodes:
+    for node in graph.nodes:
         if node.op == DIMS:
-            dims = node.attributes["values"]
-            results = [np.array([value_at(dim, symbols) for dim in dims.flat], node.output.dtype).reshape(dims.shape)]
+            results = [np.vectorize(size_of, [node.output.dtype])(node.attributes["values"])]
         else:
-            results = run_node(node.op, node.label, [*map(read, node.inputs)], node.attributes, len(node.outputs))
+            bodies = {name: _Body(body, [*map(read, node.captures)]) for name, body in node.subgraphs().items()}
+            operands = [*map(read, node.inputs)]
+            results = run_node(node.op, node.label, operands, node.attributes | bodies, len(node.outputs))
         for output, result in zip(node.outputs, results, strict=True):
             if output.type is not None:
-                assert result.dtype == output.dtype, node
-                assert result.shape == tuple(value_at(dim, symbols) for dim in output.shape), node
+                assert (result.dtype, result.shape) == (output.dtype, (*map(size_of, output.shape),)), node
             known[output] = result
-    return [*map(read, region.graph.outputs)]
+    return [*map(read, graph.outputs)]
+
+
+def run_region(region, *inputs):
+    """The same, on any inputs that the region serves."""
+    inputs = [*map(np.asarray, inputs)]
+    symbols = _symbol_values(region, inputs)
+    return run_typed(region.graph, inputs, lambda dim: value_at(dim, symbols))
+
+
+def compiled(model, feeds):
+    """The outputs by a session. Feeds that the model does not take are ignored."""
+    runner = session(model)
+    return runner.run(None, {port.name: feeds[port.name] for port in runner.get_inputs()})
 
 
 def staged(model, feeds):
@@ -119,11 +146,13 @@ def _feeds(operands):
 
 
 def _ways(op, operands, outputs, attributes):
-    """Runs of one node: plainly, with symbolic sizes and operands, and with all but the first operand stored."""
+    """Runs of one node: plainly, with symbolic sizes and operands, with all but the first stored, and compiled."""
     feeds = _feeds(operands)
     fed = single_node(op, feeds, outputs, **attributes)
     stored = single_node(op, feeds, outputs, constants=list(feeds)[1:], **attributes)
-    return lambda: plain(fed, feeds), lambda: staged(with_open_dims(fed), feeds), lambda: staged(stored, feeds)
+    opened = with_open_dims(fed)
+    ways = (plain, fed), (staged, opened), (staged, stored), (compiled, opened)
+    return [functools.partial(run, model, feeds) for run, model in ways]
 
 
 def check(op, operands, expected, rtol=1e-5, atol=1e-6, **attributes):

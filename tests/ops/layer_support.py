@@ -1,14 +1,13 @@
-"""Checking one node three ways: against an oracle, against its own rule, and for guards on its sizes."""
+"""Checking one node against an oracle and its own rule, as compiled code, and for guards on its sizes."""
 
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 from support import assert_same, loaded, peer, plain, single_node, with_open_dims
+from tracing import compiled, run_typed
 
 from onnxjit.errors import Fail
 from onnxjit.graph.builder import DIMS
-from onnxjit.graph.dims import present
-from onnxjit.graph.interpreter import run_node
 from onnxjit.graph.specialise import specialise
 
 
@@ -34,20 +33,7 @@ def typed(model, feeds):
     """The outputs of the specialised graph, each of whose nodes must give the type that was inferred for it."""
     region, inputs = _specialised(model, feeds)
     assert region.rest is None
-    known = dict(zip(region.graph.inputs, inputs, strict=True))
-
-    def read(value):
-        return value and (value.contents if value.is_constant else known[value])
-
-    for node in region.graph.nodes:
-        if node.op == DIMS:
-            results = [np.vectorize(present, [node.output.dtype])(node.attributes["values"])]
-        else:
-            results = run_node(node.op, node.label, list(map(read, node.inputs)), node.attributes, len(node.outputs))
-        for value, result in zip(node.outputs, results, strict=True):
-            assert (result.dtype, result.shape) == (value.dtype, tuple(map(present, value.shape))), node
-            known[value] = result
-    return list(map(read, region.graph.outputs))
+    return run_typed(region.graph, inputs)
 
 
 def check(op, inputs, *, oracle=peer, tolerance=1e-5, **options):
@@ -55,12 +41,13 @@ def check(op, inputs, *, oracle=peer, tolerance=1e-5, **options):
     model = single_node(op, inputs, **options)
     want = oracle(model, inputs) if callable(oracle) else oracle
     assert_same(plain(model, inputs), want, tolerance, tolerance)
-    assert_same(typed(with_open_dims(model), inputs), want, tolerance, tolerance)
+    for run in (typed, compiled):
+        assert_same(run(with_open_dims(model), inputs), want, tolerance, tolerance)
 
 
 def check_rejected(cause, op, inputs, **options):
     model = with_open_dims(single_node(op, inputs, **options))
-    for run in (plain, typed):
+    for run in (plain, typed, compiled):
         with pytest.raises(Fail, match=cause):
             run(model, inputs)
 

@@ -5,17 +5,13 @@ import os
 import numpy as np
 import pytest
 from onnx import helper
-from support import assert_same, loaded, peer, plain, single_node, with_open_dims
+from support import assert_same, peer, plain, single_node, with_open_dims
+from tracing import compiled, staged
 
 from onnxjit.errors import Fail
-from onnxjit.graph.builder import DIMS
-from onnxjit.graph.dims import present
-from onnxjit.graph.interpreter import run_node
-from onnxjit.graph.specialise import specialise
 
 
 def floats(*shape):
-
     return np.asarray(_generator().standard_normal(shape, np.float32))
 
 
@@ -40,38 +36,16 @@ def model_of(op, inputs, outputs=1, opset=None, **attributes):
 
 
 def specialised(model, feeds):
-    """The outputs of the graph as it is specialised with open dims. Each result must have its inferred type."""
-    graph = loaded(with_open_dims(model)).graph
-    arrays = [np.asarray(feeds[value.name]) for value in graph.inputs]
-    while graph:
-        region = specialise(graph, arrays)
-        graph, arrays = region.rest, _run_typed(region.graph, arrays)
-    return arrays
-
-
-def _run_typed(graph, arrays):
-    known = dict(zip(graph.inputs, arrays, strict=True))
-
-    def read(value):
-        return value and (value.contents if value.is_constant else known[value])
-
-    for node in graph.nodes:
-        if node.op == DIMS:
-            results = [np.vectorize(present, [node.output.dtype])(node.attributes["values"])]
-        else:
-            results = run_node(node.op, node.label, [*map(read, node.inputs)], node.attributes, len(node.outputs))
-        for value, result in zip(node.outputs, results, strict=True):
-            assert value.type is None or (result.dtype, result.shape) == (value.dtype, (*map(present, value.shape),))
-            known[value] = result
-    return [read(value) for value in graph.outputs]
+    return staged(with_open_dims(model), feeds)
 
 
 def evaluate(op, inputs, outputs=1, **attributes):
-    """The outputs, on which plain evaluation and the specialised graph must agree."""
+    """The outputs, on which plain evaluation, the specialised graph and compiled code must agree."""
     model = model_of(op, inputs, outputs, **attributes)
     results = plain(model, inputs)
     tolerance = 1e-2 if results[0].dtype == np.float16 else 1e-5
-    assert_same(specialised(model, inputs), results, tolerance, tolerance)
+    for run in (specialised, compiled):
+        assert_same(run(model, inputs), results, tolerance, tolerance)
     return results
 
 
@@ -83,7 +57,7 @@ def check(op, inputs, outputs=1, *, rtol=1e-4, atol=1e-5, **attributes):
 
 
 def rejects(op, inputs, cause, **attributes):
-    for run in (plain, specialised):
+    for run in (plain, specialised, compiled):
         with pytest.raises(Fail, match=cause):
             run(model_of(op, inputs, **attributes), inputs)
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support import assert_same, parse, peer, plain
+from tracing import compiled
 
 from onnxjit.errors import Fail
 
@@ -69,3 +70,22 @@ def test_sequence_map_repeats_tensor_operands(length):
     }""")
     items = [np.zeros(size, np.float32) for size in range(length)]
     assert_same(plain(model, {"items": items, "shift": np.float32([2])}), [[item + 2 for item in items]])
+
+
+def test_a_body_may_declare_its_iteration_number_as_a_vector():
+    model = parse("""(int64 n, bool go, int64[1] x) => (int64[?] y) {
+        y = Loop<body = step (int64[1] i, bool c, int64[?] v) => (bool more, int64[?] w) {
+            w = Concat<axis = 0>(v, i)
+            more = Identity(c)
+        }>(n, go, x)
+    }""")
+    for run in (plain, compiled):
+        assert_same(run(model, {"n": np.int64(3), "go": np.bool_(True), "x": np.int64([7])}), [np.int64([7, 0, 1, 2])])
+
+
+@pytest.mark.parametrize("node", ["Softsign(items)", "MatMul(items, items)", "Add(items, items)"])
+def test_a_sequence_is_not_a_tensor(node):
+    model = parse(f"(seq(float[?]) items) => (float[?] y) {{ y = {node} }}")
+    for run in (plain, compiled):
+        with pytest.raises(Fail, match="not a tensor"):
+            run(model, {"items": [np.float32([1])]})

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from support import assert_same, peer, plain, single_node
+from support import assert_same, parse, peer, plain, single_node
+from tracing import compiled
 
 from onnxjit.errors import Fail
 
@@ -111,3 +112,10 @@ def test_svm_classifier(counts, has_probabilities):
 def test_refusals(op, x, attributes, cause):
     with pytest.raises(Fail, match=cause):
         plain(single_node(f"ai.onnx.ml.{op}", {"x": x}, **attributes), {"x": x})
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("double", np.float64), ("int64", np.int64)])
+def test_an_empty_map_is_vectorised_in_its_declared_type(element, dtype):
+    node = 'y = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x)'
+    model = parse(f"(map(string, {element}) x) => ({element}[1, 2] y) {{ {node} }}")
+    assert_same(compiled(model, {"x": {}}), [np.zeros((1, 2), dtype)])

@@ -74,3 +74,11 @@ def test_misfits_are_refused():
     check_refused("ReduceSum", [X, [3]], "out of range")
     check_refused("Softmax", [np.int32([1])], "not defined for int32")
     check_refused("CumSum", [X, [0, 1]], "one element")
+
+
+@pytest.mark.parametrize("others", [0.0, -16.5])
+def test_a_long_float16_softmax_neither_overflows_nor_loses_its_small_terms(others):
+    x = np.full(200_000, others, np.float16)
+    x[0] = 0
+    weights = np.exp(x.astype(np.float64))
+    check("Softmax", [x], (weights / weights.sum()).astype(np.float16), rtol=1e-3, atol=0)

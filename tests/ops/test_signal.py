@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support import assert_same, loaded, peer, plain, single_node, with_open_dims
+from support import assert_same, loaded, peer, plain, run_with_kernels, session, single_node, with_open_dims
+from tracing import compiled
 
 from onnxjit.errors import Fail
 from onnxjit.graph.dims import Expr, present
@@ -16,7 +17,8 @@ def noise(*shape):
 def test_dft(parts, inverse, onesided, length):
     feeds = {"x": noise(2, 6, 3, parts), "length": length, "axis": np.int64(1)}
     model = single_node("DFT", feeds, inverse=inverse, onesided=onesided)
-    assert_same(plain(model, feeds), peer(model, feeds), atol=1e-4)
+    for run in (plain, compiled):
+        assert_same(run(model, feeds), peer(model, feeds), atol=1e-4)
 
 
 @pytest.mark.parametrize("length", [8, 9])
@@ -31,7 +33,8 @@ def test_a_one_sided_transform_is_undone_by_its_inverse(length):
 def test_stft(shape, onesided):
     feeds = {"x": noise(*shape), "step": np.int64(7), "window": noise(16)}
     model = single_node("STFT", feeds, onesided=onesided)
-    assert_same(plain(model, feeds), peer(model, feeds), atol=1e-4)
+    for run in (plain, compiled):
+        assert_same(run(model, feeds), peer(model, feeds), atol=1e-4)
 
 
 def test_stft_leaves_the_number_of_frames_open():
@@ -62,3 +65,18 @@ def test_mel_filters_of_a_speech_model():
     feeds |= {"low": np.float32(20), "high": np.float32(7600)}
     model = single_node("MelWeightMatrix", feeds)
     assert_same(plain(model, feeds), peer(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("op", "operands"),
+    [
+        ("STFT", {"step": np.int64(160), "window": np.hanning(400).astype(np.float32)}),
+        ("DFT", {"length": np.int64(64), "axis": np.int64(1)}),
+    ],
+)
+def test_short_real_transforms_are_compiled_for_any_signal(op, operands):
+    model = with_open_dims(single_node(op, {"x": noise(2, 900, 1)} | operands, constants=operands, onesided=1))
+    for x in (noise(2, 900, 1), noise(1, 400 if op == "STFT" else 50, 1)):
+        outputs, kinds = run_with_kernels(session(model), {"x": x})
+        assert "numpy" not in kinds
+        assert_same(outputs, plain(model, {"x": x}), atol=1e-4)

@@ -1,23 +1,15 @@
 """Optimising a small model, and checking the result against plain evaluation."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from support import assert_same, loaded, parse, plain, with_open_dims
+from tracing import run_typed
 
 from onnxjit import limits
 from onnxjit.graph.builder import DIMS
-from onnxjit.graph.dims import present
-from onnxjit.graph.interpreter import interpret, run_node
-from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import specialise
 from onnxjit.passes.optimise import optimise
 
 _TYPE_NAMES = {"float32": "float", "float64": "double"}
-
-
-def normal(*shape, dtype=np.float32):
-    return np.asarray(np.random.default_rng(shape).standard_normal(shape), dtype)
 
 
 def integers(*shape, dtype, bits=None):
@@ -41,40 +33,6 @@ def _type_of(feed):
 def _as_array(weight):
     is_python_float = not isinstance(weight, np.ndarray | np.generic) and np.asarray(weight).dtype == float
     return np.asarray(weight, np.float32 if is_python_float else None)
-
-
-@dataclass
-class _Body:
-    graph: Graph
-    captured: list
-
-    @property
-    def declared_outputs(self):
-        return [value.declared for value in self.graph.outputs]
-
-    def __call__(self, *inputs):
-        return interpret(self.graph, [*inputs, *self.captured])
-
-
-def run_typed(graph, inputs):
-    """Evaluate a typed graph on the inputs that it was specialised to, checking each type on the way."""
-    known = dict(zip(graph.inputs, inputs, strict=True))
-
-    def read(value):
-        return value and (value.contents if value.is_constant else known[value])
-
-    for node in graph.nodes:
-        if node.op == DIMS:
-            results = [np.vectorize(present, [node.output.dtype])(node.attributes["values"])]
-        else:
-            bodies = {name: _Body(body, [*map(read, node.captures)]) for name, body in node.subgraphs().items()}
-            results = run_node(
-                node.op, node.label, [*map(read, node.inputs)], node.attributes | bodies, len(node.outputs)
-            )
-        for value, result in zip(node.outputs, results, strict=True):
-            assert value.type is None or (result.dtype, result.shape) == (value.dtype, (*map(present, value.shape),))
-            known[value] = result
-    return [*map(read, graph.outputs)]
 
 
 def optimised(model, feeds, disabled=(), fold=True):

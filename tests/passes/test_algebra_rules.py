@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from rewriting import check, integers, model_of, normal, optimised, run_typed
+from rewriting import check, integers, model_of, optimised
+from tracing import normal, run_typed
 
 X = {"x": normal(2, 3)}
 SPECIAL = {"x": np.float32([-np.inf, -2, -0.0, 0, 0.5, 3, 1e30, np.inf, np.nan])}

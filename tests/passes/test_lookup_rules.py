@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from rewriting import check, normal
+from rewriting import check
+from tracing import normal
 
 INDICES = np.int32([[0, 4, 5], [-1, 2, -6]])
 LOOK_UP = "GreaterOrEqual Less And Where Gather"

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from rewriting import check, model_of, normal, operators, optimised, run_typed
+from rewriting import check, model_of, operators, optimised
 from support import assert_same, plain, with_open_dims
+from tracing import normal, run_typed
 
 from onnxjit.errors import Fail
 from onnxjit.graph.dims import present

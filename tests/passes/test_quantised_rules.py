@@ -1,7 +1,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from rewriting import check, integers, normal
+from rewriting import check, integers
+from tracing import normal
 
 DEQUANTISE = "a = DequantizeLinear(x, s, z);"
 ACTIVATION = {"s": 0.02, "z": np.uint8(100)}

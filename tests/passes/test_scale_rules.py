@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from rewriting import check, normal
+from rewriting import check
+from tracing import normal
 
 IMAGE = {"x": normal(2, 4, 6, 6)}
 ROWS = {"x": normal(2, 5, 4)}

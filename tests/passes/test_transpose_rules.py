@@ -2,7 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
-from rewriting import check, integers, normal
+from rewriting import check, integers
+from tracing import normal
 
 X = {"x": normal(2, 3, 4, 5)}
 THERE, BACK = "t = Transpose<perm=[0,3,1,2]>(x);", "; y = Transpose<perm=[0,2,3,1]>(u)"

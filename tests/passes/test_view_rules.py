@@ -2,7 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
-from rewriting import check, model_of, normal, operators, optimised, run_typed
+from rewriting import check, model_of, operators, optimised
+from tracing import normal, run_typed
 
 X = {"x": normal(2, 3, 4)}
 IMAGE = {"x": normal(1, 2, 5, 6)}

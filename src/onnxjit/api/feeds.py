@@ -90,7 +90,12 @@ def _as_map(key_and_value_type: str, mapping: Mapping[Any, Any]) -> dict[Any, An
     key_type, _, value_type = key_and_value_type.partition(",")
     keys = _as_tensor(key_type, list(mapping)).tolist()
     values = [_as_type(value_type, _plain(value)) for value in mapping.values()]
-    return dict(zip(keys, (value[()] if isinstance(value, ndarray) else value for value in values), strict=True))
+    pairs = zip(keys, (value[()] if isinstance(value, ndarray) else value for value in values), strict=True)
+    if not value_type.startswith("tensor"):
+        return dict(pairs)
+    typed = dtypes.Map(pairs)
+    typed.dtype = _as_type(value_type, []).dtype
+    return typed
 
 
 def _plain(value: Any) -> Any:

@@ -13,6 +13,12 @@ Array: TypeAlias = npt.NDArray[Any]
 Kind: TypeAlias = Literal["float", "int", "uint", "bool", "complex", "string"]
 
 
+class Map(dict[Any, Any]):
+    """A map that knows the element type of its values, even when it has none."""
+
+    dtype: DType
+
+
 class Element(NamedTuple):
     code: int  # in TensorProto.DataType
     onnx_name: str

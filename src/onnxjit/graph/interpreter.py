@@ -42,6 +42,11 @@ def run_node(op: str, label: str, operands: Sequence[Any], attributes: Mapping[s
         return evaluate(operator, operands, operator.complete(attributes, outputs), outputs)
     except REJECTIONS as error:
         raise Fail(failure(label, operands, error)) from error
+    except AttributeError as error:
+        # Operators on tensors ask their operands for a type or a shape without testing what they are.
+        if isinstance(error.obj, list | dict) or (error.obj is None and any(operand is None for operand in operands)):
+            raise Fail(failure(label, operands, "an operand is not a tensor")) from error
+        raise
 
 
 @dataclass

@@ -180,6 +180,8 @@ class GraphReader:
         kept = form.accept({name: attribute.proto for name, attribute in attributes.items()})
         converted = {name: self._attribute(attributes[name], depth) for name in kept}
         node = Node(functions.operator_name(domain, proto.op_type), inputs, outputs, converted, label)
+        if node.op == "Loop":
+            _give_declared_ranks(converted["body"], attributes["body"].proto.g)
         node.captures = order.captures(node)
         for current in upgrade(node, version):
             self.checker.check_current(current)
@@ -260,6 +262,15 @@ def _output_names(node: NodeProto) -> list[str]:
     while len(names) > 1 and not names[-1] and node.op_type not in _COUNTING_OUTPUTS:
         names.pop()
     return names
+
+
+def _give_declared_ranks(body: Graph, proto: GraphProto) -> None:
+    """A Loop's iteration number and condition are scalars, but some exporters' bodies declare them as vectors."""
+    for position, (value, info) in enumerate(zip(body.inputs[:2], proto.input, strict=False)):
+        if len(info.type.tensor_type.shape.dim) == 1:
+            body.inputs[position] = Value(value.name)
+            operands: list[Value | None] = [body.inputs[position], Value.of(np.ones(1, np.int64))]
+            body.nodes.insert(0, Node("Reshape", operands, [value], label=ir.label("Reshape", value.name)))
 
 
 def _forward(value: Value, output: Value) -> Node:

@@ -12,13 +12,13 @@ from onnxjit.graph.operator import Operator, composite
 from onnxjit.ops.common import (
     FLOATS,
     NUMBERS,
-    as_scalar,
-    broadcast,
     common_dtype,
+    require_broadcast,
     require_choice,
     require_kind,
     require_shape,
 )
+from onnxjit.ops.layers import as_scalar
 
 
 def _on_floats(name: str) -> Callable[[Callable[..., Value]], Operator]:
@@ -56,7 +56,7 @@ def clip(b: Builder, x: Value, low: Value | None = None, high: Value | None = No
 @composite("PRelu")
 def parametric_relu(b: Builder, x: Value, slope: Value) -> Value:
     require_kind(x.dtype, NUMBERS)
-    require_shape(broadcast(x.shape, slope.shape), x.shape, "the input broadcast with the slope")
+    require_broadcast("the slope", slope.shape, x.shape)
     return b.Where(b.Less(x, 0), b.Mul(x, slope), x)
 
 
@@ -137,11 +137,11 @@ def swish(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
 
 @_on_floats("GeGLU")
 def gelu_gated(b: Builder, gate: Value, linear: Value, *, approximate: str = "none") -> Value:
-    require_shape(linear.shape, gate.shape, "the linear input")
+    require_shape("the linear input", linear, gate.shape)
     return b.Mul(b.Gelu(gate, approximate=approximate), linear)
 
 
 @_on_floats("SwiGLU")
 def swish_gated(b: Builder, gate: Value, linear: Value, *, alpha: float = 1.0) -> Value:
-    require_shape(linear.shape, gate.shape, "the linear input")
+    require_shape("the linear input", linear, gate.shape)
     return b.Mul(b.Swish(gate, alpha=alpha), linear)

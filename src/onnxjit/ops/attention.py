@@ -17,17 +17,8 @@ from onnxjit.graph.dims import Dim, fix, present
 from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
-from onnxjit.ops.layers import (
-    along,
-    float_dtype,
-    narrow,
-    positions,
-    require_broadcast,
-    require_rank,
-    require_shape,
-    reshape,
-    widen,
-)
+from onnxjit.ops.common import float_dtype, require_broadcast, require_rank, require_shape
+from onnxjit.ops.layers import along, narrow, positions, reshape, widen
 from onnxjit.ops.matmul import transpose_matrices
 
 

@@ -9,8 +9,7 @@ from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import Subgraph, operator, require
 from onnxjit.ops.attention import attend, score_shape
-from onnxjit.ops.common import require_choice
-from onnxjit.ops.layers import Tensor, float_dtype, require_rank, require_shape, widened
+from onnxjit.ops.common import Tensor, float_dtype, require_choice, require_rank, require_shape, widened
 
 
 @operator("ai.onnx.preview.FlexAttention")

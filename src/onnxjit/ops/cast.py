@@ -9,7 +9,7 @@ from onnxjit.graph.builder import Builder, holds_dims
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
-from onnxjit.ops.common import as_value, require_choice, widen
+from onnxjit.ops.common import as_value, require_choice, widened
 
 # The largest finite value of each type that `saturate` clamps to.
 FLOAT8_LIMITS = {"float8e4m3fn": 448.0, "float8e4m3fnuz": 240.0, "float8e5m2": 57344.0, "float8e5m2fnuz": 57344.0}
@@ -29,7 +29,7 @@ def convert(array: Array, dtype: DType, saturate: int = 1, round_mode: str = "up
     if array.dtype == dtypes.STRING:
         array = _parsed(array, dtype)
     # NumPy has no direct conversion between every two of the narrow types.
-    array = array.astype(np.int8) if _is_sub_byte_integer(array.dtype) else widen(array)
+    array = array.astype(np.int8) if _is_sub_byte_integer(array.dtype) else widened(array)
     with np.errstate(all="ignore"):
         if target.kind == "string":
             array = np.array([_text(number) for number in array.flat], object).reshape(array.shape)

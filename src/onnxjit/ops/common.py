@@ -1,15 +1,18 @@
 """Checks and shape arithmetic that many operators share. They take arrays and values alike."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Dim, Shape, fix, present, same
 from onnxjit.graph.dtypes import Array, DType, Kind
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import require
+
+# Shape logic takes either, so that a rule and its evaluation cannot disagree.
+Tensor: TypeAlias = Array | Value
 
 Kinds = tuple[Kind, ...]
 BOOLEANS: Kinds = ("bool",)
@@ -31,10 +34,16 @@ def axis_indices(axes: Iterable[Dim], rank: int) -> list[int]:
     return indices
 
 
-def common_dtype(*operands: Array | Value | None) -> DType:
+def common_dtype(*operands: Tensor | None) -> DType:
     types = {operand.dtype for operand in operands if operand is not None}
     require(len(types) == 1, "the operands must have one element type")
     return types.pop()
+
+
+def float_dtype(*operands: Tensor | None) -> DType:
+    dtype = common_dtype(*operands)
+    require(dtypes.is_float(dtype), f"the operands must be floats, not {dtype}")
+    return dtype
 
 
 def broadcast(*shapes: Sequence[Dim]) -> Shape:
@@ -72,9 +81,31 @@ def require_choice(name: str, value: object, choices: Iterable[object]) -> None:
     require(value in choices, f"{name} must be one of {choices}, not {value!r}")
 
 
-def require_shape(actual: Sequence[Dim], expected: Sequence[Dim], what: str) -> None:
-    if tuple(actual) != tuple(expected):
-        raise ValueError(f"{what} must have the shape {[*map(present, expected)]}, not {[*map(present, actual)]}")
+def require_rank(name: str, operand: Tensor, rank: int) -> None:
+    require(len(operand.shape) == rank, f"{name} must have rank {rank}")
+
+
+def require_shape(name: str, operand: Tensor | None, shape: Sequence[Dim]) -> None:
+    """An operand that is left out passes."""
+    if operand is not None and tuple(operand.shape) != tuple(shape):
+        raise ValueError(f"{name} must have the shape {[*map(present, shape)]}, not {[*map(present, operand.shape)]}")
+
+
+def require_broadcast(name: str, shape: Sequence[Dim], target: Sequence[Dim]) -> None:
+    """The shape must broadcast to the target without enlarging it."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or not all(_stretches_to(dim, size) for dim, size in pairs):
+        raise ValueError(f"{name} must broadcast to the shape {[present(dim) for dim in target]}")
+
+
+def _stretches_to(dim: Dim, size: Dim) -> bool:
+    # Only the comparison that holds at present is made, so only that one is guarded.
+    return same(dim, 1) or dim == (size if present(dim) == present(size) else 1)
+
+
+def is_single(shape: Sequence[Dim]) -> bool:
+    """Whether a tensor has exactly one element."""
+    return all(present(dim) == 1 for dim in shape) and all(dim == 1 for dim in shape)
 
 
 def as_value(array: Array) -> Value:
@@ -99,11 +130,18 @@ def single(operand: Value, what: str) -> Dim:
     return operand.ints()[0]
 
 
-def replaced(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+def item(operand: Array, name: str) -> Any:
+    """The only element, as a Python number. Exporters write both scalars and vectors of one."""
+    require(operand.size == 1, f"the {name} must have one element")
+    return operand.item()
 
 
-def widen(array: Array) -> Array:
+def with_size(shape: Sequence[Dim], axis: int, *sizes: Dim) -> Shape:
+    """The shape with one axis replaced by any number of others."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def widened(array: Array) -> Array:
     """The array in the type to compute in."""
     return array.astype(dtypes.widened(array.dtype), copy=False)
 
@@ -111,15 +149,3 @@ def widen(array: Array) -> Array:
 def zero(dtype: DType) -> Array:
     """The scalar that fills what an operator leaves blank."""
     return np.array("", object) if dtype == dtypes.STRING else np.zeros((), dtype)
-
-
-def as_scalar(b: Builder, operand: Value, what: str) -> Value:
-    """Exporters also write scalars with the shape [1]."""
-    require(operand.size == 1, f"{what} must have one element")
-    return b.Reshape(operand, [])
-
-
-def positions(b: Builder, size: Dim, axis: int = 0, rank: int = 1) -> Value:
-    """0, 1, ..., size - 1 along one axis of an int64 tensor whose other sizes are 1."""
-    counted = b.Range(b.dims(0), b.dims(size), b.dims(1))
-    return b.Reshape(counted, replaced([1] * rank, axis, size), allowzero=1)

@@ -10,14 +10,18 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Declared
 from onnxjit.graph.operator import Subgraph, operator, require
-from onnxjit.ops.common import axis_index
-from onnxjit.ops.scalars import item
+from onnxjit.ops.common import axis_index, item
 
 
 @operator("If")
 def if_(condition: Array, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
     branch = then_branch if item(condition, "condition") else else_branch
     return tuple(branch())
+
+
+@operator("onnxjit.Call")
+def call(*, body: Subgraph) -> tuple[Any, ...]:
+    return tuple(body())
 
 
 @operator("Loop")

@@ -13,8 +13,8 @@ from onnxjit.graph.dims import Dim, Shape, fix, maximum, present, product
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
-from onnxjit.ops.common import require_choice
-from onnxjit.ops.layers import Tensor, float_dtype, narrow, require_rank, require_shape, widen, widened
+from onnxjit.ops.common import Tensor, float_dtype, require_choice, require_rank, require_shape, widened
+from onnxjit.ops.layers import narrow, widen
 from onnxjit.ops.window import Window, declared_window, leading_pad, per_axis, slide
 
 

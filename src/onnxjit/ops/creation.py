@@ -11,17 +11,8 @@ from onnxjit.graph.dims import Dim, ceil_div, maximum, present
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
-from onnxjit.ops.common import (
-    NUMBERS,
-    as_scalar,
-    as_value,
-    axis_index,
-    common_dtype,
-    positions,
-    require_kind,
-    single,
-    zero,
-)
+from onnxjit.ops.common import NUMBERS, as_value, axis_index, common_dtype, require_kind, single, zero
+from onnxjit.ops.layers import as_scalar, positions
 
 # Every whole number up to this is exact in float32.
 _EXACT_IN_FLOAT32 = 1 << 24

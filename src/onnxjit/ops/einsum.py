@@ -12,8 +12,8 @@ from onnxjit.graph.dims import Dim, product, same_shape
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import broadcast
-from onnxjit.ops.layers import Tensor, reshape, transpose, widen, widened
+from onnxjit.ops.common import Tensor, broadcast, widened
+from onnxjit.ops.layers import reshape, transpose, widen
 from onnxjit.ops.matmul import numeric_dtype
 
 # A label is a letter. The axes under an ellipsis are labelled "-1", "-2" and so on from the back.

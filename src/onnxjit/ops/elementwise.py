@@ -10,7 +10,7 @@ from onnxjit.graph.dims import Dim
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import Operator, define
-from onnxjit.ops.common import Kinds, as_value, broadcast, common_dtype, require_choice, require_kind, widen
+from onnxjit.ops.common import Kinds, as_value, broadcast, common_dtype, require_choice, require_kind, widened
 
 
 def elementwise(
@@ -39,7 +39,7 @@ def elementwise(
         @functools.wraps(function)
         def evaluation(*operands: Array, **attributes: Any) -> Array:
             dtype = rule(*map(as_value, operands), **attributes).dtype
-            return np.asarray(function(*map(widen, operands), **attributes)).astype(dtype, copy=False)
+            return np.asarray(function(*map(widened, operands), **attributes)).astype(dtype, copy=False)
 
         return define(
             name,

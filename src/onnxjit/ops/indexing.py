@@ -9,7 +9,7 @@ from onnxjit.graph.dims import fix, present
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import as_value, axis_index, require_shape, widen, zero
+from onnxjit.ops.common import as_value, axis_index, require_shape, widened, zero
 
 
 def require_indices(indices: Value) -> None:
@@ -86,7 +86,7 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 def _gather_nd_type(x: Value, indices: Value, *, batch_dims: int) -> TensorType:
     require_indices(indices)
     require(0 <= batch_dims < min(x.rank, indices.rank), "batch_dims must be below the rank of both operands")
-    require_shape(indices.shape[:batch_dims], x.shape[:batch_dims], "the batch axes of the indices")
+    require(indices.shape[:batch_dims] == x.shape[:batch_dims], "the batch axes of the indices differ from the data's")
     depth = fix(indices.shape[-1])
     require(1 <= depth <= x.rank - batch_dims, f"an index of {depth} coordinates does not fit the data")
     return TensorType(x.dtype, (*indices.shape[:-1], *x.shape[batch_dims + depth :]))
@@ -103,7 +103,7 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
 
 @operator("NonZero")
 def non_zero(x: Array) -> Array:
-    x = widen(as_value(x).known())
+    x = widened(as_value(x).known())
     return np.argwhere(x != zero(x.dtype)).T.astype(np.int64)
 
 
@@ -122,5 +122,5 @@ def _reverse_sequence_type(x: Value, lengths: Value, *, batch_axis: int, time_ax
     require_indices(lengths)
     require(x.rank >= 2, "the input must have a batch axis and a time axis")
     require({batch_axis, time_axis} == {0, 1}, "batch_axis and time_axis must be 0 and 1, in either order")
-    require_shape(lengths.shape, [x.shape[batch_axis]], "the lengths")
+    require_shape("the lengths", lengths, [x.shape[batch_axis]])
     return TensorType(x.dtype, x.shape)

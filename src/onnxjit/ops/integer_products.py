@@ -10,8 +10,9 @@ from onnxjit.graph.dims import Shape, present
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
+from onnxjit.ops.common import Tensor, float_dtype, is_single, require_broadcast, require_shape
 from onnxjit.ops.convolution import conv_window, convolve
-from onnxjit.ops.layers import Tensor, along, float_dtype, is_single, require_broadcast, require_shape, reshape
+from onnxjit.ops.layers import along, reshape
 from onnxjit.ops.matmul import product_shape
 from onnxjit.ops.quantisation import align_parameter, parameter_axis
 

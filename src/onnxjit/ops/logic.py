@@ -7,7 +7,7 @@ import numpy as np
 from onnxjit.graph.dtypes import BOOL, Array, is_float
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import BOOLEANS, INTEGERS, NUMBERS, as_value, broadcast, common_dtype, widen
+from onnxjit.ops.common import BOOLEANS, INTEGERS, NUMBERS, as_value, broadcast, common_dtype, widened
 from onnxjit.ops.elementwise import binary, each_dim, elementwise, unary
 
 binary("Equal", np.equal, (*NUMBERS, "bool", "string"), result=BOOL, on_dims=eq, compares_dims=True)
@@ -36,13 +36,13 @@ def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
 @operator("IsNaN", elementwise=True)
 def is_nan(x: Array) -> Array:
     _classified_type(as_value(x))
-    return np.isnan(widen(x))
+    return np.isnan(widened(x))
 
 
 @operator("IsInf", elementwise=True)
 def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     _classified_type(as_value(x))
-    x = widen(x)
+    x = widened(x)
     return np.isinf(x) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 

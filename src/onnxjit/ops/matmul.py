@@ -8,8 +8,17 @@ from onnxjit.graph.dims import Dim, Shape, present
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
-from onnxjit.ops.common import broadcast, common_dtype
-from onnxjit.ops.layers import Tensor, float_dtype, require_broadcast, require_rank, require_shape, widen, widened
+from onnxjit.ops.common import (
+    Tensor,
+    broadcast,
+    common_dtype,
+    float_dtype,
+    require_broadcast,
+    require_rank,
+    require_shape,
+    widened,
+)
+from onnxjit.ops.layers import widen
 
 
 def product_shape(left: Shape, right: Shape) -> Shape:

@@ -11,8 +11,8 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
-from onnxjit.ops.common import axis_index, axis_indices
-from onnxjit.ops.layers import along, float_dtype, require_broadcast, require_shape, reshape, widen
+from onnxjit.ops.common import axis_index, axis_indices, float_dtype, require_broadcast, require_shape
+from onnxjit.ops.layers import along, reshape, widen
 
 
 class Normalised(NamedTuple):

@@ -11,7 +11,8 @@ from onnxjit.graph.dims import present
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
-from onnxjit.ops.common import FLOATS, NUMBERS, as_value, axis_index, positions, replaced, require_kind, single, widen
+from onnxjit.ops.common import FLOATS, NUMBERS, as_value, axis_index, require_kind, single, widened, with_size
+from onnxjit.ops.layers import positions
 from onnxjit.ops.reductions import reduced_shape
 
 
@@ -26,7 +27,7 @@ def _define_position(name: str, find: Callable[..., Array]) -> None:
     @operator(name, rule=_position_type)
     def position(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
         _position_type(as_value(x), axis=axis, keepdims=keepdims, select_last_index=select_last_index)
-        found = find(widen(np.flip(x, axis) if select_last_index else x), axis, keepdims=bool(keepdims))
+        found = find(widened(np.flip(x, axis) if select_last_index else x), axis, keepdims=bool(keepdims))
         return np.asarray(x.shape[axis] - 1 - found if select_last_index else found, np.int64)
 
 
@@ -48,9 +49,9 @@ def top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int =
     _top_k_types(as_value(x), as_value(k), axis=axis)
     if largest:
         # An ascending sort of the reversed axis, read backwards, puts the first of equal elements first.
-        order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(widen(x), axis), axis, stable=True), axis)
+        order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(widened(x), axis), axis, stable=True), axis)
     else:
-        order = np.argsort(widen(x), axis, stable=True)
+        order = np.argsort(widened(x), axis, stable=True)
     chosen = order.take(np.arange(k.item()), axis).astype(np.int64, copy=False)
     return np.take_along_axis(x, chosen, axis), chosen
 
@@ -60,7 +61,7 @@ def _top_k_types(x: Value, k: Value, *, axis: int, **_: int) -> tuple[TensorType
     require_kind(x.dtype, NUMBERS)
     axis, count = axis_index(axis, x.rank), single(k, "k")
     require(0 <= count <= x.shape[axis], f"cannot take {present(count)} of {present(x.shape[axis])} elements")
-    shape = replaced(x.shape, axis, count)
+    shape = with_size(x.shape, axis, count)
     return TensorType(x.dtype, shape), TensorType(dtypes.INT64, shape)
 
 
@@ -69,9 +70,9 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
     rank = as_value(x).rank
     if axis is None:
         x, axis = x.ravel(), 0
-        keys = widen(x)
+        keys = widened(x)
     else:
-        slices = np.moveaxis(widen(x), axis_index(axis, rank), 0)
+        slices = np.moveaxis(widened(x), axis_index(axis, rank), 0)
         # NumPy compares slices of numbers only, so each element is first replaced by its rank.
         ranks = np.unique(slices, return_inverse=True)[1].reshape(len(slices), math.prod(slices.shape[1:]))
         keys = np.unique(ranks, axis=0, return_inverse=True)[1].ravel()

@@ -10,8 +10,7 @@ from onnxjit.graph.dims import Dim, ceil_div, present
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import axis_index
-from onnxjit.ops.layers import Tensor, with_size
+from onnxjit.ops.common import Tensor, axis_index, with_size
 
 
 class _Code(NamedTuple):

@@ -13,8 +13,9 @@ from onnxjit.graph.dims import Dim, present
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
+from onnxjit.ops.common import Tensor, float_dtype, require_shape, widened
 from onnxjit.ops.convolution import transposed_window
-from onnxjit.ops.layers import Tensor, float_dtype, require_shape, widen, widened
+from onnxjit.ops.layers import widen
 from onnxjit.ops.matmul import numeric_dtype
 from onnxjit.ops.normalisation import lp_norm
 from onnxjit.ops.window import Window, slide

@@ -11,8 +11,8 @@ from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
 from onnxjit.ops.cast import convert
-from onnxjit.ops.common import axis_index
-from onnxjit.ops.layers import Tensor, along, is_single, narrow, reshape, widened, with_size
+from onnxjit.ops.common import Tensor, axis_index, is_single, widened, with_size
+from onnxjit.ops.layers import along, narrow, reshape
 from onnxjit.ops.matmul import numeric_dtype
 
 

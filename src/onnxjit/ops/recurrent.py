@@ -10,8 +10,7 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import require_choice
-from onnxjit.ops.layers import Tensor, float_dtype, require_rank, require_shape, widened
+from onnxjit.ops.common import Tensor, float_dtype, require_choice, require_rank, require_shape, widened
 
 # Each function, with the defaults of the parameters that it takes: alpha, then beta.
 _FUNCTIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {

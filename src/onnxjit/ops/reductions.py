@@ -25,10 +25,14 @@ from onnxjit.ops.common import (
     require_kind,
     single,
     vector,
-    widen,
+    widened,
 )
 
 Axes = tuple[int, ...]
+
+# As in ONNX's definition of Softmax, float16 exponentials and their sum are rounded before the division. These
+# exact scales, which cancel, move both to where a long row neither loses its small terms nor overflows.
+HALF_WEIGHT_SCALE, HALF_TOTAL_SCALE = 2.0**15, 2.0**-29
 
 
 def reduced_axes(rank: int, axes: Value | None, noop_with_empty_axes: int = 0) -> list[int]:
@@ -72,7 +76,7 @@ def _primitive(
         @operator(name, rule=rule, expansion=expansion, dim_evaluation=on_dims)
         def reduce(x: Array, axes: Array | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
             result = rule(as_value(x), as_optional(axes), keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
-            reduced = function(widen(x), tuple(reduced_axes(x.ndim, as_optional(axes), noop_with_empty_axes)))
+            reduced = function(widened(x), tuple(reduced_axes(x.ndim, as_optional(axes), noop_with_empty_axes)))
             return np.asarray(reduced).astype(x.dtype, copy=False).reshape([*map(present, result.shape)])
 
         return reduce
@@ -192,9 +196,15 @@ def _along_axis_type(x: Value, *, axis: int) -> TensorType:
 @operator("Softmax", rule=_along_axis_type)
 def softmax(x: Array, *, axis: int = -1) -> Array:
     _along_axis_type(as_value(x), axis=axis)
-    wide = widen(x)
+    wide = widened(x)
     weights = np.exp(wide - wide.max(axis, keepdims=True, initial=-np.inf))
-    weights /= weights.sum(axis, np.float64, keepdims=True).astype(wide.dtype)
+    is_half = x.dtype == dtypes.FLOAT16
+    if is_half:
+        weights = widened((weights * HALF_WEIGHT_SCALE).astype(x.dtype))
+    total = weights.sum(axis, np.float64, keepdims=True).astype(wide.dtype)
+    if is_half:
+        total = widened((total * HALF_TOTAL_SCALE).astype(x.dtype)) / HALF_TOTAL_SCALE
+    weights /= total
     return weights.astype(x.dtype, copy=False)
 
 
@@ -227,7 +237,7 @@ def _define_cumulative(name: str, combine: np.ufunc) -> None:
     def cumulative(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
         _cumulative_type(as_value(x), as_value(axis))
         direction = -1 if reverse else 1
-        terms = np.moveaxis(widen(x), axis.item(), 0)[::direction]
+        terms = np.moveaxis(widened(x), axis.item(), 0)[::direction]
         if exclusive:
             terms = np.roll(terms, 1, axis=0)
             terms[:1] = combine.identity

@@ -17,8 +17,8 @@ from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Dim, ceil_div, exact_quotient, maximum, minimum, present, same
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
-from onnxjit.ops.common import axis_indices, require_choice
-from onnxjit.ops.layers import along, positions, require_shape, reshape
+from onnxjit.ops.common import axis_indices, require_choice, require_shape
+from onnxjit.ops.layers import along, positions, reshape
 from onnxjit.ops.matmul import numeric_dtype
 
 _CROP = "tf_crop_and_resize"

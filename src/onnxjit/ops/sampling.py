@@ -17,7 +17,7 @@ from onnxjit.graph.dims import fix
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.scalars import item
+from onnxjit.ops.common import item
 
 
 @functools.cache

@@ -15,13 +15,13 @@ from onnxjit.ops.common import (
     as_value,
     axis_index,
     common_dtype,
-    positions,
-    replaced,
     require_choice,
     require_kind,
     require_shape,
+    with_size,
 )
 from onnxjit.ops.indexing import element_offsets, require_element_indices, require_indices, tuple_offsets
+from onnxjit.ops.layers import positions
 
 _COMBINATIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -79,7 +79,7 @@ def _scatter_nd_type(x: Value, indices: Value, updates: Value, *, reduction: str
     require(x.rank >= 1 and indices.rank >= 1, "the data and the indices cannot be scalars")
     depth = fix(indices.shape[-1])
     require(depth <= x.rank, f"an index of {depth} coordinates does not fit the data")
-    require_shape(updates.shape, (*indices.shape[:-1], *x.shape[depth:]), "the updates")
+    require_shape("the updates", updates, (*indices.shape[:-1], *x.shape[depth:]))
     return _scattered_type(x, updates, reduction)
 
 
@@ -94,7 +94,7 @@ def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0,
 @scatter_elements.infer
 def _scatter_elements_type(x: Value, indices: Value, updates: Value, *, axis: int, reduction: str) -> TensorType:
     require_element_indices(x, indices, axis)
-    require_shape(updates.shape, indices.shape, "the updates")
+    require_shape("the updates", updates, indices.shape)
     return _scattered_type(x, updates, reduction)
 
 
@@ -107,12 +107,12 @@ def tensor_scatter(
     require(axis != 0, "the axis cannot be the batch axis")
     require(update.rank == cache.rank, "the update must have the rank of the cache")
     batch, capacity, length = cache.shape[0], cache.shape[axis], update.shape[axis]
-    require_shape(update.shape, replaced(cache.shape, axis, length), "the update")
+    require_shape("the update", update, with_size(cache.shape, axis, length))
     require(length <= capacity, "the update is longer than the cache")
     targets = positions(b, length, axis, cache.rank)
     if write_indices is not None:
-        require_shape(write_indices.shape, [batch], "the write indices")
-        targets = b.Add(targets, b.Reshape(write_indices, replaced([1] * cache.rank, 0, batch), allowzero=1))
+        require_shape("the write indices", write_indices, [batch])
+        targets = b.Add(targets, b.Reshape(write_indices, with_size([1] * cache.rank, 0, batch), allowzero=1))
     if mode == "circular":
         targets = b.Mod(targets, b.dims(maximum(capacity, 1)))
     return b.ScatterElements(cache, b.Expand(targets, update.shape), update, axis=axis)

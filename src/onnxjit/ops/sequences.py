@@ -6,8 +6,7 @@ import numpy as np
 
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import axis_index, common_dtype
-from onnxjit.ops.scalars import item
+from onnxjit.ops.common import axis_index, common_dtype, item
 
 
 def _length(sequence: list[Array]) -> int:

@@ -16,10 +16,10 @@ from onnxjit.ops.common import (
     axis_indices,
     broadcast,
     common_dtype,
-    replaced,
     require_choice,
     require_shape,
     vector,
+    with_size,
 )
 
 
@@ -64,7 +64,7 @@ def _reshape_type(x: Value, shape: Value, *, allowzero: int) -> TensorType:
     available = product(size for axis, size in enumerate(x.shape) if axis not in kept)
     taken = product(size for axis, size in enumerate(sizes) if axis not in kept + open_axes)
     require(taken != 0 and available % taken == 0, misfit)
-    return TensorType(x.dtype, replaced(sizes, open_axes[0], available // taken))
+    return TensorType(x.dtype, with_size(sizes, open_axes[0], available // taken))
 
 
 def _kept_axes(shape: Shape, sizes: list[Dim]) -> list[int]:
@@ -172,9 +172,9 @@ def _concat_type(*parts: Value, axis: int) -> TensorType:
     shape = parts[0].shape
     for part in parts[1:]:
         require(part.rank == len(shape), "the operands must have one rank")
-        require_shape(part.shape, replaced(shape, axis, part.shape[axis]), "an operand")
+        require_shape("an operand", part, with_size(shape, axis, part.shape[axis]))
         shape = tuple(new if isinstance(old, Expr) else old for old, new in zip(shape, part.shape, strict=True))
-    return TensorType(dtype, replaced(shape, axis, sum(part.shape[axis] for part in parts)))
+    return TensorType(dtype, with_size(shape, axis, sum(part.shape[axis] for part in parts)))
 
 
 @concat.expand

@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Dim, Shape, fix
+from onnxjit.graph.builder import Builder
+from onnxjit.graph.dims import Dim, Shape, fix, minimum
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import as_optional, as_value, axis_index, common_dtype, single
-from onnxjit.ops.scalars import item
+from onnxjit.ops.common import as_optional, as_value, axis_index, common_dtype, item, single, with_size
+from onnxjit.ops.layers import narrow, reshape, transpose, widen
+
+# Up to this length, a real signal is transformed by a compiled matrix product. Beyond it, NumPy's FFT is quicker.
+_MAX_PRODUCT_LENGTH = 2048
 
 
 def _is_complex(x: Array | Value) -> bool:
@@ -61,6 +65,36 @@ def _dft_type(
     x: Value, dft_length: Value | None = None, axis: Value | None = None, *, inverse: int, onesided: int
 ) -> TensorType:
     return TensorType(x.dtype, _dft_geometry(x, dft_length, axis, inverse, onesided)[2])
+
+
+@dft.expand
+def _dft_as_product(
+    b: Builder, x: Value, dft_length: Value | None = None, axis: Value | None = None, *, inverse: int, onesided: int
+) -> Value | None:
+    index, length, shape = _dft_geometry(x, dft_length, axis, inverse, onesided)
+    if inverse or not _suits_a_product(length) or _is_complex(x):
+        return None
+    size, last = minimum(x.shape[index], length), x.rank - 2
+    order = [*(other for other in range(last + 1) if other != index), index]
+    samples = transpose(
+        b, reshape(b, narrow(b, widen(b, x), index, 0, size), with_size(x.shape[:-1], index, size)), order
+    )
+    waves = b.constant(_waves(fix(length), fix(shape[index])).T, samples.dtype)
+    sums = b.MatMul(samples, narrow(b, waves, 0, 0, size))
+    parts = reshape(b, sums, [*samples.shape[:-1], shape[index], 2])
+    return b.cast(transpose(b, parts, [*map(order.index, range(last + 1)), last + 1]), x.dtype)
+
+
+def _suits_a_product(length: Dim) -> bool:
+    return isinstance(length, int) and length <= _MAX_PRODUCT_LENGTH
+
+
+def _waves(length: int, bins: int) -> Array:
+    """The transform's matrix, with a real and an imaginary row for each bin."""
+    # The transform of a lone delayed impulse gives the roots of unity, with exact zeros on the axes.
+    roots = np.fft.fft(np.arange(length) == 1 % length)
+    matrix = roots[np.outer(np.arange(bins), np.arange(length)) % length]
+    return np.stack([matrix.real, matrix.imag], 1).reshape(2 * bins, length)
 
 
 def _transform(inverse: int, onesided: int) -> Any:
@@ -113,6 +147,27 @@ def _stft_type(
     signal: Value, frame_step: Value, window: Value | None = None, frame_length: Value | None = None, *, onesided: int
 ) -> TensorType:
     return TensorType(signal.dtype, _stft_geometry(signal, frame_step, window, frame_length, onesided)[2])
+
+
+@stft.expand
+def _stft_as_convolution(
+    b: Builder,
+    signal: Value,
+    frame_step: Value,
+    window: Value | None = None,
+    frame_length: Value | None = None,
+    *,
+    onesided: int,
+) -> Value | None:
+    step, length, shape = _stft_geometry(signal, frame_step, window, frame_length, onesided)
+    if not isinstance(step, int) or not _suits_a_product(length) or (signal.rank == 3 and _is_complex(signal)):
+        return None
+    samples = reshape(b, widen(b, signal), [signal.shape[0], 1, signal.shape[1]])
+    filters = b.constant(_waves(fix(length), fix(shape[2]))[:, None], samples.dtype)
+    if window is not None:
+        filters = b.Mul(filters, widen(b, window))
+    sums = b.Conv(samples, filters, strides=[step])
+    return b.cast(reshape(b, transpose(b, sums, [0, 2, 1]), shape), signal.dtype)
 
 
 def _window_type(size: Value, *, output_datatype: int, **_: float) -> TensorType:

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.scalars import item
+from onnxjit.ops.common import item
 
 
 def _update_all(

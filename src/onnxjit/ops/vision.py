@@ -11,8 +11,7 @@ from onnxjit.graph.dims import fix
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import common_dtype
-from onnxjit.ops.scalars import item
+from onnxjit.ops.common import common_dtype, item
 
 Operand = Array | Value
 

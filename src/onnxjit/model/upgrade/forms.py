@@ -48,6 +48,8 @@ upgrades("Dropout", before=12)(functools.partial(_drop, "ratio"))
 upgrades("Concat", before=4)(functools.partial(_set_default, "axis", 1))
 upgrades("Selu", before=6)(functools.partial(_set_default, "alpha", 1.6732))
 upgrades("Selu", before=6)(functools.partial(_set_default, "gamma", 1.0507))
+upgrades("HammingWindow", before=29)(functools.partial(_set_default, "alpha", 25 / 46))
+upgrades("HammingWindow", before=29)(functools.partial(_set_default, "beta", 21 / 46))
 upgrades("RoiAlign", before=16)(functools.partial(_set_default, "coordinate_transformation_mode", "output_half_pixel"))
 
 

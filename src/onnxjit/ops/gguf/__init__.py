@@ -6,10 +6,9 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import require_choice
+from onnxjit.ops.common import Tensor, require_choice, require_shape
 from onnxjit.ops.gguf import codebook_formats, scalar_formats
 from onnxjit.ops.gguf.blocks import Blocks
-from onnxjit.ops.layers import Tensor, require_shape
 
 FORMATS = {f"gguf:{name}": layout for name, layout in (scalar_formats.FORMATS | codebook_formats.FORMATS).items()}
 

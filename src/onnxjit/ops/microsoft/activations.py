@@ -3,8 +3,8 @@
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
-from onnxjit.ops.common import axis_index
-from onnxjit.ops.layers import float_dtype, require_shape, reshape, widen
+from onnxjit.ops.common import axis_index, float_dtype, require_shape
+from onnxjit.ops.layers import reshape, widen
 from onnxjit.ops.microsoft.operands import add_all, split
 
 

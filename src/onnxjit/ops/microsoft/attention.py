@@ -12,8 +12,8 @@ from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops.attention import attend, band, merge_heads, rotate, score_shape, split_heads
-from onnxjit.ops.common import single
-from onnxjit.ops.layers import along, float_dtype, narrow, positions, require_rank, require_shape, reshape
+from onnxjit.ops.common import float_dtype, require_rank, require_shape, single
+from onnxjit.ops.layers import along, narrow, positions, reshape
 from onnxjit.ops.microsoft.operands import add_all, as_int64, split, takes_attributes_of
 from onnxjit.ops.microsoft.quantised import matmul_integer_to_float
 

@@ -7,8 +7,8 @@ from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Dim, ceil_div, fix
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
-from onnxjit.ops.common import axis_index, common_dtype
-from onnxjit.ops.layers import float_dtype, narrow, require_shape, reshape, widen, with_size
+from onnxjit.ops.common import axis_index, common_dtype, float_dtype, require_shape, with_size
+from onnxjit.ops.layers import narrow, reshape, widen
 from onnxjit.ops.microsoft.nbits import check_bits, check_block_size
 from onnxjit.ops.microsoft.operands import as_int64
 from onnxjit.ops.quantisation import align_parameter

@@ -6,8 +6,8 @@ from onnxjit.graph.builder import Builder
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, operator, require
-from onnxjit.ops.common import as_scalar, single
-from onnxjit.ops.layers import float_dtype, require_choice, require_rank, reshape, widen, widened
+from onnxjit.ops.common import float_dtype, require_choice, require_rank, single, widened
+from onnxjit.ops.layers import as_scalar, reshape, widen
 from onnxjit.ops.microsoft.operands import as_int64
 
 _GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}

@@ -6,8 +6,9 @@ from typing import Any
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
+from onnxjit.ops.common import require_choice, require_shape
 from onnxjit.ops.convolution import conv
-from onnxjit.ops.layers import require_choice, require_shape, transpose
+from onnxjit.ops.layers import transpose
 from onnxjit.ops.microsoft.operands import add_all, on_channels_first, takes_attributes_of, to_channels_first
 from onnxjit.ops.pooling import max_pool
 

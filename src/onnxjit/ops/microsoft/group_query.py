@@ -11,8 +11,8 @@ from onnxjit.graph.dims import Dim
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops.attention import Attended, attend, merge_heads, rotate
-from onnxjit.ops.common import single
-from onnxjit.ops.layers import along, float_dtype, narrow, positions, require_rank, require_shape, reshape, transpose
+from onnxjit.ops.common import float_dtype, require_rank, require_shape, single
+from onnxjit.ops.layers import along, narrow, positions, reshape, transpose
 from onnxjit.ops.microsoft.operands import as_int64, look_up, split
 from onnxjit.ops.microsoft.rotary import look_up_angles
 from onnxjit.ops.normalisation import rms_norm

@@ -10,7 +10,7 @@ from onnxjit.graph.dims import ceil_div
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.layers import Tensor, float_dtype, require_shape
+from onnxjit.ops.common import Tensor, float_dtype, require_shape
 
 
 def check_bits(bits: int) -> None:

@@ -6,17 +6,8 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
-from onnxjit.ops.layers import (
-    along,
-    float_dtype,
-    narrow,
-    require_broadcast,
-    require_rank,
-    require_shape,
-    reshape,
-    widen,
-    with_size,
-)
+from onnxjit.ops.common import float_dtype, require_broadcast, require_rank, require_shape, with_size
+from onnxjit.ops.layers import along, narrow, reshape, widen
 from onnxjit.ops.microsoft.operands import add_all, look_up, on_channels_first, takes_attributes_of
 from onnxjit.ops.microsoft.quantised import dequantise
 from onnxjit.ops.normalisation import Normalised, layer_norm, rms_norm

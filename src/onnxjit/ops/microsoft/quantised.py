@@ -9,8 +9,8 @@ from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops import integer_products
-from onnxjit.ops.common import as_scalar, axis_index, common_dtype
-from onnxjit.ops.layers import float_dtype, require_broadcast, require_rank, require_shape, reshape
+from onnxjit.ops.common import axis_index, common_dtype, float_dtype, require_broadcast, require_rank, require_shape
+from onnxjit.ops.layers import as_scalar, reshape
 from onnxjit.ops.microsoft.operands import add_all, on_channels_first, takes_attributes_of
 from onnxjit.ops.pooling import average_pool
 from onnxjit.ops.recurrent import lstm

@@ -4,8 +4,8 @@ from onnxjit.graph.builder import Builder
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops.attention import rotate
-from onnxjit.ops.common import as_scalar
-from onnxjit.ops.layers import float_dtype, narrow, positions, require_rank, require_shape, reshape, with_size
+from onnxjit.ops.common import float_dtype, require_rank, require_shape, with_size
+from onnxjit.ops.layers import as_scalar, narrow, positions, reshape
 from onnxjit.ops.microsoft.operands import as_int64, look_up
 
 

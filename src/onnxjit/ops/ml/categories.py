@@ -11,7 +11,7 @@ from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
 from onnxjit.ops.caching import cached_by_identity
-from onnxjit.ops.scalars import item
+from onnxjit.ops.common import item
 
 Column = Sequence[Any] | Array
 
@@ -140,8 +140,10 @@ def zip_map(
 
 
 def _map_value_type(mapping: dict[Any, Any]) -> DType:
-    """NumPy scalars keep their type. Python's floats, and the values of an empty map, are taken for float32."""
+    """That which the model declares, or else that of the values. Python's floats are taken for float32."""
     require(isinstance(mapping, dict), "the input must be a map")
+    if isinstance(mapping, dtypes.Map):
+        return mapping.dtype
     example = next(iter(mapping.values()), 0.0)
     if isinstance(example, str):
         return dtypes.STRING

@@ -1,0 +1,46 @@
+"""Running sums and products. Each line is combined in order, and neighbouring lines share a vector."""
+
+from dataclasses import dataclass
+
+from onnxjit.graph.dims import Dim
+from onnxjit.providers.cpu import scalars, terms
+from onnxjit.providers.cpu.evaluator import Evaluator
+from onnxjit.providers.cpu.jobs import Host
+from onnxjit.providers.cpu.kernel import Kernel, vector_widths
+from onnxjit.providers.cpu.kernels.lines import Lines, along_lines
+from onnxjit.providers.cpu.tensor import Tensor
+
+
+@dataclass(eq=False)
+class Scan(Host):
+    """The body is given the running total of `source`. Their axes are in the order of memory."""
+
+    source: Tensor
+    axis: int
+    combine: str
+    exclusive: bool
+    reverse: bool
+
+    def inputs(self) -> list[Tensor]:
+        return [self.body, self.source]
+
+    def vector_axis(self) -> int | None:
+        return max(self.body.long_axes, default=None)
+
+    def emit(self, k: Kernel) -> Dim:
+        joint = self.body.with_term(terms.together(self.body.term, self.source.term))
+        joint, axis = along_lines(joint, range(self.axis), [self.axis], range(self.axis + 1, joint.rank))
+        (body, source), (*outer, length, width) = joint.term.args, joint.shape
+        combine, neutral = scalars.combiner(self.combine, source.dtype)
+        lines, steps = Lines(k, outer, width, length * terms.cost(joint.term)), k.argument(length)
+        widths = vector_widths(width, k.target.lanes, 4 * k.target.lanes)
+        for coordinates, start, stop in lines.of_task():
+            for column, lanes in k.strips(start, stop, widths):
+                total = k.variable(k.constant(neutral, source.dtype, lanes))
+                for step in k.range(steps):
+                    position = steps - 1 - step if self.reverse else step
+                    place = Evaluator(k).at({**coordinates, axis: position, axis + 1: column}, lanes)
+                    before = total.value
+                    total.value = combine(before, place.value(source))
+                    place.given(before if self.exclusive else total.value).run(body)
+        return lines.tasks

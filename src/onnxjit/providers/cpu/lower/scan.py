@@ -1,0 +1,23 @@
+"""CumSum and CumProd."""
+
+from onnxjit.graph.ir import Node
+from onnxjit.ops.common import axis_index
+from onnxjit.providers.cpu.jobs import assignment, given
+from onnxjit.providers.cpu.kernels.scan import Scan
+from onnxjit.providers.cpu.lowering import Lowering, lowers
+from onnxjit.providers.cpu.tensor import Tensor
+
+_COMBINATIONS = {"CumSum": "add", "CumProd": "mul"}
+
+
+@lowers(*_COMBINATIONS, fusible=False)
+def running_total(lowering: Lowering, node: Node) -> Tensor:
+    x = lowering.without_reductions(lowering.read(node.input(0)), lambda _: True)
+    order = x.order()
+    axis = order.index(axis_index(node.input(1).ints()[0], x.rank))
+    source = x.transposed(order).widened()
+    result = lowering.allocate(x.dtype, source.shape)
+    body = assignment(result, given(source).rounded_to(x.dtype))
+    exclusive, reverse = (bool(node.attributes[name]) for name in ("exclusive", "reverse"))
+    lowering.add(Scan(body, source, axis, _COMBINATIONS[node.op], exclusive, reverse, labels=x.labels))
+    return result.untransposed(order)
