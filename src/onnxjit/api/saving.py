@@ -37,17 +37,17 @@ def _with_locations(serialised: bytes, renamed: Mapping[str, str]) -> bytes:
     import onnx
 
     model = onnx.ModelProto.FromString(serialised)
-    for tensor in _messages(model):
+    for tensor in messages_in(model):
         for entry in tensor.external_data if isinstance(tensor, onnx.TensorProto) else ():
             if entry.key == "location":
                 entry.value = renamed.get(entry.value, entry.value)
     return model.SerializeToString()
 
 
-def _messages(message: Any) -> Iterator[Any]:
+def messages_in(message: Any) -> Iterator[Any]:
     """A protobuf message and all those inside it: tensors occur in attributes, subgraphs and functions too."""
     yield message
     for field, value in message.ListFields():
         if field.message_type:
             for inner in [value] if hasattr(value, "ListFields") else value:
-                yield from _messages(inner)
+                yield from messages_in(inner)

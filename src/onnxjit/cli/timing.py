@@ -1,0 +1,73 @@
+"""Timing a runtime that has onnxruntime's API. Run as a program, it does so for `bench` in a process of its own."""
+
+import importlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import ModuleType
+
+import click
+import numpy as np
+
+from onnxjit.cli.display import Report
+from onnxjit.cli.feeds import Feed
+from onnxjit.cli.options import SessionRecipe
+
+_MIN_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    recipe: SessionRecipe
+    feed: Feed
+    seconds: float
+    runs: int | None
+    warmup: int
+
+    def measure(self, runtime: ModuleType) -> Report:
+        start = time.perf_counter()
+        session = self.recipe.open(runtime)
+        session.run(None, self.feed)
+        start_up = time.perf_counter() - start
+        for _ in range(self.warmup):
+            session.run(None, self.feed)
+        ends = [time.perf_counter()]
+        while len(ends) <= (self.runs or _MIN_RUNS) or (not self.runs and ends[-1] - ends[0] < self.seconds):
+            session.run(None, self.feed)
+            ends.append(time.perf_counter())
+        latencies = np.diff(ends)
+        least, median, p90, p99 = np.percentile(latencies, [0, 50, 90, 99]).tolist()
+        return {
+            "runtime": runtime.__name__,
+            "version": runtime.__version__,
+            "runs": latencies.size,
+            "start_up_seconds": start_up,
+            "latency_seconds": {"min": least, "median": median, "p90": p90, "p99": p99},
+            "runs_per_second": latencies.size / (ends[-1] - ends[0]),
+        }
+
+    def measure_apart(self, runtime: str) -> Report:
+        """In a child, so that the other runtime's threads, libraries and crashes stay out of this process."""
+        with TemporaryDirectory() as folder:
+            result = Path(folder, "result.json")
+            child = subprocess.run(
+                [sys.executable, "-P", "-m", __name__, runtime, result],
+                input=pickle.dumps(self),
+                capture_output=True,
+                env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
+            )
+            if child.returncode:
+                complaint = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                raise click.ClickException(f"{runtime} failed: {complaint or f'exit status {child.returncode}'}")
+            return json.loads(result.read_text())
+
+
+if __name__ == "__main__":
+    trial = pickle.load(sys.stdin.buffer)
+    Path(sys.argv[2]).write_text(json.dumps(trial.measure(importlib.import_module(sys.argv[1]))))
