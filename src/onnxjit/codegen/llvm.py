@@ -29,6 +29,7 @@ class Machine(NamedTuple):
 def host() -> Machine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     for name in _PYTHON_SYMBOLS:
         binding.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
     triple, reported = binding.get_process_triple(), binding.get_host_cpu_features()

@@ -45,6 +45,11 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     return result
 
 
+def nearest_int32(x: Vector) -> Vector:
+    """For magnitudes under 2**22. Ties go to even."""
+    return (x + ROUNDER).view(I32) - 0x4B400000
+
+
 def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     """`exp(x)` as a fraction near 1, and `ROUNDER` plus a power of two."""
     shifted = fma(x, 1 / math.log(2), ROUNDER)

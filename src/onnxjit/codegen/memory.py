@@ -75,6 +75,8 @@ class Pointer:
         return function.external(f"llvm.masked.load.{zeros.suffix}.p0", [source, mask, zeros], self.dtype, lanes)
 
     def strided(self, stride: Index, lanes: int) -> Vector:
+        if isinstance(stride, int) and stride == 1:
+            return self.load(0, lanes)
         return join([self.load(stride * lane) for lane in range(lanes)])
 
     def gather(self, offsets: Vector, mask: Vector | None = None) -> Vector:

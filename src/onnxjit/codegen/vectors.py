@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -236,6 +236,17 @@ class Vector:
     def split(self, parts: int) -> list[Vector]:
         width = self.lanes // parts
         return [self] if parts == 1 else [self.shuffle(range(i, i + width)) for i in range(0, self.lanes, width)]
+
+    def reduced(self, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        """All lanes combined, by halves."""
+        return self if self.lanes == 1 else combine(*self.split(2)).reduced(combine)
+
+    def pinned(self) -> Vector:
+        """The same value, which LLVM may not reassociate. It would turn a chain of sums into a tree, and spill it."""
+        bits = 8 * self.dtype.itemsize * self.lanes
+        if not self.function.target.has({256: "avx2", 512: "avx512bw"}.get(bits, "")):
+            return self
+        return self._derived(f'call {self.type} asm sideeffect "", "=v,0"({self})')
 
     def any(self) -> Vector:
         if self.lanes == 1:

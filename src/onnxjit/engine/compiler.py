@@ -24,7 +24,7 @@ def first_region(graph: Graph, examples: Sequence[Any], settings: Settings) -> R
 
 
 def plan(region: Region, examples: Sequence[Any], settings: Settings, target: Target, weights: Weights) -> Plan:
-    providers = [CpuProvider(target, fuse=settings.optimise and "fuse" not in settings.disabled_rules)]
+    providers = [CpuProvider(target, lambda name: settings.optimise and name not in settings.disabled_rules)]
     inputs = [Buffer.holding(value) for value in region.graph.inputs]
     steps, outputs = partition.lower(region.graph, inputs, providers)
     return Planner(region, inputs, steps, outputs).plan(examples, target, weights)

@@ -21,8 +21,12 @@ _TASK_BITS = 27
 _TASK_MASK = (1 << _TASK_BITS) - 1
 # About a millisecond, which bridges the Python between two runs.
 _SPINS = 30_000
-# The runner returns to Python after this many tasks, so that Ctrl-C and `terminate` are noticed.
-_TASKS_BETWEEN_RETURNS = 8192
+# The runner returns to Python after this many multiply-adds for each thread, about a fifth of a second, so that
+# Ctrl-C and `terminate` are noticed. A task that has few or none counts as the least work.
+_WORK_BETWEEN_RETURNS = 1 << 32
+_LEAST_WORK = 1 << 20
+# A longer step is cut into rounds, each with enough tasks that its threads finish about together.
+_LEAST_TASKS_IN_ROUND = 4
 
 # Where CPython and NumPy keep an object's type, a list's items and an array's data, in words.
 _TYPE = object.__basicsize__ // 8 - 1
@@ -48,32 +52,47 @@ def _run_steps(target: Target) -> Routine:
         with f.when(item[_TYPE] == board[Board.ARRAY_TYPE]):
             frame.store_pointer(slot + Header.SIZE, item.pointer(_ARRAY_DATA, U8))
 
-    budget = f.variable(_TASKS_BETWEEN_RETURNS)
+    frame[Header.STATUS] = f.constant(0)
+    allowance = frame[Header.THREADS] * _WORK_BETWEEN_RETURNS
+    spent = f.variable(0)
     for index in f.range(first, stop):
         step = frame.pointer(Header.STEPS, I64) + index * threads.STEP_WORDS
-        tasks = frame[step[2]]
-        team = frame[Header.THREADS].at_most(tasks)
-        is_shared = f.variable(f.constant(0) != 0)
-        with f.when((team > 1) & (tasks <= _TASK_MASK)):
-            # While another run has the workers, this one works alone.
-            is_shared.value = (board + Board.OWNED).compare_and_swap(0, 1)
-        with f.when(is_shared.value):
-            _share(f, board, frame, step, tasks, team)
-            (board + Board.OWNED).atomic_store(0)
-        with f.when(~is_shared.value):
-            for task in f.range(tasks):
-                _run_task(f, frame, step, task, 0)
-        with f.when(frame[Header.STATUS] != 0, rarely=True):
+        tasks, first_task = frame[step[2]], frame[Header.NEXT_TASK]
+        work = (frame[step[3]] // tasks.at_least(1)).at_least(_LEAST_WORK)
+        most = (allowance // work).at_least(frame[Header.THREADS] * _LEAST_TASKS_IN_ROUND)
+        count = (tasks - first_task).at_most(most)
+        _run_round(f, board, frame, step, first_task, count)
+        is_unfinished = first_task + count < tasks
+        frame[Header.NEXT_TASK] = where(is_unfinished, first_task + count, f.constant(0))
+        with f.when(is_unfinished | (frame[Header.STATUS] != 0), rarely=True):
             f.leave(index)
-        budget.value -= tasks
-        with f.when(budget.value < 0):
+        spent.value += count * work
+        with f.when(spent.value > allowance):
             f.leave(index + 1)
     f.leave(stop)
     return f.finish()
 
 
-def _run_task(f: Function, frame: Pointer, step: Pointer, task: Vector, thread: Index) -> None:
+def _run_round(f: Function, board: Pointer, frame: Pointer, step: Pointer, first_task: Vector, tasks: Vector) -> None:
+    team = frame[Header.THREADS].at_most(tasks)
+    is_shared = f.variable(f.constant(0) != 0)
+    with f.when(team > 1):
+        # While another run has the workers, this one works alone.
+        is_shared.value = (board + Board.OWNED).compare_and_swap(0, 1)
+    with f.when(is_shared.value):
+        board[Board.FIRST_TASK] = first_task
+        _share(f, board, frame, step, tasks, team)
+        (board + Board.OWNED).atomic_store(0)
+    with f.when(~is_shared.value):
+        for task in f.range(first_task, first_task + tasks):
+            _run_task(f, frame, step, task, 0, is_first=task == 0)
+
+
+def _run_task(f: Function, frame: Pointer, step: Pointer, task: Vector, thread: Index, is_first: Vector) -> None:
     scratch = frame.pointer(Header.SCRATCH, U8) + frame[Header.SCRATCH_BYTES] * thread
+    with f.when(is_first):
+        # A kernel may note here what it has left in its scratch memory for this thread's next task.
+        scratch.view(I64)[0] = -1
     status = f.call_through(step.pointer(0, U8), frame, step.pointer(1, I32), task, scratch)
     with f.when(status != 0, rarely=True):
         (frame + Header.STATUS).atomic_store(status)
@@ -121,8 +140,9 @@ def _drain(f: Function, board: Pointer, thread: Vector, team: Vector) -> None:
             leave_if(~_has_tasks(word) | (thread >= word >> 2 * _TASK_BITS))
             is_own = distance == 0
             with f.when(mailbox.compare_and_swap(word, where(is_own, word + (1 << _TASK_BITS), word - 1))):
-                task = where(is_own, word >> _TASK_BITS, word - 1) & _TASK_MASK
-                _run_task(f, board.pointer(Board.FRAME, I64), board.pointer(Board.STEP, I64), task, thread)
+                task = board[Board.FIRST_TASK] + (where(is_own, word >> _TASK_BITS, word - 1) & _TASK_MASK)
+                frame, step = board.pointer(Board.FRAME, I64), board.pointer(Board.STEP, I64)
+                _run_task(f, frame, step, task, thread, is_first=done.value == 0)
                 done.value += 1
     with f.when(done.value > 0):
         (board + Board.DONE).fetch_add(done.value)
@@ -131,8 +151,9 @@ def _drain(f: Function, board: Pointer, thread: Vector, team: Vector) -> None:
 def _serve(target: Target) -> Routine:
     """A worker's whole life."""
     f = Function("serve", target)
-    board, thread = f.pointer_parameter(I64, bounded=False), f.parameter()
-    mailbox = _mailbox(board, thread)
+    mailbox = f.pointer_parameter(I64, bounded=False)
+    thread = mailbox[Mailbox.THREAD]
+    board = mailbox + (thread * -Mailbox.SIZE - Board.SIZE)
     spins = f.variable(0)
     with f.forever():
         word = mailbox.atomic_load()

@@ -1,6 +1,7 @@
 """A generated function that the step runner can call, and the loop forms that kernels share."""
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
 
 from onnxjit.codegen.function import Function
 from onnxjit.codegen.memory import Pointer
@@ -25,7 +26,7 @@ class Kernel(Function):
         self._scratch = self.pointer_parameter(U8, bounded=False)
         self.arguments: list[Dim | Buffer] = []
         self.failures: list[Failure] = []
-        self.scratch_bytes: Dim = 0
+        self.scratch_bytes: Dim = _ALIGNMENT  # the first word is for `unless_repeated`
         self._word_count = 0
         self._sizes: dict[Hashable, Vector] = {}
         self._buffers: dict[Buffer, Pointer] = {}
@@ -80,6 +81,14 @@ class Kernel(Function):
             pointer = pointer.limited(self.argument(count)) if self.target.checked else pointer
         self.scratch_bytes += (count * dtype.itemsize + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
         return pointer
+
+    @contextlib.contextmanager
+    def unless_repeated(self, key: Vector) -> Iterator[None]:
+        """Code that fills scratch memory. It is skipped if this thread's previous task had the same key."""
+        previous = self._scratch.view(I64)
+        with self.when(previous[0] != key):
+            previous[0] = key
+            yield
 
     def require(self, is_bad: Vector, failure: Failure) -> None:
         self.failures.append(failure)

@@ -7,7 +7,7 @@ Every buffer takes the layout of the memory that it is computed from, so a trans
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -47,8 +47,8 @@ def lowers(*ops: str, fusible: bool = True) -> Callable[[Lower], Lower]:
 
 
 class Lowering:
-    def __init__(self, graph: Graph, inputs: Sequence[Buffer], target: Target, *, fuse: bool) -> None:
-        self.graph, self.target, self.fuse = graph, target, fuse
+    def __init__(self, graph: Graph, inputs: Sequence[Buffer], target: Target, allows: Callable[[str], bool]) -> None:
+        self.graph, self.target, self.allows, self.fuse = graph, target, allows, allows("fuse")
         self.jobs: list[Job | NodeCall] = []
         self.uses = graph.uses()
         self._objects = dict(zip(graph.inputs, inputs, strict=True))  # values that Python holds
@@ -207,6 +207,13 @@ class Lowering:
         if tensor.view is None:
             self._stored[_key(tensor)] = result
         return result
+
+    def derived(self, tensor: Tensor, form: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """Another form of a tensor, made once however many readers want it."""
+        key = _key(tensor), form
+        if key not in self._stored:
+            self._stored[key] = make()
+        return self._stored[key]
 
     def broadcast(self, tensor: Tensor, shape: Sequence[Dim]) -> Tensor:
         """Broadcast, storing first what would otherwise be worked out again for every copy."""

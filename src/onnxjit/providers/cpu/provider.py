@@ -1,6 +1,6 @@
 """The provider itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnxjit.providers.cpu.lower  # noqa: F401 (registers the lowerings)
 from onnxjit.codegen.targets import Target
@@ -16,17 +16,18 @@ from onnxjit.providers.registry import CPU
 class CpuProvider:
     name = CPU
 
-    def __init__(self, target: Target, *, fuse: bool) -> None:
-        self._target, self._fuse = target, fuse
+    def __init__(self, target: Target, allows: Callable[[str], bool]) -> None:
+        """`allows` says whether an optional method is switched on: "fuse" or "winograd"."""
+        self._target, self._allows = target, allows
 
     def declines(self, node: Node) -> str | None:
         return None  # what has no kernel is evaluated by NumPy
 
     def lower(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
-        lowering = Lowering(graph, inputs, self._target, fuse=self._fuse)
+        lowering = Lowering(graph, inputs, self._target, self._allows)
         outputs = lowering.run()
         jobs = fusion.without_dead_work(lowering.jobs, outputs)
-        if self._fuse:
+        if lowering.fuse:
             jobs = fusion.fused(jobs, outputs)
         order = {node.label: position for position, node in enumerate(graph.nodes)}
         return [self._call(job, order) if isinstance(job, Job) else job for job in jobs], outputs

@@ -47,7 +47,7 @@ def _convert(x: Vector, dtype: DType) -> Vector:
 
 def _round_to_int32(x: Vector, low: Vector, high: Vector) -> Vector:
     """To the nearest whole number between small whole bounds. NaN gives the lower."""
-    return (where(x > low, x, low).at_most(high) + maths.ROUNDER).view(I32) - 0x4B400000
+    return maths.nearest_int32(where(x > low, x, low).at_most(high))
 
 
 def _shift(x: Vector, amount: Vector, *, left: bool) -> Vector:
@@ -84,6 +84,7 @@ _PLAIN: dict[str, Callable[..., Vector]] = {
     "shift_right": lambda x, amount: _shift(x, amount, left=False),
     "is_nan": Vector.is_nan,
     "select": where,
+    "whole_to_int32": lambda x: x.to(I32),  # for floats that are known to be small whole numbers
     "round_to_int32": _round_to_int32,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor": lambda x: x.intrinsic("floor"),

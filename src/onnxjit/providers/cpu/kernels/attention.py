@@ -16,17 +16,19 @@ from onnxjit.codegen import maths
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import F32, I64, Index, Vector, fma, join, where
-from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
+from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product, provably_at_most
 from onnxjit.providers.cpu.evaluator import Evaluator
 from onnxjit.providers.cpu.jobs import Job, buffer_of
 from onnxjit.providers.cpu.kernel import Kernel, dot, vector_widths
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile, heights
 from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.cpu.terms import is_static
 from onnxjit.providers.interface import Buffer
 
 # A block of K and one of V stay in the second-level cache while a task's panels of queries go by.
 _BLOCK_KEYS = 96
 _MAX_TASK_PANELS = 8
+_FEW_QUERIES = 3
 
 
 @dataclass(eq=False)
@@ -49,6 +51,12 @@ class Attention(Job):
     def multiply_adds(self) -> Dim:
         return self.scores.size * (self.queries.shape[-1] + self.values.shape[-1])
 
+    def _suits_dot_products(self) -> bool:
+        return all(
+            isinstance(x.shape[-1], int) and x.shape[-1] % 8 == 0 and x.view and is_static(x.view.strides[-1], 1)
+            for x in (self.queries, self.keys, self.values)
+        )
+
     def emit(self, k: Kernel) -> Dim:
         tile = float_tile(k.target, F32)
         *batch_shape, query_count, _ = self.scores.shape
@@ -59,7 +67,13 @@ class Attention(Job):
         *batch, block = k.unravel(k.task, [*map(k.count, batch_shape), k.argument(blocks)])
         first_query = block * k.argument(task_panels * tile.columns)
         end_query = (first_query + k.argument(task_panels * tile.columns)).at_most(k.argument(query_count))
-        _Head(self, k, tile, batch).attend(first_query, end_query)
+        head = _Head(self, k, tile, batch)
+        if self._suits_dot_products() and not provably_at_most(_FEW_QUERIES + 1, query_count):
+            with k.when(k.argument(query_count) <= _FEW_QUERIES):
+                for query in k.range(first_query, end_query):
+                    head.attend_alone(query)
+                k.leave()
+        head.attend(first_query, end_query)
         return product(batch_shape) * blocks
 
 
@@ -120,6 +134,37 @@ class _Head:
         for panel, query, count in panels():
             for lane in k.range(count):
                 self._finish(panel.sums + lane, self.lanes, panel.total[lane], query + lane)
+
+    def attend_alone(self, query: Vector) -> None:
+        """One query would leave a panel's lanes empty, so here they run along the depth, the keys and the width."""
+        k, job, lanes, term = self.k, self.job, self.tile.lanes, self.job.scores.term
+        scores, row = k.scratch(F32, job.scores.shape[-1] + lanes), self.queries.from_row(query).start
+        (depth_lanes,), (width_lanes,) = (vector_widths(x.shape[-1], 8, 4 * lanes) for x in (job.keys, job.values))
+        in_row = self.place.at({self.query_axis: query}).hoist(term)
+        peak = k.variable(k.constant(-math.inf, F32))
+        for key in k.range(self.key_count):
+            products = k.variable(k.constant(0, F32, depth_lanes))
+            for step in k.range(0, self.depth, depth_lanes):
+                other = self.keys.from_row(key).start.load(step, depth_lanes)
+                products.value = fma(row.load(step, depth_lanes), other, products.value)
+            scores[key] = score = (
+                in_row.at({self.key_axis: key}).given(products.value.reduced(Vector.__add__)).value(term)
+            )
+            peak.value = where(peak.value > score, peak.value, score)
+        scores[self.key_count] = k.constant(-math.inf, F32, lanes)
+        total = k.variable(k.constant(0, F32, lanes))
+        for key in k.range(0, self.key_count, lanes):
+            scores[key] = weights = maths.exp_of_nonpositive(scores.load(key, lanes) - peak.value)
+            total.value += weights
+        sums = k.scratch(F32, job.values.shape[-1])
+        for column in k.range(0, self.width, width_lanes):
+            weighted = k.variable(k.constant(0, F32, width_lanes))
+            for key in k.range(self.key_count):
+                weighted.value = fma(
+                    self.values.from_row(key).start.load(column, width_lanes), scores[key], weighted.value
+                )
+            sums[column] = weighted.value
+        self._finish(sums, 1, total.value.reduced(Vector.__add__), query)
 
     def _all(self, number: float) -> Vector:
         return self.k.constant(number, F32, self.lanes)

@@ -98,7 +98,7 @@ def reduced_only(body: Tensor) -> bool:
 def _contiguous_axis(reduction: Term) -> int | None:
     """The axis, visible or bound, along which a reduction's largest operand lies closest together."""
     loads = [load.args[0].data.by_axis() for load in reduction.find("load")]
-    strides = max(loads, key=len, default={})
+    strides: dict[int, Dim] = max(loads, key=len, default={})
     # Of equals, a long visible axis is better than a short window, and a long reduced axis is better still.
     is_short = typical(reduction.data.extents[-1]) < 8
     return min(strides, key=lambda axis: (typical(strides[axis]), (axis < 0) == is_short), default=None)

@@ -9,15 +9,17 @@ A block of panels stays in the second-level cache while the rows go by, and a st
 first while the panels do, so the depth is never cut. Tasks are ordered so that a thread keeps its block.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnxjit.codegen.vectors import I64, U8
+from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.vectors import I64, U8, Index, Vector
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.evaluator import Evaluator
 from onnxjit.providers.cpu.jobs import Host
 from onnxjit.providers.cpu.kernel import Kernel, Odometer, dot, vector_widths
-from onnxjit.providers.cpu.kernels.tiles import Tile
+from onnxjit.providers.cpu.kernels.tiles import Strip, Tile
 from onnxjit.providers.cpu.tensor import Tensor
 
 # This block and the next, which is being fetched, fit a 512 KiB cache with room for the rows.
@@ -26,6 +28,8 @@ _MAX_BLOCK_COLUMNS = 256
 # In multiply-adds: about ten microseconds.
 _TASK_WORK = 400_000
 _MIN_TASK_STRIPS = 2
+# Fewer rows than this take as long, waiting for the panels.
+_ROWS_BOUND_BY_MEMORY = 3
 
 
 @dataclass(eq=False)
@@ -43,8 +47,12 @@ class Product(Host):
     def vector_axis(self) -> int:
         return self.body.rank - 1
 
+    @property
+    def _taps(self) -> slice:
+        return slice(self.body.rank - 1, -1)
+
     def _depth(self) -> Dim:
-        return product(self.left.shape[self.body.rank - 1 :])
+        return product(self.left.shape[self._taps]) * self.tile.depth_of(self.left.shape[-1])
 
     def multiply_adds(self) -> Dim:
         return self.body.size * self._depth()
@@ -58,41 +66,48 @@ class Product(Host):
         joint, (batch_rank, _, _) = joint.coalesced(range(self.batch_rank), range(self.batch_rank, last), [last])
         return joint, batch_rank
 
+    def _blocking(self, row_count: Dim) -> tuple[Dim, Dim]:
+        """A task's panels and rows."""
+        tile, (panels, panel_size) = self.tile, self.right.shape[-2:]
+        strips, row_work = ceil_div(row_count, tile.rows), maximum(self._depth() * tile.columns, 1)
+        panel_bytes = row_work * tile.sums.itemsize if tile.expansion() else panel_size * tile.right.itemsize
+        cached = minimum(_BLOCK_BYTES // maximum(panel_bytes, 1), _MAX_BLOCK_COLUMNS // tile.columns)
+        # Many rows want wide blocks, so that they are read few times. Few rows leave only columns to share out.
+        panel_work = row_work * maximum(row_count, _ROWS_BOUND_BY_MEMORY)
+        shared_out = minimum(maximum(panels // 8, _TASK_WORK // 8 // panel_work), _TASK_WORK // panel_work)
+        widest = maximum(minimum(cached, maximum(shared_out, strips // 2)), 1)
+        block_panels = maximum(ceil_div(panels, maximum(ceil_div(panels, widest), 1)), 1)
+        task_strips = maximum(_TASK_WORK // (row_work * tile.rows * block_panels), _MIN_TASK_STRIPS)
+        return block_panels, task_strips * tile.rows
+
+    def _tap_offsets(self, k: Kernel) -> tuple[Pointer, Index]:
+        sizes, strides = self.left.shape[self._taps], k.strides_of(self.left)[self._taps]
+        offsets, count = k.scratch(I64, product(sizes)), k.count(product(sizes))
+        odometer = Odometer(k, [*map(k.count, sizes)], 0)
+        for tap in k.range(count):
+            offsets[tap] = dot(odometer.next(), strides)
+        return offsets, count
+
     def emit(self, k: Kernel) -> Dim:
         tile, (joint, batch_rank) = self.tile, self._arranged()
         body, row_start, panels_start = joint.term.args
         batch_shape, row_shape, columns = joint.shape[:batch_rank], joint.shape[batch_rank:-1], joint.shape[-1]
-        row_count, (panels, panel_size) = product(row_shape), self.right.shape[-2:]
-        strips, panel_bytes = ceil_div(row_count, tile.rows), panel_size * tile.right.itemsize
-
-        # Blocks are as wide as the cache allows, unless there are so few rows that threads would go without tasks.
-        tile_work = maximum(self._depth() * tile.rows * tile.columns, 1)
-        widest = minimum(_BLOCK_BYTES // maximum(panel_bytes, 1), _MAX_BLOCK_COLUMNS // tile.columns)
-        widest = maximum(minimum(widest, strips * maximum(_TASK_WORK // (4 * tile_work), 1)), 1)
-        blocks = ceil_div(panels, widest)
-        block_panels = maximum(ceil_div(panels, maximum(blocks, 1)), 1)
-        task_rows = maximum(_TASK_WORK // (tile_work * block_panels), _MIN_TASK_STRIPS) * tile.rows
-        row_blocks = ceil_div(row_count, task_rows)
+        row_count, panels = product(row_shape), self.right.shape[-2]
+        block_panels, task_rows = self._blocking(row_count)
+        blocks, row_blocks = ceil_div(panels, block_panels), ceil_div(row_count, task_rows)
 
         *batch, block, row_block = k.unravel(
             k.task, [*map(k.count, batch_shape), k.argument(blocks), k.argument(row_blocks)]
         )
         place = Evaluator(k).at(dict(enumerate(batch))).hoist(body)
-        first_panel = block * k.argument(block_panels)
+        first_panel, panel_size = block * k.argument(block_panels), k.argument(self.right.shape[-1])
         panel_count = (k.argument(panels) - first_panel).at_most(k.argument(block_panels))
         first_column = first_panel * tile.columns
         width = (k.argument(columns) - first_column).at_most(panel_count * tile.columns)
-        right = k.buffer(self.right.term.data) + (place.value(panels_start) + first_panel * k.argument(panel_size))
+        right = k.buffer(self.right.term.data) + (place.value(panels_start) + first_panel * panel_size)
+        multiply = self._multiplier(k, right, panel_count, block, row_count, block_panels)
 
-        tap_shape, tap_strides = (
-            self.left.shape[self.body.rank - 1 : -1],
-            self.left.term.args[0].data.strides[self.body.rank - 1 : -1],
-        )
-        tap_offsets, taps = k.scratch(I64, product(tap_shape)), k.count(product(tap_shape))
-        tap_odometer = Odometer(k, [*map(k.argument, tap_shape)], 0)
-        for tap in k.range(taps):
-            tap_offsets[tap] = dot(tap_odometer.next(), [*map(k.argument, tap_strides)])
-
+        taps = self._tap_offsets(k)
         sums, sums_stride = k.scratch(tile.sums, tile.rows * _MAX_BLOCK_COLUMNS), panel_count * tile.columns
         row_offsets = k.stack(I64, tile.rows)
         coordinates = {axis: k.stack(I64, tile.rows) for axis in range(batch_rank, joint.rank - 1)}
@@ -100,8 +115,8 @@ class Product(Host):
         end_row = (first_row + k.argument(task_rows)).at_most(k.argument(row_count))
         odometer = Odometer(k, [*map(k.argument, row_shape)], first_row)
         # Each strip fetches its share of the next block.
-        block_bytes = panel_count * k.argument(panel_bytes)
-        share, step = block_bytes // k.argument(strips), tile.bytes_between_prefetches() // k.argument(strips)
+        block_bytes, strips = panel_count * panel_size * tile.right.itemsize, k.argument(ceil_div(row_count, tile.rows))
+        share, step = block_bytes // strips, tile.bytes_between_prefetches() // strips
         for strip_start in k.range(first_row, end_row, tile.rows):
             height = (end_row - strip_start).at_most(tile.rows)
             for row in k.range(height):
@@ -109,26 +124,34 @@ class Product(Host):
                 row_offsets[row] = place.at(position).value(row_start)
                 for axis, coordinate in position.items():
                     coordinates[axis][row] = coordinate
-            ahead = right.view(U8) + (block_bytes + strip_start // tile.rows * share)
             left, run = k.buffer(self.left.term.data), k.argument(self.left.shape[-1])
-            k.call(
-                tile.routine(),
-                height,
-                left,
-                row_offsets,
-                tap_offsets,
-                taps,
-                run,
-                right,
-                panel_count,
-                sums,
-                sums_stride,
-                ahead,
-                step,
-            )
+            ahead = right.view(U8) + (block_bytes + strip_start // tile.rows * share)
+            multiply(Strip(height, left, row_offsets, *taps, run, right, panel_count, sums, sums_stride, ahead, step))
             for row in k.range(height):
                 in_row = place.at({axis: column[row] for axis, column in coordinates.items()}).hoist(body)
                 for column, lanes in k.strips(0, width, vector_widths(columns, tile.lanes, tile.columns)):
                     total = sums.load(row * sums_stride + column, lanes)
                     in_row.at({joint.rank - 1: first_column + column}, lanes).given(total).run(body)
         return product(batch_shape) * blocks * row_blocks
+
+    def _multiplier(
+        self, k: Kernel, right: Pointer, panels: Vector, block: Vector, rows: Dim, most_panels: Dim
+    ) -> Callable[[Strip], None]:
+        """Expands the block if its panels are compressed and there are rows enough; such products have no batch."""
+        expansion = self.tile.expansion()
+        if expansion is None:
+            return lambda strip: k.call(self.tile.routine(), *strip)
+        expanded = k.scratch(expansion.tile.right, most_panels * self._depth() * self.tile.columns)
+        has_many_rows, depth = k.argument(rows) > expansion.few_rows, k.argument(self._depth())
+        with k.when(has_many_rows), k.unless_repeated(block):
+            for panel in k.range(panels):
+                source = right + panel * k.argument(self.right.shape[-1])
+                k.call(expansion.routine, source, depth, expanded + panel * depth * self.tile.columns)
+
+        def multiply(strip: Strip) -> None:
+            with k.when(has_many_rows):
+                k.call(expansion.tile.routine(), *strip._replace(right=expanded))
+            with k.when(~has_many_rows):
+                k.call(self.tile.routine(), *strip)
+
+        return multiply

@@ -8,6 +8,7 @@ one for each tap of a convolution. Every sum is taken in depth order, whichever 
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.integers import dot_pairs, dot_quads
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I8, I16, I32, I64, U8, DType, Vector, fma
+from onnxjit.codegen.vectors import I8, I16, I32, I64, U8, DType, Index, Vector, fma
+from onnxjit.graph.dims import Dim
 from onnxjit.graph.dtypes import Array
 
 _UNROLL = 4
@@ -79,8 +81,51 @@ class Tile:
         """How much of a panel the routine reads for each line that it asks for ahead."""
         return 2 * self.group * self.columns * self.right.itemsize
 
+    def depth_of(self, run: Dim) -> Dim:
+        """How many multiply-adds a run of the left operand takes part in, for each column."""
+        return run
+
+    def expansion(self) -> "Expansion | None":
+        return None
+
     def routine(self) -> Routine:
         return _multiply_rows(self)
+
+
+class Expansion(NamedTuple):
+    """For compressed panels: with more than a few rows, it pays to expand them first."""
+
+    few_rows: int
+    routine: Routine  # of a panel, its depth and the expanded panel
+    tile: Tile
+
+
+class Strip(NamedTuple):
+    """The arguments of a tile's routine."""
+
+    height: Vector
+    left: Pointer
+    row_offsets: Pointer
+    tap_offsets: Pointer
+    taps: Index
+    run: Vector
+    right: Pointer
+    panels: Vector
+    result: Pointer
+    result_stride: Vector
+    # What to fetch meanwhile, and how far to go on after each request.
+    ahead: Pointer
+    ahead_step: Vector
+
+    @classmethod
+    def parameters(cls, f: Function, tile: Tile) -> "Strip":
+        kinds = (None, tile.left, I64, I64, None, None, tile.right, None, tile.sums, None, U8, None)
+        return cls._make(f.parameter() if kind is None else f.pointer_parameter(kind) for kind in kinds)
+
+    def store(self, tile: Tile, panel: Vector, sums: Sequence[Sequence[Variable]]) -> None:
+        for row, totals in enumerate(sums):
+            for vector, total in enumerate(totals):
+                (self.result + self.result_stride * row + panel * tile.columns)[vector * tile.lanes] = total.value
 
 
 @dataclass(frozen=True)
@@ -95,7 +140,7 @@ class IntegerTile(Tile):
         return right.to(I16) if self.left == I16 else right
 
     def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
-        return sums + dot_pairs(left, right) if self.left == I16 else dot_quads(sums, left, right)
+        return (sums + dot_pairs(left, right)).pinned() if self.left == I16 else dot_quads(sums, left, right)
 
 
 def float_tile(target: Target, dtype: DType) -> Tile:
@@ -104,7 +149,7 @@ def float_tile(target: Target, dtype: DType) -> Tile:
 
 def integer_tile(target: Target) -> Tile:
     # Without a four-way instruction, x86's byte product saturates, so the left operand is widened instead.
-    left = {"pairs": I16, "unsigned": U8, "signed": I8}[target.dot]
+    left: DType = I16 if target.dot == "pairs" else U8 if target.dot == "unsigned" else I8
     return IntegerTile(target, left, I8, I32, 4 // left.itemsize)
 
 
@@ -119,30 +164,22 @@ def heights(f: Function, height: Vector, most: int) -> Iterator[int]:
 def _multiply_rows(tile: Tile) -> Routine:
     """Multiply up to `tile.rows` rows by some panels. All products share this, so it is compiled once."""
     f = Function("tiles", tile.target)
-    height, left, row_offsets = f.parameter(), f.pointer_parameter(tile.left), f.pointer_parameter(I64)
-    tap_offsets, taps, run = f.pointer_parameter(I64), f.parameter(), f.parameter()
-    right, panels = f.pointer_parameter(tile.right), f.parameter()
-    result, result_stride = f.pointer_parameter(tile.sums), f.parameter()
-    ahead, ahead_step = f.pointer_parameter(U8), f.parameter()
-
-    for rows in heights(f, height, tile.rows):
+    strip = Strip.parameters(f, tile)
+    for rows in heights(f, strip.height, tile.rows):
         read, fetched = f.variable(0), f.variable(0)
         # Only full tiles take much of the time, and unrolling the others would take much of the compiling.
         unroll = _UNROLL if rows == tile.rows else 2
-        for panel in f.range(panels):
+        for panel in f.range(strip.panels):
             sums = tile.zeros(f, rows)
-            for tap in f.range(taps):
-                starts = [left + (row_offsets[row] + tap_offsets[tap]) for row in range(rows)]
-                for depth, length in f.strips(0, run, [unroll * tile.group, tile.group]):
+            for tap in f.range(strip.taps):
+                starts = [strip.left + (strip.row_offsets[row] + strip.tap_offsets[tap]) for row in range(rows)]
+                for depth, length in f.strips(0, strip.run, [unroll * tile.group, tile.group]):
                     for step in range(0, length, tile.group):
                         if step % (2 * tile.group):
-                            ahead.prefetch(fetched.value)
-                            fetched.value += ahead_step
-                        tile.step(
-                            sums, [start + depth + step for start in starts], right + read.value + step * tile.columns
-                        )
+                            strip.ahead.prefetch(fetched.value)
+                            fetched.value += strip.ahead_step
+                        panel_row = strip.right + read.value + step * tile.columns
+                        tile.step(sums, [start + depth + step for start in starts], panel_row)
                     read.value += length * tile.columns
-            for row, totals in enumerate(sums):
-                for vector, total in enumerate(totals):
-                    (result + result_stride * row + panel * tile.columns)[vector * tile.lanes] = total.value
+            strip.store(tile, panel, sums)
     return f.finish()

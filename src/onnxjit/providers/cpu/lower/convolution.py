@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product
-from onnxjit.graph.dtypes import INT32, Array
+from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product, provably_at_most
+from onnxjit.graph.dtypes import FLOAT32, INT32, Array
 from onnxjit.graph.ir import Node
 from onnxjit.ops.convolution import conv_window, transposed_window
 from onnxjit.ops.window import Window
+from onnxjit.providers.cpu.jobs import assignment, given
+from onnxjit.providers.cpu.kernels.depthwise import MAX_TAPS_IN_ROW, Depthwise
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.providers.cpu.lower.movement import padded, padded_copy
 from onnxjit.providers.cpu.lower.products import (
@@ -21,6 +23,7 @@ from onnxjit.providers.cpu.lower.products import (
     zero_point,
 )
 from onnxjit.providers.cpu.lower.reductions import reduced, window_padding, windows
+from onnxjit.providers.cpu.lower.winograd import by_winograd
 from onnxjit.providers.cpu.lowering import Lowering, lowers
 from onnxjit.providers.cpu.tensor import Tensor
 from onnxjit.providers.cpu.terms import is_static
@@ -105,8 +108,28 @@ def _by_channel(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: 
     return lowering.reshaped(sums, [x.shape[0], filters, *window.output])
 
 
+def _depthwise(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Window) -> Tensor:
+    shape = [x.shape[0], x.shape[1], *window.output]
+    if x.rank == 3:
+        x = x.split([*x.shape[:2], 1, x.shape[2]])
+        kernel, strides, dilations = ([1, *field] for field in (window.kernel, window.strides, window.dilations))
+        window = Window(kernel, strides, dilations, [0, *window.pads_begin], [0, *window.pads_end], [1, *window.output])
+    by_tap = arranged(lowering, weights, [x.shape[1], *window.kernel], [1, 2, 0])
+    table = lowering.table(np.ascontiguousarray(by_tap, FLOAT32)) if isinstance(by_tap, np.ndarray) else by_tap
+    source, order = lowering.stored(x, 1), channels_last(4)
+    sums = lowering.allocate_sums(FLOAT32, [x.shape[0], *window.output, x.shape[1]])
+    body = assignment(sums, given(sums))
+    lowering.add(Depthwise(body, source.transposed(order), lowering.dense(table), window, labels=x.labels))
+    return sums.untransposed(order).split(shape)
+
+
 def convolve(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
     filters = weights.shape[0] // groups
+    is_depthwise = is_static(filters, 1) and is_static(weights.shape[1], 1) and groups >= lowering.target.lanes
+    if is_depthwise and x.dtype == FLOAT32 and x.rank <= 4 and window.kernel[-1] <= MAX_TAPS_IN_ROW:
+        return _depthwise(lowering, x, weights, window)
+    if groups == 1 and isinstance(weights, np.ndarray) and (result := by_winograd(lowering, x, weights, window)):
+        return result
     if isinstance(filters, int) and filters <= FEW_COLUMNS:
         return lowering.stored(_by_channel(lowering, x, weights, window, groups))
     tile = float_tile(lowering.target, x.dtype)
@@ -128,10 +151,20 @@ def conv_integer(lowering: Lowering, node: Node) -> Tensor:
     x_zero, w_zero = zero_point(lowering, node.optional(2), x), zero_point(lowering, node.optional(3), w)
     filters = w.shape[0] // groups
     if isinstance(filters, int) and filters <= FEW_COLUMNS:
-        centred = w.to(INT32) - lowering.broadcast(
-            w_zero.to(INT32).split([*w_zero.shape, *[1] * (w.rank - 1)]), w.shape
-        )
-        return convolve(lowering, x.to(INT32) - x_zero.to(INT32).broadcast(x.shape), centred, window, groups)
+        # Floats multiply faster, and hold sums this short exactly.
+        dtype = FLOAT32 if provably_at_most(product(w.shape[1:]) * 255 * 255, 1 << 24) else INT32
+        known, known_zero = (lowering.constant(v) if v else None for v in (node.input(1), node.optional(3)))
+        centred: Tensor | Array
+        if known is not None and (known_zero is not None or not node.optional(3)):
+            centred = known.astype(dtype) - np.reshape(
+                0 if known_zero is None else known_zero, [-1, *[1] * (w.rank - 1)]
+            ).astype(dtype)
+        else:
+            centred = w.to(dtype) - lowering.broadcast(
+                w_zero.to(dtype).split([*w_zero.shape, *[1] * (w.rank - 1)]), w.shape
+            )
+        sums = convolve(lowering, x.to(dtype) - x_zero.to(dtype).broadcast(x.shape), centred, window, groups)
+        return sums.apply("whole_to_int32", dtype=INT32) if dtype == FLOAT32 else sums
 
     operands = IntegerOperands(lowering, x, x_zero, w.dtype)
     tile, right = operands.tile, operands.right(w, lowering.constant(node.input(1)))

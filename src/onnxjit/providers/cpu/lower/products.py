@@ -31,13 +31,16 @@ def multiply(
 
     `order` lays out the result, with the columns innermost.
     """
-    rank = len(order)
     packed = lowering.table(tile.pack(right)) if isinstance(right, np.ndarray) else _packed(lowering, tile, right)
     packed = packed.split([*packed.shape[: batch_rank + 1], product(packed.shape[batch_rank + 1 :])])
-    sums = lowering.allocate_sums(tile.sums, [*left.shape[: rank - 1], right.shape[-1]], order)
-    lowering.add(
-        Product(assignment(sums, given(sums)), left, lowering.stored(packed), batch_rank, tile, labels=left.labels)
-    )
+    return multiply_packed(lowering, tile, left, lowering.stored(packed), right.shape[-1], order)
+
+
+def multiply_packed(
+    lowering: Lowering, tile: Tile, left: Tensor, panels: Tensor, columns: Dim, order: Sequence[int]
+) -> Tensor:
+    sums = lowering.allocate_sums(tile.sums, [*left.shape[: len(order) - 1], columns], order)
+    lowering.add(Product(assignment(sums, given(sums)), left, panels, panels.rank - 2, tile, labels=left.labels))
     return sums
 
 
@@ -48,6 +51,12 @@ def arranged(
     if isinstance(weights, np.ndarray):
         return weights.reshape([*map(fix, shape)]).transpose(order or range(len(shape)))
     return lowering.reshaped(weights, shape).transposed(order or range(len(shape)))
+
+
+def packed(lowering: Lowering, tile: Tile, right: Tensor | Array, batch_rank: int) -> Tensor:
+    """[*batch, taps, run, columns] as [*batch, panels, a panel's elements], in memory."""
+    blocks = lowering.table(tile.pack(right)) if isinstance(right, np.ndarray) else _packed(lowering, tile, right)
+    return lowering.stored(blocks.split([*blocks.shape[: batch_rank + 1], product(blocks.shape[batch_rank + 1 :])]))
 
 
 def _packed(lowering: Lowering, tile: Tile, right: Tensor) -> Tensor:

@@ -1,0 +1,255 @@
+"""Convolution with fewer multiplications, by Winograd's method along one or two axes.
+
+A tile of `n` inputs gives `n - taps + 1` outputs from `n` products: inputs and filters are taken as
+polynomials, evaluated at `n - 1` points and at infinity, multiplied there, and interpolated back.
+
+    for each block of tiles and block of filters:   # one task
+        transform the tiles' inputs, unless this thread has just done so
+        for each point: multiply, with the ordinary tile routine
+        for each tile: transform back, and run the epilogue
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxjit.codegen.function import Function, Routine
+from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import F32, I64, U8, Vector, fma
+from onnxjit.graph.dims import Dim, ceil_div, maximum, product
+from onnxjit.graph.dtypes import Array
+from onnxjit.providers.cpu.evaluator import Evaluator
+from onnxjit.providers.cpu.jobs import Host
+from onnxjit.providers.cpu.kernel import Kernel, Odometer, vector_widths
+from onnxjit.providers.cpu.kernels.tiles import Strip, Tile
+from onnxjit.providers.cpu.tensor import Tensor
+
+# Besides 0 and infinity, each of these and its negative. Points near 1, in reciprocal pairs, lose the least accuracy.
+_POINTS = {4: (1.0,), 6: (0.5**0.5, 2**0.5), 8: (0.5, 1.0, 2.0)}
+# Weights that fit the second-level cache serve small blocks of tiles as well as large ones.
+_RESIDENT_BYTES = 256 << 10
+_LINE = 16
+
+
+class Axis(NamedTuple):
+    """How one spatial axis is tiled. With one tap, it is left as it is."""
+
+    taps: int
+    inputs: int
+    dilation: int
+
+    @property
+    def outputs(self) -> int:
+        return self.inputs - self.taps + 1
+
+    def points(self) -> list[float]:
+        return [0.0, *(sign * point for point in _POINTS[self.inputs] for sign in (1, -1))]
+
+    def filter_matrix(self) -> Array:
+        if self.taps == 1:
+            return np.ones((1, 1))
+        points = self.points()
+        norms = [math.prod(point - other for other in points if other != point) for point in points]
+        return np.vstack([np.vander(points, self.taps, increasing=True) / np.c_[norms], np.eye(self.taps)[-1]])
+
+    def evaluate(self, values: Sequence[Vector]) -> list[Vector]:
+        """The input transform. A point and its negative share their even and odd sums."""
+        points = self.points()
+
+        def vanishing(*spared: float) -> Array:
+            return np.poly([point for point in points if point not in spared])[::-1]
+
+        results = [_weighted(values, vanishing(0.0))]
+        for point in points[1::2]:
+            shared = vanishing(point, -point)
+            raised, plain = _weighted(values[1:], shared), _weighted(values, shared)
+            results += [fma(plain, point, raised), fma(plain, -point, raised)]
+        return [*results, _weighted(values, vanishing())]
+
+    def interpolate(self, values: Sequence[Vector]) -> list[Vector]:
+        """The output transform."""
+        pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
+        by_parity = [plus + minus for plus, minus in pairs], [plus - minus for plus, minus in pairs]
+        return [
+            _weighted(
+                [values[0], values[-1], *by_parity[power % 2]],
+                [power == 0, power == self.outputs - 1, *(point**power for point in _POINTS[self.inputs])],
+            )
+            for power in range(self.outputs)
+        ]
+
+
+def _weighted(values: Sequence[Vector], factors: Sequence[float] | Array) -> Vector:
+    terms = [(value, float(factor)) for value, factor in zip(values, factors, strict=False) if abs(factor) > 1e-9]
+    (first, factor), *rest = sorted(terms, key=lambda term: not math.isclose(term[1], 1))
+    total = first if math.isclose(factor, 1) else first * factor
+    for value, factor in rest:
+        total = total + value if math.isclose(factor, 1) else fma(value, factor, total)
+    return total
+
+
+def block_columns(tile: Tile, axes: Sequence[Axis], filters: int) -> int:
+    """How many filters a task takes, so that its products stay in the second-level cache."""
+    panels = -(-filters // tile.columns)
+    most = max((32 if sum(axis.taps > 1 for axis in axes) > 1 else 128) // tile.columns, 1)
+    return tile.columns * max(count for count in range(1, most + 1) if panels % count == 0)
+
+
+def pack(tile: Tile, axes: Sequence[Axis], weights: Array) -> Array:
+    """[filters, channels, *kernel] as [blocks of filters, points, a block's panels]."""
+    filters, channels = weights.shape[:2]
+    matrix = functools.reduce(np.kron, [axis.filter_matrix() for axis in axes]).astype(np.float32)
+    panels = tile.pack(weights.reshape(filters, channels, -1).T)
+    blocks = panels.reshape(-1, block_columns(tile, axes, filters) // tile.columns, matrix.shape[1], panels[0, 0].size)
+    return np.ascontiguousarray(np.matmul(matrix, blocks).swapaxes(1, 2))
+
+
+@dataclass(eq=False)
+class Winograd(Host):
+    """The body ranges over [batch, *space, filters]."""
+
+    source: Tensor  # [batch, *space, channels], lazily padded to whole tiles
+    weights: Tensor  # from `pack`
+    axes: list[Axis]
+    tile: Tile
+
+    def inputs(self) -> list[Tensor]:
+        return [self.body, self.source, self.weights]
+
+    def vector_axis(self) -> int:
+        return self.body.rank - 1
+
+    def multiply_adds(self) -> Dim:
+        """Those of the plain convolution."""
+        return self.body.size * self.source.shape[-1] * product(axis.taps for axis in self.axes)
+
+    def emit(self, k: Kernel) -> Dim:
+        tile, axes = self.tile, self.axes
+        (batch, *sizes, filters), channels = self.body.shape, self.source.shape[-1]
+        assert isinstance(filters, int) and isinstance(channels, int)
+        columns, points = block_columns(tile, axes, filters), math.prod(axis.inputs for axis in axes)
+        # A dilated axis is as many interleaved undilated ones.
+        grid = [batch]
+        for axis, size in zip(axes, sizes, strict=True):
+            grid += [ceil_div(size, axis.outputs * axis.dilation), axis.dilation]
+        tile_count, filter_blocks = product(grid), self.weights.shape[0]
+        most = tile.rows * (2 if points * channels * filters * 4 <= _RESIDENT_BYTES else 4)
+        tile_blocks = ceil_div(tile_count, most)
+        per_block = ceil_div(ceil_div(tile_count, maximum(tile_blocks, 1)), tile.rows) * tile.rows
+
+        tile_block, filter_block = k.unravel(k.task, [k.argument(tile_blocks), k.argument(filter_blocks)])
+        first = tile_block * k.argument(per_block)
+        count = (k.argument(tile_count) - first).at_most(k.argument(per_block))
+
+        def tiles() -> Iterator[tuple[Vector, list[Vector]]]:
+            """Each tile's number in the block, and the coordinates of its first element."""
+            odometer = Odometer(k, [*map(k.count, grid)], first)
+            for number in k.range(count):
+                image, *digits = odometer.next()
+                steps = (k.argument(axis.outputs * axis.dilation) for axis in axes)
+                yield number, [image, *(t * s + p for t, p, s in zip(digits[::2], digits[1::2], steps, strict=True))]
+
+        # One line more keeps a strip's rows out of one cache set.
+        input_size, product_size = points * channels + _LINE, points * columns + _LINE
+        inputs, products = k.scratch(F32, most * input_size), k.scratch(F32, most * product_size)
+        input_stride, product_stride, depth = k.argument(input_size), k.argument(product_size), k.argument(channels)
+        with k.unless_repeated(tile_block):
+            for number, origin in tiles():
+                self._transform_input(k, origin, inputs + number * input_stride, depth)
+
+        width, row_offsets, no_offset = k.argument(columns), k.stack(I64, tile.rows), k.stack(I64, 1)
+        no_offset[0] = 0
+        for offset in range(tile.rows):
+            row_offsets[offset] = input_stride * offset
+        strips, point_bytes = (count + tile.rows - 1) // tile.rows, depth * width * F32.itemsize
+        share, step = point_bytes // strips, tile.bytes_between_prefetches() // strips
+        for point in k.range(points):
+            right = k.start_of(self.weights) + (filter_block * points + point) * depth * width
+            for strip in k.range(strips):
+                row = strip * tile.rows
+                left, result = (
+                    inputs + row * input_stride + point * depth,
+                    products + row * product_stride + point * width,
+                )
+                ahead = right.view(U8) + point_bytes + strip * share
+                height = (count - row).at_most(tile.rows)
+                operands = left, row_offsets, no_offset, 1, depth, right, width // tile.columns
+                k.call(tile.routine(), *Strip(height, *operands, result, product_stride, ahead, step))
+
+        for number, origin in tiles():
+            self._finish(k, origin, products + number * product_stride, filter_block * width, width)
+        return tile_blocks * filter_blocks
+
+    def _transform_input(self, k: Kernel, origin: Sequence[Vector], result: Pointer, depth: Vector) -> None:
+        """Into [*points, channels]. The first pass reads the source, and the second works in place."""
+        term, last = self.source.term, self.source.rank - 1
+        (position, axis), *others = [(i, axis) for i, axis in enumerate(self.axes, 1) if axis.taps > 1]
+        across = math.prod(other.inputs for _, other in others)
+        for column in k.range(across):
+            coordinates = dict(enumerate(origin)) | {
+                i: origin[i] + column * k.count(other.dilation) for i, other in others
+            }
+            step = k.count(axis.dilation)
+            places = [
+                Evaluator(k).at(coordinates | {position: origin[position] + step * offset}).hoist(term)
+                for offset in range(axis.inputs)
+            ]
+            for channel, lanes in k.strips(0, depth, [k.target.lanes]):
+                values = [place.at({last: channel}, lanes).value(term).splat(lanes) for place in places]
+                for point, value in enumerate(axis.evaluate(values)):
+                    result[(column + point * across) * depth + channel] = value
+        for _, other in others:
+            k.call(
+                _transform(k.target, other._replace(dilation=1), Axis.evaluate),
+                result,
+                axis.inputs,
+                across * depth,
+                depth,
+            )
+
+    def _finish(
+        self, k: Kernel, origin: Sequence[Vector], products: Pointer, first_filter: Vector, width: Vector
+    ) -> None:
+        """Transform in place, which leaves each output where the input with its coordinates was."""
+        strides = [width * math.prod(axis.inputs for axis in self.axes[i + 1 :]) for i in range(len(self.axes))]
+        outer = 1
+        for axis, stride in zip(self.axes, strides, strict=True):
+            if axis.taps > 1:
+                routine = _transform(k.target, axis._replace(dilation=1), Axis.interpolate)
+                k.call(routine, products, outer, stride * axis.inputs, stride)
+                outer *= axis.outputs
+        body, filters = self.body.term, self.body.shape[-1]
+        count = (k.argument(filters) - first_filter).at_most(width)
+
+        def visit(place: Evaluator, sums: Pointer, position: int) -> None:
+            place.hoist(body)
+            if position > len(self.axes):
+                for column, lanes in k.strips(0, count, vector_widths(filters, self.tile.lanes, self.tile.columns)):
+                    place.at({position: first_filter + column}, lanes).given(sums.load(column, lanes)).run(body)
+                return
+            axis = self.axes[position - 1]
+            for output in k.range(axis.outputs):
+                coordinate = origin[position] + output * k.count(axis.dilation)
+                with k.when(coordinate < k.argument(self.body.shape[position])):
+                    visit(place.at({position: coordinate}), sums + output * strides[position - 1], position + 1)
+
+        visit(Evaluator(k).at({0: origin[0]}), products, 1)
+
+
+@functools.cache
+def _transform(target: Target, axis: Axis, transform: Callable[[Axis, Sequence[Vector]], list[Vector]]) -> Routine:
+    """Transform the middle axis of [outer, axis.inputs, inner], in place."""
+    f = Function("transform", target)
+    data, outer, outer_stride, inner = f.pointer_parameter(F32), f.parameter(), f.parameter(), f.parameter()
+    for number in f.range(outer):
+        for offset in f.range(0, inner, target.lanes):
+            start = data + number * outer_stride + offset
+            values = [start.load(inner * point, target.lanes) for point in range(axis.inputs)]
+            for point, value in enumerate(transform(axis, values)):
+                start[inner * point] = value
+    return f.finish()

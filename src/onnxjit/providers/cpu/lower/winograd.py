@@ -1,0 +1,70 @@
+"""Choosing Winograd's method for a convolution, and its tiles."""
+
+import math
+
+from onnxjit.graph.dims import Dim, ceil_div, maximum, product
+from onnxjit.graph.dtypes import FLOAT32, Array
+from onnxjit.ops.window import Window
+from onnxjit.providers.cpu import terms
+from onnxjit.providers.cpu.jobs import assignment, given
+from onnxjit.providers.cpu.kernels import winograd
+from onnxjit.providers.cpu.kernels.tiles import float_tile
+from onnxjit.providers.cpu.kernels.winograd import Axis, Winograd
+from onnxjit.providers.cpu.lower.movement import padded
+from onnxjit.providers.cpu.lowering import Lowering
+from onnxjit.providers.cpu.tensor import Tensor, reads_sums
+
+# With fewer, the transforms cost more than they save.
+_MIN_CHANNELS = 32
+# With fewer tiles to share them, reading the larger weights costs more than the products save.
+_MIN_TILES = 12
+# The dearest source that is worked out as it is read, although tiles overlap.
+_MAX_SOURCE_COST = 5
+
+
+def _tiling(window: Window, most_inputs: int) -> list[Axis] | None:
+    axes = [
+        Axis(taps, 1 if taps == 1 else most_inputs, d) for taps, d in zip(window.kernel, window.dilations, strict=True)
+    ]
+    if any(axis.taps > 1 and axis.outputs < 2 for axis in axes):
+        return None
+    saving = math.prod(axis.taps * axis.outputs / axis.inputs for axis in axes)
+    if all(isinstance(size, int) for size in window.output):
+        tiles = product(
+            ceil_div(size, a.outputs * a.dilation) * a.dilation for size, a in zip(window.output, axes, strict=True)
+        )
+        if tiles < _MIN_TILES:
+            return None
+        saving *= math.prod(window.output) / (tiles * math.prod(axis.outputs for axis in axes))  # type: ignore[operator]
+    return axes if saving > 1.5 else None
+
+
+def by_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
+    """[batch, filters, *output], or None where the method does not pay."""
+    (filters, channels), tile = weights.shape[:2], float_tile(lowering.target, FLOAT32)
+    long_axes = sum(taps > 1 for taps in window.kernel)
+    if not lowering.allows("winograd") or x.dtype != FLOAT32 or set(window.strides) != {1} or long_axes not in (1, 2):
+        return None
+    if min(filters, channels) < _MIN_CHANNELS or channels % tile.lanes:
+        return None
+    if product(window.output) == 1:  # as in a model that streams one frame at a time
+        return None
+    # Errors grow with the tile, and multiply across axes.
+    largest = 8 if long_axes == 1 and max(window.kernel) > 3 else 6
+    if (axes := _tiling(window, largest) or _tiling(window, 4)) is None:
+        return None
+
+    loads = [load for load in x.term.find("load") if load.axes]
+    is_cheap = len(loads) == 1 and terms.cost(x.term) <= _MAX_SOURCE_COST and not reads_sums(x)
+    if not (is_cheap and terms.is_plain_load(loads[0]) and terms.is_static(loads[0].args[0].data.strides[1], 1)):
+        x = lowering.stored(x, 1)
+    padding: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
+    for axis, begin, size, count in zip(axes, window.pads_begin, x.shape[2:], window.output, strict=True):
+        covered = ceil_div(count, axis.outputs * axis.dilation) * axis.outputs * axis.dilation
+        padding.append((begin, maximum(covered + (axis.taps - 1) * axis.dilation - begin - size, 0)))
+    order = [0, *range(2, x.rank), 1]
+    source = padded(lowering, x, padding, Tensor.filled(0, FLOAT32)).transposed(order)
+    sums = lowering.allocate_sums(FLOAT32, [x.shape[0], *window.output, filters])
+    packed = lowering.table(winograd.pack(tile, axes, weights.astype(FLOAT32, copy=False)))
+    lowering.add(Winograd(assignment(sums, given(sums)), source, packed, axes, tile, labels=x.labels))
+    return sums.untransposed(order)

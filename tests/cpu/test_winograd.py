@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from support import parse, plain, run_with_kernels, session, with_open_dims
+
+import onnxjit
+from onnxjit.codegen.targets import TARGETS
+
+
+def network(kernel, channels, filters, dilation=1):
+    rng = np.random.default_rng(0)
+    space = ",".join(f"d{axis}" for axis in range(len(kernel)))
+    pads = [size // 2 * dilation for size in kernel] + [(size - 1) // 2 * dilation for size in kernel]
+    text = f"""(float[n,{channels},{space}] x) => (y) {{
+        a = Conv(x, first)
+        b = LeakyRelu(a)
+        c = Conv<pads = {pads}, dilations = {[dilation] * len(kernel)}>(b, w, bias)
+        y = Relu(c)
+    }}"""
+    return parse(
+        text,
+        first=np.eye(channels, dtype=np.float32).reshape(channels, channels, *[1] * len(kernel)),
+        w=rng.standard_normal((filters, channels, *kernel), np.float32),
+        bias=rng.standard_normal(filters, np.float32),
+    )
+
+
+def check(model, channels, shapes, target=None):
+    compiled = session(model, target=target)
+    for batch, *space in shapes:
+        feeds = {"x": np.random.default_rng(1).standard_normal((batch, channels, *space), np.float32)}
+        (got,), kernels = run_with_kernels(compiled, feeds)
+        (want,) = plain(model, feeds)
+        assert "winograd" in kernels and got.shape == want.shape
+        assert np.linalg.norm(got - want) <= 5e-6 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("dilation", [1, 3])
+@pytest.mark.parametrize("taps", [2, 3, 4, 5, 7])
+def test_one_axis(taps, dilation):
+    check(network([taps], 32, 40, dilation), 32, [(1, 2), (2, 4), (1, 5), (1, 47), (3, 301), (0, 3)])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dilation"), [([3, 3], 1), ([3, 3], 2), ([5, 5], 1), ([3, 1], 1), ([1, 7], 1), ([2, 3], 1)]
+)
+def test_two_axes(kernel, dilation):
+    check(network(kernel, 48, 35, dilation), 48, [(1, 1, 2), (2, 4, 5), (1, 7, 8), (1, 23, 30)])
+
+
+@pytest.mark.parametrize("target", [target.name for target in TARGETS])
+def test_every_target(target):
+    check(network([3, 3], 32, 96), 32, [(2, 9, 13)], target)
+
+
+def test_small_images_take_smaller_tiles():
+    model = network([3, 3], 32, 32)
+    for dim, size in zip(model.graph.input[0].type.tensor_type.shape.dim, (1, 32, 7, 7), strict=True):
+        dim.dim_value = size
+    check(model, 32, [(1, 7, 7)])
+
+
+def test_the_thread_count_changes_no_bit():
+    model, feeds = network([3, 3], 32, 96), {"x": np.random.default_rng(0).standard_normal((1, 32, 40, 40), np.float32)}
+    results = {session(model, threads=threads).run(None, feeds)[0].tobytes() for threads in (1, 2, 5)}
+    assert len(results) == 1
+
+
+def test_it_can_be_switched_off():
+    model = with_open_dims(network([3], 32, 32)).SerializeToString()
+    compiled = onnxjit.InferenceSession(model, disabled_optimizers=["winograd"])
+    assert "winograd" not in run_with_kernels(compiled, {"x": np.ones((1, 32, 50), np.float32)})[1]
