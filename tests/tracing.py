@@ -69,7 +69,7 @@ def _symbol_values(region, inputs):
         if symbols.type is not None:
             pairs = [
                 *zip(symbols.type.shape, array.shape, strict=True),
-                *zip(symbols.elements, array.flat, strict=False),
+                *zip(symbols.elements or (), array.flat, strict=False),
             ]
             values |= {dim.key[0][0][0]: int(number) for dim, number in pairs if isinstance(dim, Expr)}
     return values
