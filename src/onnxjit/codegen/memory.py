@@ -27,10 +27,9 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
-        element = type_name(self._stored)
-        return replace(
-            self, name=self.function.assign(f"getelementptr {element}, ptr {self.name}, {self._index(offset)}")
-        )
+        index = offset.to(I64) if isinstance(offset, Vector) else f"i64 {offset:d}"
+        name = self.function.assign(f"getelementptr {type_name(self._stored)}, ptr {self.name}, {index}")
+        return Pointer(self.function, self.dtype, name, self.extent)
 
     def _index(self, offset: Index) -> Vector:
         return offset.to(I64) if isinstance(offset, Vector) else self.function.constant(offset, I64)

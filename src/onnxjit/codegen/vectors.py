@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -22,6 +23,7 @@ U8, U16, U32, U64 = np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.uint32)
 _FLOAT_TYPES = {2: "half", 4: "float", 8: "double"}
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     element = (
         _FLOAT_TYPES[dtype.itemsize] if dtype.kind == "f" else f"i{1 if dtype.kind == 'b' else 8 * dtype.itemsize}"

@@ -8,8 +8,9 @@ one gives the present answer and records it as a guard, unless it holds for all 
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, Union
 
@@ -19,6 +20,7 @@ Dim: TypeAlias = Union[int, "Expr"]
 Shape: TypeAlias = tuple[Dim, ...]
 Monomial: TypeAlias = tuple[int, ...]  # indices into Scope.atoms, greatest first
 Terms: TypeAlias = dict[Monomial, int]
+Key: TypeAlias = tuple[tuple[Monomial, int], ...]  # the terms, the leading one first
 Relation: TypeAlias = Literal["==", "!=", ">="]
 
 MAX_SIZE = 1 << 48
@@ -46,6 +48,9 @@ class Scope:
         self.frozen = False
         self._interned: dict[tuple[object, ...], Expr] = {}
         self._simplified: dict[Expr, Dim] = {}
+        # Equal polynomials are one object, and a network's layers repeat the same arithmetic on them.
+        self._polynomials: dict[Key, Expr] = {}
+        self._results: dict[tuple[str, int, object], Dim] = {}
 
     def symbol(self, value: int, low: int = 0, high: int = MAX_SIZE) -> Expr:
         return self._add(Atom("symbol", (), value, low, high))
@@ -60,11 +65,22 @@ class Scope:
 
     def _add(self, atom: Atom) -> Expr:
         self.atoms.append(atom)
-        return Expr(self, {(len(self.atoms) - 1,): 1})
+        return self._expr((((len(self.atoms) - 1,), 1),))
+
+    def _expr(self, key: Key) -> Expr:
+        if key not in self._polynomials:
+            self._polynomials[key] = Expr(self, key)
+        return self._polynomials[key]
 
     def polynomial(self, terms: Terms) -> Dim:
-        terms = {monomial: factor for monomial, factor in terms.items() if factor}
-        return Expr(self, terms) if any(terms) else terms.get((), 0)
+        key = tuple(sorted([term for term in terms.items() if term[1]], reverse=True))
+        return self._expr(key) if key and key[0][0] else terms.get((), 0)
+
+    def combine(self, operation: Callable[[Terms, Terms], Terms], left: Expr, right: Dim) -> Dim:
+        key = operation.__name__, id(left), (id(right),) if isinstance(right, Expr) else right.__index__()
+        if key not in self._results:
+            self._results[key] = self.polynomial(operation(left.terms, _terms(right)))
+        return self._results[key]
 
     def simplify(self, expr: Expr) -> Dim:
         if not self.replacements:
@@ -81,7 +97,7 @@ class Scope:
         atom = self.atoms[index]
         operands = [simplify(operand) for operand in atom.operands]
         if list(map(structure, operands)) == list(map(structure, atom.operands)):
-            return Expr(self, {(index,): 1})
+            return self._expr((((index,), 1),))
         if atom.kind == "scale":
             return scale(operands[0], present(operands[1]) / present(operands[2]))
         return simplify({"floordiv": _floordiv, "min": minimum, "max": maximum}[atom.kind](*operands))
@@ -99,6 +115,13 @@ class Scope:
         self._substitute(expr)
         return True
 
+    def pin(self, expr: Expr) -> None:
+        """Guard each atom of an expression as its present value."""
+        for index in sorted(expr.atoms()):
+            difference = simplify(Expr(self, {(index,): 1}) - self.atoms[index].value)
+            if isinstance(difference, Expr):
+                self.is_zero(difference)
+
     def is_nonnegative(self, expr: Expr) -> bool:
         low, high = expr.bounds()
         if low < 0 <= high:
@@ -109,14 +132,18 @@ class Scope:
         return expr.value >= 0
 
     def _substitute(self, zero: Expr) -> None:
-        """Solve for the newest atom, so that replacements never form a cycle."""
-        newest = max(zero.terms)[0]
-        factor = zero.terms.get((newest,))
-        rest = {monomial: other for monomial, other in zero.terms.items() if monomial != (newest,)}
-        if self.frozen or factor is None or any(newest in m or other % factor for m, other in rest.items()):
+        """Solve for the newest atom that allows it. A newer term may contain an atom, which would form a cycle."""
+        if self.frozen:
             return
-        self.replacements[newest] = self.polynomial({m: -other // factor for m, other in rest.items()})
-        self._simplified.clear()
+        for index in sorted(zero.atoms(), reverse=True):
+            factor = zero.terms.get((index,))
+            rest = {monomial: other for monomial, other in zero.terms.items() if monomial != (index,)}
+            if factor is not None and not any(index in m or other % factor for m, other in rest.items()):
+                self.replacements[index] = self.polynomial({m: -other // factor for m, other in rest.items()})
+                self._simplified.clear()
+                return
+            if self.atoms[index].kind != "symbol":
+                return
 
     def _tighten(self, nonnegative: Dim) -> None:
         terms = dict(_terms(nonnegative))
@@ -139,10 +166,12 @@ class Expr:
 
     __slots__ = ("key", "scope", "terms", "value")
 
-    def __init__(self, scope: Scope, terms: Terms) -> None:
-        self.scope, self.terms = scope, terms
-        self.key = tuple(sorted(terms.items(), reverse=True))
+    def __init__(self, scope: Scope, key: Key) -> None:
+        self.scope, self.key, self.terms = scope, key, dict(key)
         self.value: int = sum(f * math.prod([scope.atoms[i].value for i in m]) for m, f in self.key)
+
+    def atoms(self) -> set[int]:
+        return {index for monomial in self.terms for index in monomial}
 
     def bounds(self) -> tuple[int, int]:
         total_low = total_high = 0
@@ -155,18 +184,10 @@ class Expr:
         return total_low, total_high
 
     def __add__(self, other: Dim) -> Dim:
-        terms = dict(self.terms)
-        for monomial, factor in _terms(other).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return self.scope.polynomial(terms)
+        return self.scope.combine(_sum, self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        terms: Terms = {}
-        for right, right_factor in _terms(other).items():
-            for left, left_factor in self.key:
-                monomial = tuple(sorted(left + right, reverse=True))
-                terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
-        return self.scope.polynomial(terms)
+        return self.scope.combine(_product, self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -201,10 +222,13 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, int | np.integer | Expr):
             return NotImplemented
-        if isinstance(other, Expr) and self.key == other.key:
+        if self is other:
             return True
         difference = simplify(self - (other if isinstance(other, Expr) else int(other)))
-        return self.scope.is_zero(difference) if isinstance(difference, Expr) else difference == 0
+        is_equal = self.scope.is_zero(difference) if isinstance(difference, Expr) else difference == 0
+        if is_equal and structure(other) == 1 and isinstance(unsolved := simplify(self), Expr):
+            self.scope.pin(unsolved)  # a size that broadcasts must be a plain 1, even if it was a product
+        return is_equal
 
     def __ge__(self, other: Dim) -> bool:
         difference = simplify(self - other)
@@ -222,14 +246,25 @@ class Expr:
     def __bool__(self) -> bool:
         return self != 0
 
-    def __hash__(self) -> int:
-        # Hashing the text avoids hash(-1) == hash(-2), which would make dicts compare, and so guard.
-        return hash(str(self.key))
+    # By identity, so that a dict never compares two, which would add a guard.
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         """Python source, in which atom `i` is called `d{i}`."""
         products = ("*".join([str(f)] * (f != 1 or not m) + [f"d{i}" for i in m]) for m, f in self.key)
         return "+".join(products).replace("+-", "-")
+
+
+def _sum(left: Terms, right: Terms) -> Terms:
+    return left | {monomial: left.get(monomial, 0) + factor for monomial, factor in right.items()}
+
+
+def _product(left: Terms, right: Terms) -> Terms:
+    terms: Terms = {}
+    for (first, first_factor), (second, second_factor) in itertools.product(left.items(), right.items()):
+        monomial = tuple(sorted(first + second, reverse=True))
+        terms[monomial] = terms.get(monomial, 0) + first_factor * second_factor
+    return terms
 
 
 def _terms(dim: Dim) -> Terms:

@@ -15,8 +15,9 @@ of any expression is therefore a change to those terms alone. Equal terms are on
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,19 +54,15 @@ class Term:
     data: Any
     axes: frozenset[int]  # those that it depends on
     size: int  # as a tree
+    depth: int
 
-    def walk(self) -> Iterator[Term]:
+    def walk(self) -> list[Term]:
         """Each distinct subterm, after those that it is made of."""
-        seen: set[Term] = set()
+        return [*self._parts, self]
 
-        def visit(term: Term) -> Iterator[Term]:
-            seen.add(term)
-            for arg in term.args:
-                if arg not in seen:
-                    yield from visit(arg)
-            yield term
-
-        return visit(self)
+    @functools.cached_property
+    def _parts(self) -> list[Term]:
+        return list(dict.fromkeys(part for arg in self.args for part in arg.walk()))
 
     def find(self, *ops: str) -> list[Term]:
         return [term for term in self.walk() if term.op in ops]
@@ -102,7 +99,8 @@ def make(op: str, dtype: DType, args: tuple[Term, ...] = (), data: Any = None) -
             axes = frozenset(axis for axis in axes if axis >= 0)
         elif op == "given":
             axes = frozenset([GIVEN_AXIS])
-        term = _interned[key] = Term(op, dtype, args, data, axes, 1 + sum(arg.size for arg in args))
+        size, depth = 1 + sum(arg.size for arg in args), 1 + max((arg.depth for arg in args), default=0)
+        term = _interned[key] = Term(op, dtype, args, data, axes, size, depth)
     return term
 
 
@@ -113,7 +111,7 @@ def _identity(data: Any) -> object:
     if isinstance(data, tuple):
         return tuple(map(_identity, data))
     if isinstance(data, Expr):
-        return id(data.scope), data.key
+        return "dim", id(data)
     return data.hex() if isinstance(data, float) else data
 
 
@@ -121,6 +119,7 @@ def is_static(dim: Dim, number: int) -> bool:
     return isinstance(dim, int) and dim == number
 
 
+@functools.cache
 def register_dtype(dtype: DType) -> DType:
     """Narrow floats are widened. Types that no kernel computes with are moved as their bits."""
     element = dtypes.element(dtype)

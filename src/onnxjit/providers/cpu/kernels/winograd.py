@@ -106,7 +106,9 @@ def pack(tile: Tile, axes: Sequence[Axis], weights: Array) -> Array:
     matrix = functools.reduce(np.kron, [axis.filter_matrix() for axis in axes]).astype(np.float32)
     panels = tile.pack(weights.reshape(filters, channels, -1).T)
     blocks = panels.reshape(-1, block_columns(tile, axes, filters) // tile.columns, matrix.shape[1], panels[0, 0].size)
-    return np.ascontiguousarray(np.matmul(matrix, blocks).swapaxes(1, 2))
+    packed = np.empty((len(blocks), len(matrix), blocks.shape[1], blocks.shape[3]), np.float32)
+    np.matmul(matrix, blocks, out=packed.swapaxes(1, 2))
+    return packed
 
 
 @dataclass(eq=False)
