@@ -1,0 +1,122 @@
+"""The tools, each one call from a model to a file."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from onnx import ModelProto
+
+from onnxjit.errors import InvalidArgument
+from onnxjit.quantization.calibrate import CalibraterBase, CalibrationDataReader, CalibrationMethod, Feed
+from onnxjit.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxjit.quantization.onnx_model import FilePath
+from onnxjit.quantization.onnx_quantizer import ONNXQuantizer
+from onnxjit.quantization.qdq_quantizer import QDQQuantizer
+from onnxjit.quantization.quant_utils import QuantFormat, QuantizationMode, QuantType
+from onnxjit.quantization.settings import CALIBRATION_OPTIONS, Names, Options
+
+
+def quantize_dynamic(
+    model_input: FilePath | ModelProto,
+    model_output: FilePath,
+    op_types_to_quantize: Names = None,
+    per_channel: bool = False,
+    reduce_range: bool = False,
+    weight_type: QuantType = QuantType.QInt8,
+    nodes_to_quantize: Names = None,
+    nodes_to_exclude: Names = None,
+    use_external_data_format: bool = False,
+    extra_options: Options = None,
+) -> None:
+    """Store weights in 8 bits. Activations are quantised on each run, so no data is needed."""
+    quantiser = ONNXQuantizer(
+        model_input,
+        per_channel,
+        reduce_range,
+        mode=QuantizationMode.IntegerOps,
+        static=False,
+        weight_qType=weight_type,
+        activation_qType=QuantType.QUInt8,
+        tensors_range=None,
+        nodes_to_quantize=nodes_to_quantize,
+        nodes_to_exclude=nodes_to_exclude,
+        op_types_to_quantize=op_types_to_quantize,
+        extra_options=extra_options,
+    )
+    quantiser.model.check_destination(model_output)
+    quantiser.rewrite()
+    quantiser.model.save_model_to_file(model_output, use_external_data_format)
+
+
+def quantize_static(
+    model_input: FilePath | ModelProto,
+    model_output: FilePath,
+    calibration_data_reader: CalibrationDataReader | Iterable[Feed] | None = None,
+    quant_format: QuantFormat = QuantFormat.QDQ,
+    op_types_to_quantize: Names = None,
+    per_channel: bool = False,
+    reduce_range: bool = False,
+    activation_type: QuantType = QuantType.QInt8,
+    weight_type: QuantType = QuantType.QInt8,
+    nodes_to_quantize: Names = None,
+    nodes_to_exclude: Names = None,
+    use_external_data_format: bool = False,
+    calibrate_method: CalibrationMethod = CalibrationMethod.MinMax,
+    calibration_providers: Any = None,
+    extra_options: Options = None,
+    calibration_cache_path: FilePath | None = None,
+) -> None:
+    """Quantise weights and activations, the latter to the ranges that they take on the reader's data."""
+    QuantFormat.require("quant_format", quant_format, QuantFormat.QDQ)
+    if calibration_cache_path is not None:
+        raise InvalidArgument("calibration_cache_path is not supported; keep the ranges from `create_calibrator`")
+    if calibration_data_reader is None:
+        raise InvalidArgument("static quantisation needs a calibration_data_reader")
+    quantiser = QDQQuantizer(
+        model_input,
+        per_channel,
+        reduce_range,
+        weight_qType=weight_type,
+        activation_qType=activation_type,
+        tensors_range=None,
+        nodes_to_quantize=nodes_to_quantize,
+        nodes_to_exclude=nodes_to_exclude,
+        op_types_to_quantize=op_types_to_quantize,
+        extra_options=extra_options,
+    )
+    model, tensors = quantiser.model, quantiser.tensors_to_calibrate()
+    model.check_destination(model_output)
+    options = {short: (extra_options or {}).get(name) for name, short in CALIBRATION_OPTIONS.items()}
+    calibrater = CalibraterBase(model, tensors, calibrate_method, calibration_providers, options)
+    calibrater.collect_data(calibration_data_reader)
+    quantiser.tensors_range = calibrater.compute_data()
+    quantiser.rewrite()
+    model.save_model_to_file(model_output, use_external_data_format)
+
+
+def quantize_weights(
+    model_input: FilePath | ModelProto,
+    model_output: FilePath,
+    *,
+    bits: int = 4,
+    block_size: int = 32,
+    is_symmetric: bool = False,
+    accuracy_level: int | None = None,
+    op_types_to_quantize: Names = ("MatMul", "Gemm"),
+    nodes_to_exclude: Names = None,
+    quant_format: QuantFormat = QuantFormat.QOperator,
+    use_external_data_format: bool = False,
+) -> None:
+    """Store weights in 2, 4 or 8 bits, with a scale for each block. Add "Gather" to the types for embedding tables."""
+    quantiser = MatMulNBitsQuantizer(
+        model_input,
+        bits,
+        block_size,
+        is_symmetric,
+        accuracy_level,
+        nodes_to_exclude,
+        quant_format=quant_format,
+        op_types_to_quantize=op_types_to_quantize,
+    )
+    quantiser.model.check_destination(model_output)
+    quantiser.process()
+    quantiser.model.save_model_to_file(model_output, use_external_data_format)
