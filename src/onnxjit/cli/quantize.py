@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import click
 
@@ -48,25 +47,23 @@ def quantize(
     if (mode == "static") != bool(calibration):
         raise click.UsageError("--mode static and --calibration go together")
     options.check_destination(output, model, map(Path, calibration))
-    with display.progress(f"Quantising {model}"), TemporaryDirectory(prefix=".", dir=output.parent) as folder:
+    with display.progress(f"Quantising {model}"):
         from onnxjit import quantization
         from onnxjit.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
         session = InferenceSession(model)
-        draft, excluded = Path(folder, output.name), list(exclude)
+        excluded = list(exclude)
         is_split = len(options.model_files(model)) > 1
         try:
             if mode == "nbits":
-                quantizer = MatMulNBitsQuantizer(
-                    str(model), bits=bits, block_size=block_size, nodes_to_exclude=excluded
-                )
+                quantizer = MatMulNBitsQuantizer(model, bits=bits, block_size=block_size, nodes_to_exclude=excluded)
                 quantizer.process()
-                quantizer.model.save_model_to_file(str(draft), is_split)
+                quantizer.model.save_model_to_file(output, is_split)
             elif mode == "static":
                 samples = _Samples(read_feed(source, session.get_inputs()) for source in calibration)
                 quantization.quantize_static(
                     model,
-                    draft,
+                    output,
                     samples,
                     per_channel=per_channel,
                     nodes_to_exclude=excluded,
@@ -74,11 +71,11 @@ def quantize(
                 )
             else:
                 quantization.quantize_dynamic(
-                    model, draft, per_channel=per_channel, nodes_to_exclude=excluded, use_external_data_format=is_split
+                    model, output, per_channel=per_channel, nodes_to_exclude=excluded, use_external_data_format=is_split
                 )
         except ValueError as error:
             raise click.ClickException(f"cannot quantise {model}: {error}") from error
-        written = _move_into_place(draft, output, model)
+    written = options.model_files(output)
     sizes = {"bytes_before": _size(options.model_files(model)), "bytes_after": _size(written)}
     display.publish({"mode": mode, "files": list(map(str, written)), **sizes}, as_json, _show)
 
@@ -91,14 +88,6 @@ class _Samples:
 
     def get_next(self) -> Feed | None:
         return next(self._feeds, None)
-
-
-def _move_into_place(draft: Path, output: Path, model: Path) -> list[Path]:
-    """External weights go first, so that the model never appears without them."""
-    moves = {file: output.with_name(file.name) for file in [*options.model_files(draft)[1:], draft]}
-    for destination in moves.values():
-        options.check_destination(destination, model)
-    return [file.replace(destination) for file, destination in moves.items()]
 
 
 def _size(files: Sequence[Path]) -> int:

@@ -1,1 +1,1 @@
-"""The part of `onnxruntime.transformers` that libraries import for inference."""
+"""The part of `onnxruntime.transformers` that libraries import to run and quantise models."""

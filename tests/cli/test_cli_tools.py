@@ -1,0 +1,117 @@
+"""The commands that measure, check, cache and convert."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from support import parse
+
+from onnxjit.cli import comparison
+from onnxjit.graph.operator import OPERATORS
+
+
+def test_bench_times_both_runtimes(cli, layer):
+    report = cli.report("bench layer.onnx -i x.npy --runs 4 --compare")
+    assert [(result["runtime"], result["runs"]) for result in report["results"]] == [("onnxjit", 4), ("onnxruntime", 4)]
+    ours, theirs = (result["latency_seconds"]["median"] for result in report["results"])
+    assert report["speedup"] == theirs / ours
+
+
+def test_explain_shows_fusion_and_writes_a_trace(cli, layer):
+    report = cli.report("explain layer.onnx -i x.npy --runs 2 --trace trace.json")
+    (step,) = report["steps"]
+    assert step["nodes"] == ["MatMul node 'p'", "Relu node 'y'"]
+    assert (step["provider"], step["multiply_adds"]) == ("CPUExecutionProvider", 5 * 64 * 32)
+    assert step["share_of_peak"] > 0
+    assert [event["cat"] for event in json.loads(Path("trace.json").read_text())] == ["Session"] * 2 + ["Node"] * 2
+    assert len(cli.report("explain layer.onnx -i x.npy --disable fuse")["steps"]) == 2
+
+
+def test_explain_names_what_numpy_runs(cli):
+    onnx.save(parse("(string[2] x) => (string[2] y) { y = StringConcat(x, x) }"), "text.onnx")
+    assert "Through NumPy: 1 StringConcat." in cli("explain text.onnx").out
+
+
+def test_verify_passes_a_right_model(cli, layer):
+    assert cli.report("verify layer.onnx -i x.npy")["agrees"]
+
+
+def test_verify_gives_random_operators_the_same_numbers(cli):
+    onnx.save(parse("(float[9] x) => (float[9] y) { r = RandomNormalLike(x) y = Add(x, r) }"), "noise.onnx")
+    assert cli.report("verify noise.onnx")["agrees"]
+
+
+@pytest.mark.parametrize(("op", "value"), [("Sin", "a"), ("Exp", "c"), ("Cos", "y")])
+def test_verify_names_the_first_node_that_differs(cli, monkeypatch, op, value):
+    text = "(float[n] x) => (float[n] y) { a = Sin(x) b = Neg(a) c = Exp(b) d = Add(c, a) y = Cos(d) }"
+    onnx.save(parse(text), "chain.onnx")
+    right = OPERATORS[op].evaluation
+    monkeypatch.setattr(OPERATORS[op], "evaluation", lambda x: right(x) + 1)
+    assert cli.error("verify chain.onnx --dim n=20").endswith(f"first differ at {op} node '{value}'")
+    assert len(cli.report("cache")["models"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "error"),
+    [
+        ([math.nan, math.inf, 1.0], [math.nan, math.inf, 1.0], 0),
+        ([math.nan], [1.0], math.inf),
+        ([1.0], [math.nan], math.inf),
+        ([1.5], [1.0], 0.25),
+        ([1.0, 1.0], [1.0], math.inf),
+        ([2**60], [2**60 + 1], math.inf),
+        ([], [], 0),
+    ],
+)
+def test_errors_are_measured(got, expected, error):
+    assert comparison.error(np.array(got), np.array(expected)) == error
+    assert comparison.error([{"key": np.array(got)}], [{"key": np.array(expected)}]) == error
+
+
+def test_a_compiled_model_starts_warm_under_exec(cli, layer):
+    assert len(cli.report("compile layer.onnx --dim n=1,8")["runs"]) == 2
+    Path("sibling.py").write_text("STATUS = 7")
+    Path("script.py").write_text(
+        "import sys, numpy, onnxruntime, sibling\n"
+        "for rows in (1, 5):\n"
+        "    onnxruntime.InferenceSession('layer.onnx').run(None, {'x': numpy.load('x.npy')[:rows]})\n"
+        "print(onnxruntime.InferenceSession.__module__, 'onnxjit.engine.compiler' in sys.modules, *sys.argv)\n"
+        "sys.exit(sibling.STATUS)\n"
+    )
+    command = [sys.executable, "-m", "onnxjit", "exec", "script.py", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (7, "onnxjit.api.session False script.py --help\n"), done.stderr
+
+
+def test_compile_refuses_a_cache_that_it_cannot_write(cli, layer):
+    Path("cache").touch()
+    assert "cannot write to the cache" in cli.error("compile layer.onnx")
+
+
+def test_clearing_the_cache_removes_only_models(cli, layer):
+    size = cli.report("compile layer.onnx -i x.npy")["bytes"]
+    Path("cache/notes.txt").touch()
+    assert cli.report("cache clear --keep 100")["bytes"] == size > 0
+    assert cli.report("cache clear")["models"] == []
+    assert [path.name for path in Path("cache").iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("choices", "op", "error"),
+    [
+        ("", "MatMulInteger", 0.02),
+        ("--mode static --calibration x.npy --per-channel", "QuantizeLinear", 0.02),
+        ("--mode nbits", "com.microsoft.MatMulNBits", 0.15),
+    ],
+)
+def test_quantize_writes_a_smaller_model_that_is_close(cli, layer, choices, op, error):
+    report = cli.report(f"quantize layer.onnx small.onnx {choices}")
+    assert report["bytes_after"] < report["bytes_before"] / 2
+    assert op in cli.report("inspect small.onnx")["operators"]
+    cli.report("run small.onnx -i x.npy -o y.npz")
+    assert np.linalg.norm(np.load("y.npz")["y"] - layer) < error * np.linalg.norm(layer)
