@@ -63,7 +63,7 @@ def test_comparisons_guard_only_once_a_shape_depends_on_them():
     chosen = b.Where(b.Greater(b.dims([n]), 3), b.dims([2 * n]), 1)
     assert not scope.guards
     assert same_shape(b.Expand(tensor(), chosen).shape, [2 * n])
-    assert len(scope.guards) == 1
+    assert (n - 4, ">=") in scope.guards
 
 
 def test_dims_wrap_as_their_type_does():

@@ -6,10 +6,10 @@ import onnxjit.providers.cpu.lower  # noqa: F401 (registers the lowerings)
 from onnxjit.codegen.targets import Target
 from onnxjit.graph.ir import Graph, Node
 from onnxjit.providers.cpu import fusion
+from onnxjit.providers.cpu.calls import CallWriter
 from onnxjit.providers.cpu.jobs import Job
-from onnxjit.providers.cpu.kernel import Kernel
 from onnxjit.providers.cpu.lowering import Lowering
-from onnxjit.providers.interface import Buffer, KernelCall, Step
+from onnxjit.providers.interface import Buffer, Step
 from onnxjit.providers.registry import CPU
 
 
@@ -30,10 +30,9 @@ class CpuProvider:
         if lowering.fuse:
             jobs = fusion.fused(jobs, outputs)
         order = {node.label: position for position, node in enumerate(graph.nodes)}
-        return [self._call(job, order) if isinstance(job, Job) else job for job in jobs], outputs
+        writer = CallWriter(self._target)
 
-    def _call(self, job: Job, order: dict[str, int]) -> KernelCall:
-        k = Kernel(type(job).__name__.lower(), self._target)
-        tasks = job.emit(k)
-        labels = sorted(job.labels & order.keys(), key=order.__getitem__)
-        return KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, labels, k.failures, job.multiply_adds())
+        def call(job: Job) -> Step:
+            return writer.call(job, sorted(job.labels & order.keys(), key=order.__getitem__))
+
+        return [call(job) if isinstance(job, Job) else job for job in jobs], outputs

@@ -1,0 +1,55 @@
+"""Turning jobs into kernel calls. A network repeats its layers, so code is written once for each kind of job."""
+
+import io
+import pickle
+from dataclasses import replace
+from typing import Any
+
+from onnxjit.codegen.targets import Target
+from onnxjit.graph.dims import Expr
+from onnxjit.providers.cpu.jobs import Job
+from onnxjit.providers.cpu.kernel import Kernel
+from onnxjit.providers.cpu.terms import Term
+from onnxjit.providers.interface import Buffer, Failure, KernelCall
+
+
+class _Signature(pickle.Pickler):
+    """A job's structure as bytes, in which buffers and failures are only numbered. Nothing unpickles it."""
+
+    def __init__(self, job: Job) -> None:
+        stream = io.BytesIO()
+        super().__init__(stream)
+        self._numbers: dict[int, int] = {}
+        self.particulars: list[Any] = []
+        self.dump(job)
+        self.key = stream.getvalue()
+
+    def persistent_id(self, item: Any) -> str | None:
+        if isinstance(item, Buffer | Failure):
+            if (number := self._numbers.setdefault(id(item), len(self._numbers))) == len(self.particulars):
+                self.particulars.append(item)
+            return f"{number} {item.dtype.num} {item.size}" if isinstance(item, Buffer) else str(number)
+        if isinstance(item, Expr):
+            return str(item)
+        return "labels" if isinstance(item, frozenset) else None
+
+    def reducer_override(self, item: Any) -> Any:
+        return (Term, (item.op, item.dtype, item.args, item.data)) if isinstance(item, Term) else NotImplemented
+
+
+class CallWriter:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._written: dict[bytes, tuple[KernelCall, list[Any]]] = {}
+
+    def call(self, job: Job, labels: list[str]) -> KernelCall:
+        signature = _Signature(job)
+        if signature.key not in self._written:
+            k = Kernel(type(job).__name__.lower(), self._target)
+            tasks = job.emit(k)
+            call = KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, [], k.failures, job.multiply_adds())
+            self._written[signature.key] = call, signature.particulars
+        call, theirs = self._written[signature.key]
+        ours = dict(zip(map(id, theirs), signature.particulars, strict=True))
+        arguments = [ours[id(item)] if isinstance(item, Buffer) else item for item in call.arguments]
+        return replace(call, arguments=arguments, failures=[ours[id(item)] for item in call.failures], labels=labels)
