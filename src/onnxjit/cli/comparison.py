@@ -36,7 +36,8 @@ def allowance(expected: Any, tolerance: float) -> float:
     if isinstance(expected, np.ndarray) and dtypes.widened(expected.dtype) != expected.dtype:
         import ml_dtypes
 
-        return max(tolerance, _ROUNDINGS_ALLOWED * float(ml_dtypes.finfo(expected.dtype).eps))
+        epsilon = ml_dtypes.finfo(expected.dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
+        return max(tolerance, _ROUNDINGS_ALLOWED * float(epsilon))
     return tolerance
 
 

@@ -1,6 +1,6 @@
 """`onnxjit quantize`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -8,7 +8,7 @@ import click
 from onnxjit import InferenceSession
 from onnxjit.cli import display, options
 from onnxjit.cli.display import Report
-from onnxjit.cli.feeds import Feed, read_feed
+from onnxjit.cli.feeds import read_feed
 
 
 @click.command()
@@ -60,7 +60,7 @@ def quantize(
                 quantizer.process()
                 quantizer.model.save_model_to_file(output, is_split)
             elif mode == "static":
-                samples = _Samples(read_feed(source, session.get_inputs()) for source in calibration)
+                samples = (read_feed(source, session.get_inputs()) for source in calibration)
                 quantization.quantize_static(
                     model,
                     output,
@@ -78,16 +78,6 @@ def quantize(
     written = options.model_files(output)
     sizes = {"bytes_before": _size(options.model_files(model)), "bytes_after": _size(written)}
     display.publish({"mode": mode, "files": list(map(str, written)), **sizes}, as_json, _show)
-
-
-class _Samples:
-    """A calibration data reader."""
-
-    def __init__(self, feeds: Iterable[Feed]) -> None:
-        self._feeds = iter(feeds)
-
-    def get_next(self) -> Feed | None:
-        return next(self._feeds, None)
 
 
 def _size(files: Sequence[Path]) -> int:
