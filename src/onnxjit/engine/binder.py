@@ -5,6 +5,13 @@ from collections.abc import Iterable, Sequence
 from onnxjit.graph.dims import Atom, Dim, Expr
 from onnxjit.graph.specialise import Region
 
+_HALF = 1 << 63
+
+
+def wrapped(number: int) -> int:
+    """As a 64-bit word. The stride of an axis that is never stepped along may be of any size."""
+    return (number + _HALF) % (2 * _HALF) - _HALF
+
 
 def source(region: Region, numbers: Sequence[Expr]) -> str:
     guards = region.scope.guards
@@ -21,7 +28,10 @@ def source(region: Region, numbers: Sequence[Expr]) -> str:
     lines += [f"d{index} = {_spell(atoms[index])}" for index in sorted(needed) if atoms[index].kind != "symbol"]
     conditions += [f"{expr} {relation} 0" for expr, relation in guards]
     lines += [f"if not {condition}: return None" for condition in conditions]
-    lines.append(f"return ({''.join(f'{number}, ' for number in numbers)})")
+    lines.append(f"numbers = ({''.join(f'{number}, ' for number in numbers)})")
+    lines.append(f"if numbers and max(map(abs, numbers)) >= {_HALF}:")
+    lines.append(f"    return tuple((number + {_HALF}) % {2 * _HALF} - {_HALF} for number in numbers)")
+    lines.append("return numbers")
     return "\n    ".join(["def bind(shapes, elements):", *lines])
 
 
@@ -30,7 +40,7 @@ def _atoms_needed(dims: Iterable[Dim], atoms: Sequence[Atom]) -> set[int]:
     waiting = list(dims)
     while waiting:
         dim = waiting.pop()
-        new = {index for monomial in dim.terms for index in monomial} - needed if isinstance(dim, Expr) else set()
+        new = dim.atoms() - needed if isinstance(dim, Expr) else set()
         needed |= new
         waiting += [operand for index in new for operand in atoms[index].operands]
     return needed

@@ -118,7 +118,7 @@ class Scope:
     def pin(self, expr: Expr) -> None:
         """Guard each atom of an expression as its present value."""
         for index in sorted(expr.atoms()):
-            difference = simplify(Expr(self, {(index,): 1}) - self.atoms[index].value)
+            difference = simplify(self.polynomial({(index,): 1}) - self.atoms[index].value)
             if isinstance(difference, Expr):
                 self.is_zero(difference)
 

@@ -11,7 +11,7 @@ from onnxjit.graph.operator import OPERATORS
 from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.jobs import Host, Job
 from onnxjit.providers.cpu.kernels.loop import Loop
-from onnxjit.providers.cpu.lowering import MAX_TERM_SIZE
+from onnxjit.providers.cpu.lowering import MAX_TERM_DEPTH, MAX_TERM_SIZE
 from onnxjit.providers.cpu.tensor import Tensor, typical
 from onnxjit.providers.cpu.terms import Term, is_static
 from onnxjit.providers.interface import Buffer, NodeCall
@@ -68,7 +68,7 @@ def fused(jobs: Sequence[Work], outputs: Sequence[Buffer]) -> list[Work]:
 
 
 def _join(host: Host, loop: Loop) -> bool:
-    """Add the loop's stores to the host's, if it reads each element of the host's results just where that is written."""
+    """Add the loop's stores to the host's, if it reads each of the host's results just where that is written."""
     stores, axis = host.body.term.args, host.vector_axis()
     if loop.body.term.find("reduce") or len(stores) > _MAX_STORES or not same(loop.body.size, host.body.size):
         return False
@@ -83,7 +83,7 @@ def _join(host: Host, loop: Loop) -> bool:
         is_contiguous = axis not in host.body.long_axes or all(
             is_static(s.args[1].data.strides[axis], 1) for s in added
         )
-        if is_contiguous and max(store.size for store in added) <= 2 * MAX_TERM_SIZE:
+        if is_contiguous and all(s.size <= 2 * MAX_TERM_SIZE and s.depth <= MAX_TERM_DEPTH for s in added):
             host.body = host.body.with_term(terms.together(*stores, *added))
             host.labels |= loop.labels
             return True

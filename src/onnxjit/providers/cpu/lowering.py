@@ -29,8 +29,8 @@ Lower: TypeAlias = "Callable[[Lowering, Node], Tensor | Sequence[Tensor] | None]
 LOWERINGS: dict[str, Lower] = {}
 _FUSIBLE: set[str] = set()
 
-# A larger term is stored, which bounds compile time and recursion.
-MAX_TERM_SIZE = 300
+# A larger or deeper term is stored, which bounds compile time and recursion.
+MAX_TERM_SIZE, MAX_TERM_DEPTH = 300, 100
 # Up to this cost, working a term out again is no dearer than storing and loading it.
 _CHEAP = 5
 
@@ -72,7 +72,7 @@ class Lowering:
             for value, result in zip(node.outputs, results, strict=False):
                 assert result.dtype == value.dtype, f"{node} was lowered to {result.dtype}"
                 tensor = replace(result.broadcast(value.shape), labels=result.labels | {node.label})
-                must_store = not self.fuse or tensor.term.size > MAX_TERM_SIZE
+                must_store = not self.fuse or tensor.term.size > MAX_TERM_SIZE or tensor.term.depth > MAX_TERM_DEPTH
                 if must_store or (value in shared and not _is_cheap(tensor)):
                     tensor = self.stored(tensor)
                 self._tensors[value] = tensor
@@ -147,12 +147,16 @@ class Lowering:
         """The contents of a value that constants alone decide, even if it was not worth folding."""
         if value not in self._unfolded or not all(isinstance(dim, int) for dim in value.shape):
             return value.constant
-        if value not in self._constants:
-            node = value.producer
+        waiting = [value]
+        while waiting:
+            node = waiting[-1].producer
             assert node is not None
-            operands = [operand and self.constant(operand) for operand in node.inputs]
-            results = run_node(node.op, node.label, operands, node.attributes, len(node.outputs))
-            self._constants.update(zip(node.outputs, results, strict=True))
+            if missing := [v for v in node.reads() if not v.is_constant and v not in self._constants]:
+                waiting += missing
+            elif waiting.pop() not in self._constants:
+                operands = [v and self._constants.get(v, v.constant) for v in node.inputs]
+                results = run_node(node.op, node.label, operands, node.attributes, len(node.outputs))
+                self._constants.update(zip(node.outputs, results, strict=True))
         return self._constants[value]
 
     def failure(self, node: Node, cause: str) -> Failure:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from onnxjit.graph.dims import Dim, Expr, Shape, exact_quotient, product, same, simplify
+from onnxjit.graph.dims import Dim, Expr, Shape, exact_quotient, present, product, same, simplify
 from onnxjit.graph.dtypes import BOOL, INT64, DType
 from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.terms import Affine, Term, is_static
@@ -125,9 +125,12 @@ class Tensor:
 
     def broadcast(self, shape: Sequence[Dim]) -> Tensor:
         added = len(shape) - self.rank
-        if not added and all(is_static(a, 1) == is_static(b, 1) for a, b in zip(self.shape, shape, strict=True)):
+        pairs = list(zip(self.shape, shape[added:], strict=True))
+        # A size that is being stretched has been guarded as 1, even if it is not a plain 1.
+        repeats = [is_static(size, 1) or present(size) == 1 != present(wanted) for size, wanted in pairs]
+        if not added and repeats == [is_static(wanted, 1) for wanted in shape]:
             return replace(self, shape=tuple(shape))
-        kept = [[] if is_static(size, 1) else [(axis, 1)] for axis, size in enumerate(self.shape)]
+        kept = [[] if is_repeated else [(axis, 1)] for axis, is_repeated in enumerate(repeats)]
         return self.reindexed(shape, [[]] * added + kept)
 
     def looked_up(self, positions: Mapping[int, Tensor], moves: Moves) -> Tensor:
@@ -174,7 +177,7 @@ class Tensor:
         return result
 
     def coalesced(self, *groups: Sequence[int]) -> tuple[Tensor, list[int]]:
-        """The axes of the groups, in order, with neighbours in a group merged where possible; and how many each keeps."""
+        """The groups' axes, in order, with neighbours in a group merged where possible; and how many each keeps."""
         runs: list[list[int]] = []
         counts = []
         for group in groups:
@@ -290,6 +293,13 @@ def all_of(conditions: Iterable[Tensor]) -> Tensor:
 
 def _without_units(strides: Sequence[Dim], shape: Sequence[Dim]) -> Shape:
     return tuple(0 if is_static(size, 1) else stride for stride, size in zip(strides, shape, strict=True))
+
+
+def unmatched_sizes(left: Sequence[Dim], right: Sequence[Dim]) -> tuple[Dim, Dim]:
+    """What is left of two shapes after the leading axes that provably match. A reshape takes these to be equal."""
+    long = [[axis for axis, size in enumerate(shape) if not is_static(size, 1)] for shape in (left, right)]
+    left_axes, right_axes = _equal_groups(left, long[0], right, long[1])[-1]
+    return product(left[axis] for axis in left_axes), product(right[axis] for axis in right_axes)
 
 
 def _equal_groups(

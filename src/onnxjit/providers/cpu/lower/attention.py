@@ -1,6 +1,6 @@
 """Recognising attention: a MatMul, anything elementwise, a Softmax along the rows, and another MatMul."""
 
-from onnxjit.graph.dims import same_shape
+from onnxjit.graph.dims import same, same_shape
 from onnxjit.graph.dtypes import FLOAT32
 from onnxjit.graph.ir import Node, Value
 from onnxjit.ops.common import axis_index
@@ -40,6 +40,7 @@ def attention(lowering: Lowering, node: Node, values: Tensor) -> Tensor | None:
             load is whole
             and load.dtype == FLOAT32
             and same_shape(scores.shape[-2:], (queries.shape[-2], keys.shape[-1]))
+            and all(same(x.shape[a], scores.shape[a]) for x in (queries, keys) for a in x.long_axes if a < x.rank - 2)
         ):
             scores = scores.with_term(scores.term.substituted({load: given(scores).term}))
             return _attend(lowering, queries, keys, values, scores, zero_undefined_rows)

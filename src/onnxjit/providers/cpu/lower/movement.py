@@ -14,7 +14,7 @@ from onnxjit.ops.shapes import permutation
 from onnxjit.ops.slicing import slice_ranges
 from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor, all_of, dominant
+from onnxjit.providers.cpu.tensor import Tensor, all_of, dominant, unmatched_sizes
 from onnxjit.providers.cpu.terms import is_static
 
 Padding = Sequence[tuple[Dim, Dim]]
@@ -22,7 +22,10 @@ Padding = Sequence[tuple[Dim, Dim]]
 
 @lowers("Reshape")
 def reshape(lowering: Lowering, node: Node) -> Tensor:
-    return lowering.reshaped(lowering.read(node.input(0)), node.output.shape)
+    x, shape = lowering.read(node.input(0)), node.output.shape
+    before, after = unmatched_sizes(x.shape, shape)
+    # With an empty leading axis, the others may change size freely. This comparison guards against that.
+    return lowering.reshaped(x, shape) if before == after else Tensor.filled(0, x.dtype, shape)
 
 
 @lowers("Transpose")

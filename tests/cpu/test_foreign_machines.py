@@ -1,0 +1,69 @@
+"""Each target's kernels compile for the processors that it is meant for, to the instructions that it is tiled for."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from comparing import full_range, normal, on_every_target
+from llvmlite import binding
+from support import loaded, parse
+
+from onnxjit.codegen import llvm
+from onnxjit.engine import compiler
+from onnxjit.engine.settings import Settings
+from onnxjit.providers import partition
+from onnxjit.providers.cpu.provider import CpuProvider
+from onnxjit.providers.interface import Buffer
+from onnxjit.runtime import runner
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+AVX2 = {"sse2", "avx2", "fma", "f16c"}
+# The triple, the processor, its features beyond those that the target needs, and the instructions to find.
+MACHINES = {
+    "avx512-vnni": (X86, "cascadelake", AVX2, [r"vpdpbusd\s.*zmm", r"vfmadd\d+ps\s.*zmm"]),
+    "avx512": (X86, "skylake-avx512", AVX2, [r"vpmaddwd\s.*zmm", r"vfmadd\d+ps\s.*zmm"]),
+    "avx2-vnni": (X86, "alderlake", AVX2, [r"\{vex\}\s+vpdpbusd\s.*ymm", r"vfmadd\d+ps\s.*ymm"]),
+    "avx2": (X86, "haswell", AVX2, [r"vpmaddwd\s.*ymm", r"vfmadd\d+ps\s.*ymm"]),
+    "neon-dot": (ARM, "neoverse-n1", set(), [r"sdot\s+v\d+\.4s", r"fmla\s+v\d+\.4s"]),
+    "neon": (ARM, "cortex-a53", set(), [r"sm(ull|lal)2?\s+v\d+\.4s", r"fmla\s+v\d+\.4s"]),
+    "baseline": (X86, "x86-64", {"sse2"}, [r"pmaddwd\s", r"mulps\s"]),
+}
+MODEL = """(float[n,16] x, uint8[n,64] q, float16[n,16] h, int64[n] i, double[n] d) => (y, z, narrow, whole, rest) {
+    p = MatMul(x, w) g = Gelu(p) t = Transpose(g) s = MatMul(g, t) e = Softmax(s) y = MatMul(e, x)
+    sums = MatMulInteger(q, integers) scaled = Cast<to=1>(sums) z = QuantizeLinear(scaled, scale)
+    rows = Gather(h, i) product = Mul(rows, h) sine = Sin(product) narrow = Cast<to=16>(sine)
+    rounded = Round(d) signed = Cast<to=7>(rounded) divided = Div(signed, i) whole = Cast<to=13>(d)
+    back = Cast<to=11>(divided) rest = Mod<fmod=1>(back, d)
+}"""
+
+
+def assembly(routine, machine):
+    target_machine = binding.Target.from_triple(machine.triple).create_target_machine(machine.cpu, reloc="pic")
+    with binding.parse_assembly(routine.source) as module:
+        module.triple = machine.triple
+        return target_machine.emit_assembly(module)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _all_targets():
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+
+
+@on_every_target
+def test_kernels_compile_to_the_intended_instructions(target):
+    triple, cpu, features, instructions = MACHINES[target.name]
+    target = replace(target, machine=llvm.Machine(triple, cpu, target.needs | features))
+    model = parse(MODEL, w=normal(16, 32), integers=full_range(np.int8, 64, 32), scale=np.float32(3))
+    types = [("f4", (5, 16)), ("u1", (5, 64)), ("f2", (5, 16)), ("i8", 5), ("f8", 5)]
+    graph = compiler.first_region(loaded(model).graph, [np.ones(shape, t) for t, shape in types], Settings()).graph
+    steps, _ = partition.lower(graph, [*map(Buffer.holding, graph.inputs)], [CpuProvider(target, lambda _: True)])
+    routines = {*runner.routines(target), *(routine for step in steps for routine in step.routine.with_callees())}
+
+    for routine in routines:
+        # The helpers of compiler-rt, which is not there to link against, are named like __truncsfhf2.
+        assert not re.findall(rb"\0__[a-z_0-9]{4,}\0", llvm.compile_object(routine.source, target.machine))
+    text = "".join(assembly(routine, target.machine) for routine in routines if "tiles" in routine.name)
+    for instruction in instructions:
+        assert re.search(instruction, text), instruction
