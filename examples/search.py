@@ -7,7 +7,7 @@ import argparse
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import onnxjit as ort
 
@@ -24,9 +24,9 @@ SENTENCES = [
 ]
 
 
-def embed(session: ort.InferenceSession, tokenizer: Tokenizer, texts: list[str]) -> np.ndarray:
+def embed(session: ort.InferenceSession, tokenizer: CompiledTokenizer, texts: list[str]) -> np.ndarray:
     """A unit vector for each text: the mean of its tokens' vectors."""
-    encodings = tokenizer.encode_batch(texts)
+    encodings = [tokenizer.encode(text) for text in texts]  # this tokenizer pads them all to one length
     ids = np.array([encoding.ids for encoding in encodings], np.int64)
     mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
     feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("query", nargs="?", default="Why is my computer so slow?")
     query = parser.parse_args().query
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     session = ort.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
     vectors = embed(session, tokenizer, [query, *SENTENCES])
 

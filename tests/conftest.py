@@ -12,3 +12,20 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     os.environ["ONNXJIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """The folder of a cache that this test has to itself."""
+    monkeypatch.setenv("ONNXJIT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """A list that gets each region for which a plan is made."""
+    from onnxjit.engine import compiler
+
+    regions, plan = [], compiler.plan
+    monkeypatch.setattr(compiler, "plan", lambda region, *others: regions.append(region) or plan(region, *others))
+    return regions

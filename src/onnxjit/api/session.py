@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxjit import forking
 from onnxjit.api.binding import IOBinding
 from onnxjit.api.feeds import FeedReader
 from onnxjit.api.metadata import ModelMetadata, NodeArg
@@ -193,6 +194,7 @@ class InferenceSession:
             prefix = os.path.join(os.getcwd(), self._sess_options.profile_file_prefix)
             self._unended_profile = weakref.finalize(self, _write_last_profile, trace, prefix)
 
+    @forking.postponed()
     def _start_engine(self, providers: dict[str, dict[str, str]]) -> None:
         # Imported here, so that importing the package does not load the compiler.
         from onnxjit.engine.engine import Engine

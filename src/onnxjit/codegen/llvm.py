@@ -2,20 +2,18 @@
 
 import ctypes
 import functools
-import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from llvmlite import binding
 
+from onnxjit import forking
+
 # Generated code sleeps and wakes with CPython's portable locks, which work without the GIL.
 _PYTHON_SYMBOLS = ("PyThread_acquire_lock", "PyThread_acquire_lock_timed", "PyThread_release_lock")
 
-if hasattr(os, "register_at_fork"):
-    # A child forked in mid-compile would inherit llvmlite's lock with nobody to release it.
-    _lock = binding.ffi.lib._lock
-    os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__)
-    os.register_at_fork(after_in_child=_lock.__init__)
+# Freeing code takes llvmlite's lock too, on whichever thread drops the last reference.
+forking.hold_across(binding.ffi.lib._lock)
 
 
 class Machine(NamedTuple):

@@ -1,6 +1,6 @@
 """Attributes and constants as JSON. An array becomes a reference to one of the plan's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,11 @@ class SubgraphReference(NamedTuple):
     declared_outputs: list[Declared]
 
 
-def encode(value: Any, arrays: list[Array], subgraphs: Sequence[Graph]) -> Any:
+def encode(value: Any, arrays: list[Array], subgraphs: Mapping[Graph, int]) -> Any:
     """Arrays are appended to `arrays`."""
     if isinstance(value, Graph):
         declared = [output.declared for output in value.outputs]
-        return {"graph": subgraphs.index(value), "outputs": [(d.dtype and d.dtype.name, d.shape) for d in declared]}
+        return {"graph": subgraphs[value], "outputs": [(d.dtype and d.dtype.name, d.shape) for d in declared]}
     if isinstance(value, np.ndarray):
         if value.dtype == dtypes.STRING:
             return {"strings": value.ravel().tolist(), "shape": value.shape}

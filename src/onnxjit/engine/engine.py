@@ -1,10 +1,12 @@
 """One model, from its files to its results."""
 
 import functools
+import gc
 import importlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +30,8 @@ from onnxjit.runtime.cache import Cache
 from onnxjit.runtime.weights import Weights
 
 _UNATTENDED = Control()
+# A graph has cycles, so its weights wait for the collector. This many bytes are worth a pass of its own.
+_BYTES_WORTH_COLLECTING = 16 << 20
 
 
 class _Model:
@@ -51,7 +55,9 @@ class _Model:
         return replace(graph, inputs=[*graph.inputs, *(by_name[name] for name in overridden)])
 
     def forget(self) -> None:
-        self._graph = None
+        was_loaded, self._graph = self._graph is not None, None
+        if was_loaded and self._source.size >= _BYTES_WORTH_COLLECTING:
+            gc.collect()
 
 
 class Engine:
@@ -77,7 +83,8 @@ class Engine:
     def _program(self, overridden: tuple[str, ...]) -> Program:
         if overridden not in self._programs:
             path = json.dumps([self._weights_digest, overridden])
-            self._programs[overridden] = Program(self._context, path, functools.partial(self._model.graph, overridden))
+            graph = functools.partial(self._model.graph, overridden)
+            self._programs.setdefault(overridden, Program(self._context, path, graph))
         return self._programs[overridden]
 
     def run(self, inputs: Sequence[Any], overrides: Mapping[str, Any], control: Control | None) -> list[Any]:
@@ -91,7 +98,7 @@ class Engine:
         except IndexError:
             workspace = Workspace(self._threads)
         try:
-            outputs, fresh = workspace.run(program, inputs, control or _UNATTENDED)
+            outputs, fresh = workspace.run(program, workspace.bindings, inputs, control or _UNATTENDED)
             return outputs if all(fresh) else [x if own else _copy(x) for x, own in zip(outputs, fresh, strict=True)]
         except MemoryError as error:
             raise RuntimeException(f"there is not enough memory for this run: {error}") from error
@@ -101,14 +108,25 @@ class Engine:
     def _end_run(self, workspace: Workspace) -> None:
         workspace.end_run()
         # The last in is the first out, so the workspaces that a burst of threads left behind age at the bottom.
-        if self._idle and self._idle[0].sits_idle():
-            del self._idle[:1]
+        for oldest in self._idle[:1]:
+            if oldest.sits_idle():
+                del self._idle[:1]
         self._idle.append(workspace)
-        if self._context.regions:
-            with self._context.lock:
-                self._context.regions.clear()
+        if self._context.loaders:
+            self._end_loading()
+
+    def _end_loading(self) -> None:
+        """The last run that needed new plans lets the graphs go. Other runs never wait for the compiler."""
+        context, thread = self._context, threading.get_ident()
+        if thread not in context.loaders:
+            return
+        with context.lock:
+            context.loaders.discard(thread)
+            # Stay ready after a refusal, or each bad request would read the model again.
+            if not context.loaders and (context.continuations or sys.exception() is None):
+                context.continuations.clear()
                 self._model.forget()
-                self._context.cache.trim()
+                context.cache.trim()
 
 
 def _copy(value: Any) -> Any:

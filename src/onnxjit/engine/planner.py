@@ -11,7 +11,7 @@ from onnxjit.codegen.targets import Target
 from onnxjit.engine import arena, binder
 from onnxjit.engine.encoding import encode
 from onnxjit.graph.dims import Dim, Expr, maximum, present, simplify
-from onnxjit.graph.dtypes import Array
+from onnxjit.graph.dtypes import STRING, Array
 from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import Region
 from onnxjit.providers.interface import Buffer, KernelCall, NodeCall, Step
@@ -27,7 +27,7 @@ def subgraphs_of(region: Region) -> list[Graph]:
 class Planner:
     def __init__(self, region: Region, inputs: Sequence[Buffer], steps: Sequence[Step], outputs: Sequence[Buffer]):
         self._region, self._inputs, self._steps, self._outputs = region, inputs, steps, outputs
-        self._subgraphs = subgraphs_of(region)
+        self._subgraphs = {subgraph: number for number, subgraph in enumerate(subgraphs_of(region))}
         self._calls = [step for step in steps if isinstance(step, KernelCall)]
         self._last_use = {buffer: index for index, step in enumerate(steps) for buffer in step.buffers()}
         self._last_use |= dict.fromkeys(outputs, len(steps))
@@ -42,7 +42,7 @@ class Planner:
         self._offsets, self._arena_bytes = arena.place(
             [[buffer for buffer in step.buffers() if buffer in in_arena] for step in steps], self._last_use
         )
-        self._scratch_bytes = functools.reduce(maximum, (arena.round_up(call.scratch_bytes) for call in self._calls), 0)
+        self._scratch_bytes = functools.reduce(maximum, [0, *(arena.round_up(c.scratch_bytes) for c in self._calls)])
 
         stored = [(buffer, buffer.contents) for buffer in self._objects if buffer.contents is not None]
         self._slots = {buffer: slot for slot, buffer in enumerate([*inputs, *(buffer for buffer, _ in stored)])}
@@ -65,7 +65,8 @@ class Planner:
     def _assign_slots(self) -> list[tuple[list[Buffer], range, list[Slot]]]:
         """For each segment: the arrays to allocate, its steps, and the slots that it is the last to need."""
         ends = [index + 1 for index, step in enumerate(self._steps) if isinstance(step, NodeCall)]
-        series, free = [], list[Slot]()
+        series: list[tuple[list[Buffer], range, list[Slot]]] = []
+        free: list[Slot] = []
         for start, end in zip([0, *ends], [*ends, len(self._steps)], strict=True):
             steps = self._steps[start:end]
             touched = dict.fromkeys(buffer for step in steps for buffer in step.buffers() if buffer in self._objects)
@@ -101,7 +102,7 @@ class Planner:
             ],
             binder=binder.source(self._region, list(self._varying)),
             varying=len(self._varying),
-            fixed=list(self._fixed),
+            fixed=[*map(binder.wrapped, self._fixed)],
             arena_bytes=self._word(self._arena_bytes),
             scratch_bytes=self._word(self._scratch_bytes),
             slots=self._slot_count,
@@ -118,7 +119,7 @@ class Planner:
     def _segments(self) -> list[Segment]:
         segments = []
         for allocated, indices, released in self._series:
-            allocations = [Allocation(self._slots[b], b.dtype.name, self._words(b.shape or ())) for b in allocated]
+            allocations = [self._allocation(buffer) for buffer in allocated]
             steps = [self._steps[index] for index in indices]
             kernels = [self._kernel(step) for step in steps if isinstance(step, KernelCall)]
             evaluation = None
@@ -131,7 +132,11 @@ class Planner:
         slots = self._slots
         inputs = [None if buffer is None else slots[buffer] for buffer in call.inputs]
         captures, outputs = [slots[b] for b in call.captures], [slots[b] for b in call.outputs]
-        return Evaluation(call.node.op, call.node.label, call.provider, attributes, inputs, captures, outputs)
+        promised = [self._allocation(buffer) for buffer in call.outputs if buffer.dtype != STRING]
+        return Evaluation(call.node.op, call.node.label, call.provider, attributes, inputs, captures, outputs, promised)
+
+    def _allocation(self, buffer: Buffer) -> Allocation:
+        return Allocation(self._slots[buffer], buffer.dtype.name, self._words(buffer.shape or ()))
 
     def _kernel(self, call: KernelCall) -> Kernel:
         arguments = []
@@ -142,7 +147,7 @@ class Planner:
             for label, operands, cause in call.failures
         ]
         tasks, multiply_adds = self._word(call.tasks), self._word(call.multiply_adds)
-        return Kernel(call.routine.name, tasks, arguments, call.labels, failures, multiply_adds)
+        return Kernel(call.routine.name, tasks, arguments, call.labels, failures, multiply_adds, self._word(call.work))
 
     def _location(self, buffer: Buffer) -> list[Word]:
         if buffer in self._offsets:

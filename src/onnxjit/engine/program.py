@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import functools
 import os
+import random
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from onnxjit import forking
 from onnxjit.codegen.targets import Target
 from onnxjit.engine.encoding import decode
 from onnxjit.engine.settings import Settings
@@ -31,8 +33,24 @@ from onnxjit.runtime.weights import Weights
 if TYPE_CHECKING:
     from onnxjit.graph.specialise import Region
 
-# Beyond this many plans, a program forgets the oldest. It stays in the cache.
+# Beyond this many plans, a program forgets the oldest. It stays in the cache, until that has its fill too.
 _MAX_VARIANTS = 64
+_MAX_CACHED_VARIANTS = 256
+# Specialising a region walks all the rest, so after this many regions the rest is cut into parts.
+_REGIONS_BEFORE_PARTS = 32
+
+
+class Continuations(NamedTuple):
+    """The graphs that a plan leads to."""
+
+    rest: Graph | None
+    subgraphs: list[Graph]
+
+    @classmethod
+    def of(cls, region: Region) -> Continuations:
+        from onnxjit.engine.planner import subgraphs_of
+
+        return cls(region.rest, subgraphs_of(region))
 
 
 @dataclass(eq=False)
@@ -45,8 +63,10 @@ class Context:
     weights: Weights
     # Held while plans are loaded or made.
     lock: threading.RLock = field(default_factory=threading.RLock)
-    # Kept only until the current run ends, since they hold the unpacked weights.
-    regions: dict[str, Region] = field(default_factory=dict)
+    # By the name of the plan. They hold the unpacked weights, so they are kept only while a run may need them.
+    continuations: dict[str, Continuations] = field(default_factory=dict)
+    # The threads whose present runs have loaded or made a plan.
+    loaders: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         _contexts.add(self)
@@ -58,6 +78,7 @@ _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
 def _unlock_after_fork() -> None:
     for context in _contexts:
         context.lock = threading.RLock()
+        context.loaders.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -65,16 +86,16 @@ if hasattr(os, "register_at_fork"):
 
 
 class Program:
-    def __init__(self, context: Context, path: str, graph: Callable[[], Graph]) -> None:
-        self._context, self._graph = context, graph
-        self._prefix = f"plan-{xxhash.xxh3_64_hexdigest(path.encode())}-"
+    def __init__(self, context: Context, path: str, graph: Callable[[], Graph], regions_before: int = 0) -> None:
+        self._context, self._graph, self._regions_before = context, graph, regions_before
+        self._prefix = f"plan-{xxhash.xxh3_128_hexdigest(path.encode())}-"
         self._variants: list[Variant] = []
 
     def select(self, inputs: Sequence[Any]) -> tuple[Variant, tuple[int, ...]]:
         """A plan that serves these inputs, and its numbers for them."""
         if found := self._loaded(inputs):
             return found
-        with self._context.lock:
+        with self._context.lock, forking.postponed():
             # Another thread may have added the plan while this one waited.
             return self._loaded(inputs) or self._load(inputs)
 
@@ -85,43 +106,68 @@ class Program:
         return None
 
     def _load(self, inputs: Sequence[Any]) -> tuple[Variant, tuple[int, ...]]:
-        for name, plan in self._cached_then_new(inputs):
+        """A program's entries are numbered. A new plan takes the place of the first that is missing or of no use."""
+        context, useless = self._context, []
+        context.loaders.add(threading.get_ident())
+        for number in range(_MAX_CACHED_VARIANTS):
+            if (data := context.cache.read(f"{self._prefix}{number}")) is None:
+                useless.append(number)
+                break
+            plan = Plan.from_bytes(data)
             binder = Binder(plan, dtypes.from_name)
-            numbers = binder(inputs)
-            if numbers is not None and (weights := self._context.weights.open(plan.weights)) is not None:
-                region = functools.partial(_region_of, self._context, name, self._graph, plan.inputs)
-                variant = Variant(self._context, name, Executable(plan, weights), binder, region)
-                self._variants = [*self._variants[1 - _MAX_VARIANTS :], variant]
-                return variant, numbers
-        raise AssertionError("a new plan does not serve the inputs that it was made for")
+            if (numbers := binder(inputs)) is not None:
+                if (weights := context.weights.open(plan.weights)) is not None:
+                    return self._add(_name_of(self._prefix, data), Executable(plan, weights), binder), numbers
+                useless.append(number)
+        return self._compile(inputs, useless[0] if useless else random.SystemRandom().randrange(_MAX_CACHED_VARIANTS))
 
-    def _cached_then_new(self, inputs: Sequence[Any]) -> Iterator[tuple[str, Plan]]:
-        context = self._context
-        for name in context.cache.names(self._prefix):
-            if (data := context.cache.read(name)) is not None:
-                yield name, Plan.from_bytes(data)
-
+    def _compile(self, inputs: Sequence[Any], number: int) -> tuple[Variant, tuple[int, ...]]:
         from onnxjit.engine import compiler
 
+        context = self._context
         region = compiler.first_region(self._graph(), inputs, context.settings)
         plan = compiler.plan(region, inputs, context.settings, context.target, context.weights)
-        data = plan.to_bytes()
-        name = self._prefix + xxhash.xxh3_64_hexdigest(data)
-        context.regions[name] = region
-        context.cache.write(name, data)
-        yield name, plan
+        data, binder = plan.to_bytes(), Binder(plan, dtypes.from_name)
+        numbers, weights = binder(inputs), context.weights.open(plan.weights)
+        assert numbers is not None and weights is not None, "a new plan does not serve the inputs that it was made for"
+        name = _name_of(self._prefix, data)
+        context.continuations[name] = Continuations.of(region)
+        context.cache.write(f"{self._prefix}{number}", data)
+        return self._add(name, Executable(plan, weights), binder), numbers
+
+    def _add(self, name: str, executable: Executable, binder: Binder) -> Variant:
+        context = self._context
+        continuations = functools.partial(_continuations_of, context, name, self._graph, executable.plan.inputs)
+        variant = Variant(context, name, executable, binder, continuations, self._regions_before + 1)
+        # A new list, since other threads read the old one without the lock.
+        self._variants = [*self._variants[1 - _MAX_VARIANTS :], variant]
+        if len(self._variants) == _MAX_VARIANTS:
+            context.weights.forget_unused()
+        return variant
+
+
+def _name_of(prefix: str, plan: bytes) -> str:
+    """It depends on the content, so what follows a plan is never taken for what follows the one that replaced it."""
+    return prefix + xxhash.xxh3_128_hexdigest(plan)
 
 
 class Variant:
     """One plan of a program, with the programs that it leads to."""
 
     def __init__(
-        self, context: Context, name: str, executable: Executable, binder: Binder, region: Callable[[], Region]
+        self,
+        context: Context,
+        name: str,
+        executable: Executable,
+        binder: Binder,
+        continuations: Callable[[], Continuations],
+        regions: int,
     ) -> None:
         self.name, self.executable, self.binder = name, executable, binder
-        self._context, self._region = context, region
+        self._context, self._continuations = context, continuations
         plan, weights = executable.plan, executable.weights
-        self.rest = Program(context, f"{name}/rest", functools.partial(_rest_of, region)) if plan.has_rest else None
+        rest = functools.partial(_rest_of, continuations, regions)
+        self.rest = Program(context, f"{name}/rest", rest, regions) if plan.has_rest else None
         self._subprograms: dict[int, Program] = {}
         # The objects of a run, after its inputs.
         self.objects: list[Any] = [None] * (plan.slots - len(plan.inputs))
@@ -136,17 +182,20 @@ class Variant:
 
     def subprogram(self, number: int) -> Program:
         if number not in self._subprograms:
-            graph = functools.partial(_subgraph_of, self._region, number)
-            self._subprograms[number] = Program(self._context, f"{self.name}/{number}", graph)
+            graph = functools.partial(_subgraph_of, self._continuations, number)
+            self._subprograms.setdefault(number, Program(self._context, f"{self.name}/{number}", graph))
         return self._subprograms[number]
 
 
-def _region_of(context: Context, name: str, graph: Callable[[], Graph], inputs: Sequence[Input | None]) -> Region:
+def _continuations_of(
+    context: Context, name: str, graph: Callable[[], Graph], inputs: Sequence[Input | None]
+) -> Continuations:
     from onnxjit.engine import compiler
 
-    if name not in context.regions:
-        context.regions[name] = compiler.first_region(graph(), [x and _example(x) for x in inputs], context.settings)
-    return context.regions[name]
+    if name not in context.continuations:
+        region = compiler.first_region(graph(), [x and _example(x) for x in inputs], context.settings)
+        context.continuations[name] = Continuations.of(region)
+    return context.continuations[name]
 
 
 def _example(recorded: Input) -> dtypes.Array:
@@ -156,13 +205,13 @@ def _example(recorded: Input) -> dtypes.Array:
     return np.array(recorded.elements, dtype).reshape(recorded.shape)
 
 
-def _rest_of(region: Callable[[], Region]) -> Graph:
-    rest = region().rest
+def _rest_of(continuations: Callable[[], Continuations], regions: int) -> Graph:
+    from onnxjit.engine.parts import in_parts
+
+    rest = continuations().rest
     assert rest is not None
-    return rest
+    return in_parts(rest) if regions == _REGIONS_BEFORE_PARTS else rest
 
 
-def _subgraph_of(region: Callable[[], Region], number: int) -> Graph:
-    from onnxjit.engine.planner import subgraphs_of
-
-    return subgraphs_of(region())[number]
+def _subgraph_of(continuations: Callable[[], Continuations], number: int) -> Graph:
+    return continuations().subgraphs[number]

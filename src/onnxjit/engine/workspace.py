@@ -1,23 +1,25 @@
 """Running programs. A workspace holds what one run in flight needs, and is reused by later runs."""
 
+import functools
 import importlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from onnxjit import forking
 from onnxjit.engine.encoding import SubgraphReference
 from onnxjit.engine.program import Program, Variant
 from onnxjit.engine.settings import Control, StepEvent
 from onnxjit.errors import Fail
 from onnxjit.graph import dtypes
-from onnxjit.graph.ir import Declared
+from onnxjit.graph.ir import Declared, describe
 from onnxjit.providers.registry import CPU
 from onnxjit.runtime.executable import Frame
 from onnxjit.runtime.memory import Arena
-from onnxjit.runtime.plan import Evaluation
+from onnxjit.runtime.plan import Allocation, Evaluation
 
 _MAX_RUNS_MISSED = 64
 _ndarray, _asarray, _empty = np.ndarray, np.asarray, np.empty
@@ -30,36 +32,42 @@ class _Binding:
         self.variant = variant
         self.frame = Frame(variant.executable, threads)
         self.types: list[Any] | None = None
+        # Those of the rest and of the subgraphs. They are held here so that they go when the plan does.
+        self.followers: dict[Program, _Binding] = {}
 
     def bind(self, numbers: tuple[int, ...], inputs: Sequence[Any], types: list[Any]) -> None:
         self.types = None  # so that a binding that is interrupted here is never taken for valid
         self.frame.bind(numbers)
-        word = self.frame.words.__getitem__
-        self.allocations = [
-            [(slot, tuple(map(word, shape)), dtypes.from_name(dtype)) for slot, dtype, shape in segment.allocations]
-            for segment in self.variant.executable.plan.segments
-        ]
+        segments = self.variant.executable.plan.segments
+        self.allocations = [self._sized(segment.allocations) for segment in segments]
+        self.promised = [self._sized(segment.evaluation.promised) if segment.evaluation else [] for segment in segments]
         self.elements = [(index, inputs[index].tolist()) for index in self.variant.binder.read]
         self.types = types
+
+    def _sized(self, allocations: list[Allocation]) -> list[tuple[int, tuple[int, ...], dtypes.DType]]:
+        word = self.frame.words.__getitem__
+        return [(slot, tuple(map(word, shape)), dtypes.from_name(dtype)) for slot, dtype, shape in allocations]
 
 
 class Workspace:
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._bindings: dict[Program, _Binding] = {}
+        self.bindings: dict[Program, _Binding] = {}
         self.arena = Arena()
         # A subgraph runs while its parent's values are still in this arena.
         self._inner: Workspace | None = None
         self._runs_missed = 0
 
-    def run(self, program: Program, inputs: Sequence[Any], control: Control) -> tuple[list[Any], list[bool]]:
+    def run(
+        self, program: Program, bindings: dict[Program, _Binding], inputs: Sequence[Any], control: Control
+    ) -> tuple[list[Any], list[bool]]:
         """The outputs, and for each whether it is memory that nothing else refers to."""
         while True:
-            binding = self._bind(program, inputs)
+            binding = self._bind(program, bindings, inputs)
             inputs = self._run_region(binding, inputs, control)
             if binding.variant.rest is None:
                 return inputs, binding.variant.executable.plan.fresh
-            program = binding.variant.rest
+            program, bindings = binding.variant.rest, binding.followers
 
     def sits_idle(self) -> bool:
         """Note a run that did without this workspace, and say whether there have been many in a row."""
@@ -72,9 +80,9 @@ class Workspace:
         if self._inner:
             self._inner.end_run()
 
-    def _bind(self, program: Program, inputs: Sequence[Any]) -> _Binding:
+    def _bind(self, program: Program, bindings: dict[Program, _Binding], inputs: Sequence[Any]) -> _Binding:
         types = [(x.dtype, x.shape) if type(x) is _ndarray else None for x in inputs]
-        binding = self._bindings.get(program)
+        binding = bindings.get(program)
         if binding is not None and binding.types == types:
             for index, elements in binding.elements:
                 if inputs[index].tolist() != elements:
@@ -83,7 +91,7 @@ class Workspace:
                 return binding
         variant, numbers = program.select(inputs)
         if binding is None or binding.variant is not variant:
-            binding = self._bindings[program] = _Binding(variant, self._threads)
+            binding = bindings[program] = _Binding(variant, self._threads)
         binding.bind(numbers, inputs, types)
         return binding
 
@@ -104,28 +112,32 @@ class Workspace:
                 if control.terminate:
                     raise _terminated()
             if evaluation:
-                self._evaluate(variant, evaluation, variant.attributes[index], objects, control)
+                self._evaluate(binding, index, evaluation, objects, control)
             for slot in releases:
                 objects[slot] = None
         return [objects[slot] for slot in plan.outputs]
 
-    def _evaluate(
-        self, variant: Variant, step: Evaluation, attributes: dict[str, Any], objects: list[Any], control: Control
-    ) -> None:
-        from onnxjit.graph.interpreter import run_node
-
-        importlib.import_module("onnxjit.ops")
+    def _evaluate(self, binding: _Binding, index: int, step: Evaluation, objects: list[Any], control: Control) -> None:
+        variant = binding.variant
+        attributes = variant.attributes[index]
         bodies = {}
         for name, reference in attributes.items():
             if isinstance(reference, SubgraphReference):
                 self._inner = self._inner or Workspace(self._threads)
                 program, captured = variant.subprogram(reference.number), [objects[slot] for slot in step.captures]
-                bodies[name] = _Body(self._inner, program, captured, control, reference.declared_outputs)
+                bodies[name] = _Body(
+                    self._inner, program, binding.followers, captured, control, reference.declared_outputs
+                )
         start = time.perf_counter()
         operands = [None if slot is None else objects[slot] for slot in step.inputs]
-        results = run_node(step.op, step.label, operands, attributes | bodies, len(step.outputs))
+        results = _node_runner()(step.op, step.label, operands, attributes | bodies, len(step.outputs))
         for slot, result in zip(step.outputs, results, strict=True):
             objects[slot] = _asarray(result, order="C") if isinstance(result, _ndarray) else result
+        # Kernels read these on trust.
+        for slot, shape, dtype in binding.promised[index]:
+            result = objects[slot]
+            if type(result) is not _ndarray or result.shape != shape or result.dtype != dtype:
+                raise SystemError(f"{step.label} gave {describe(result)} where {dtype}{list(shape)} was planned")
         if control.observe and not bodies:
             control.observe(StepEvent("numpy", step.provider, [step.label], start, time.perf_counter() - start, 0))
         if control.terminate:
@@ -136,17 +148,28 @@ class Workspace:
 class _Body:
     workspace: Workspace
     program: Program
+    bindings: dict[Program, _Binding]
     captured: list[Any]
     control: Control
     declared_outputs: list[Declared]
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        return self.workspace.run(self.program, [*inputs, *self.captured], self.control)[0]
+        return self.workspace.run(self.program, self.bindings, [*inputs, *self.captured], self.control)[0]
+
+
+@functools.cache
+@forking.postponed()
+def _node_runner() -> Callable[..., list[Any]]:
+    """The operators are slow to import, and a plan of kernels alone does without them."""
+    importlib.import_module("onnxjit.ops")
+    return importlib.import_module("onnxjit.graph.interpreter").run_node
 
 
 def _observed(frame: Frame, objects: list[Any], step: int, control: Control) -> int:
     start = time.perf_counter()
-    frame.run(objects, step, step + 1)
+    while frame.run(objects, step, step + 1) == step:
+        if control.terminate:
+            raise _terminated()
     seconds = time.perf_counter() - start
     kernel = frame.executable.kernels[step]
     assert control.observe is not None

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import onnx_cpp2py_export
 
 from onnxjit.model.protobuf import text
@@ -41,9 +42,9 @@ def output_types(model: onnx.ModelProto, fixed_dims: Mapping[str, int]) -> list[
     command = [sys.executable, "-I", "-S", "-c", _CHILD, str(onnx_cpp2py_export.__file__)]
     try:
         child = subprocess.run(command, input=prepared, capture_output=True, timeout=_TIMEOUT_SECONDS, check=True)
-    except (OSError, subprocess.SubprocessError):
+        types = [info.type for info in onnx.ModelProto.FromString(child.stdout).graph.output]
+    except (OSError, subprocess.SubprocessError, DecodeError):
         return None
-    types = [info.type for info in onnx.ModelProto.FromString(child.stdout).graph.output]
     if len(types) != len(model.graph.output):
         return None
     known_names = {dim.dim_param for dim in _stated_dims(model.graph)}

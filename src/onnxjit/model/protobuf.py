@@ -7,7 +7,7 @@ taken from it. So large weights are cut out before parsing and become references
 from collections.abc import Iterator
 
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+from google.protobuf.message import DecodeError
 
 from onnxjit.errors import InvalidProtobuf
 from onnxjit.model.source import Content

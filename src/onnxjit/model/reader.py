@@ -93,7 +93,8 @@ class GraphReader:
 
     def _weights(self, proto: GraphProto) -> dict[str, Value]:
         """Of two weights with one name, the later counts: some exporters repeat shared ones."""
-        stored = [*((t.name, t) for t in proto.initializer), *((t.values.name, t) for t in proto.sparse_initializer)]
+        stored: list[tuple[str, onnx.TensorProto | onnx.SparseTensorProto]] = [(t.name, t) for t in proto.initializer]
+        stored += [(t.values.name, t) for t in proto.sparse_initializer]
         weights = {}
         for raw_name, tensor in stored:
             name = text(raw_name)

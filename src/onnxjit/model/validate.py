@@ -85,7 +85,7 @@ class Form:
         self.check_attribute_names(kept)
         for name in kept:
             expected, found = self.attribute_types[name], attribute_type(attributes[name])
-            if expected not in (None, found):
+            if expected is not None and expected != found:
                 raise ValueError(f"the attribute {name!r} must be {_type_name(expected)}, not {_type_name(found)}")
         return [name for name in kept if name != "consumed_inputs"]  # the first opset's hint to work in place
 
@@ -136,7 +136,7 @@ def _type_code(attribute: onnx.defs.OpSchema.Attribute) -> int:
     return int(cast(SupportsInt, attribute.type))
 
 
-def _type_name(kind: int | None) -> str:
+def _type_name(kind: int) -> str:
     return AttributeProto.AttributeType.Name(kind).lower()
 
 

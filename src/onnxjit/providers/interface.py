@@ -46,6 +46,7 @@ class KernelCall:
     labels: list[str]
     failures: list[Failure]
     multiply_adds: Dim
+    work: Dim = 0  # in operations, by which the runner judges when to look out for Ctrl-C
 
     def buffers(self) -> list[Buffer]:
         return [argument for argument in self.arguments if isinstance(argument, Buffer)]

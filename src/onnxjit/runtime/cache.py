@@ -61,13 +61,8 @@ class Cache:
         self.folder = root().absolute() / f"{_FOLDER_PREFIX}{xxhash.xxh3_128_hexdigest(f'{user} {key}'.encode())}"
         self._written = 0
         with contextlib.suppress(OSError):
+            _require_private(self.folder.lstat())
             os.utime(self.folder)
-
-    def names(self, prefix: str) -> list[str]:
-        try:
-            return sorted(name for name in os.listdir(self.folder) if name.startswith(prefix))
-        except OSError:
-            return []
 
     def read(self, name: str) -> bytes | None:
         with contextlib.suppress(OSError), self._open(name) as file:
@@ -97,14 +92,14 @@ class Cache:
         with contextlib.suppress(OSError):
             self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.folder.mkdir(0o700, exist_ok=True)
-            _require_private(self.folder.stat())
+            _require_private(self.folder.lstat())
             _write_atomically(self.folder / name, [content, checksum.digest()])
             self._written += len(content)
 
     def trim(self) -> None:
         """Listing every model is slow, so it is done about once for each thousandth of the limit that is written."""
         setting = os.environ.get("ONNXJIT_CACHE_BYTES", "")
-        limit = int(setting) if setting.isdigit() else DEFAULT_LIMIT_BYTES
+        limit = int(setting) if setting.isdecimal() else DEFAULT_LIMIT_BYTES
         written, self._written = self._written, 0
         if 1000 * written > limit * random.SystemRandom().random():
             with contextlib.suppress(OSError):
@@ -115,7 +110,7 @@ class Cache:
 
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[BinaryIO]:
-        _require_private(self.folder.stat())
+        _require_private(self.folder.lstat())
         with open(self.folder / name, "rb") as file:
             # The open file is checked as well, since the folder could have been swapped in between.
             _require_private(os.fstat(file.fileno()))
@@ -125,6 +120,8 @@ class Cache:
 def _require_private(status: os.stat_result) -> None:
     if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
         raise PermissionError("others can write here")
+    if stat.S_ISLNK(status.st_mode):
+        raise PermissionError("a link could lead anywhere")
 
 
 def _write_atomically(path: Path, chunks: Iterable[bytes | memoryview]) -> None:

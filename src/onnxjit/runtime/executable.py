@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,9 @@ from onnxjit.runtime import threads
 from onnxjit.runtime.memory import Arena, Bytes
 from onnxjit.runtime.plan import Header, Kernel, Plan
 
-_STATUS = int(Header.STATUS)
+_STATUS, _NEXT_TASK = int(Header.STATUS), int(Header.NEXT_TASK)
+# Plans with the same kernels share their code, for as long as any of them lives.
+_loaded_code: weakref.WeakValueDictionary[tuple[bytes, ...], Code] = weakref.WeakValueDictionary()
 
 
 def _scaled(size: int, numerator: int, denominator: int) -> int:
@@ -50,11 +53,15 @@ class Executable:
         self._arguments = np.array([word for kernel in self.kernels for word in kernel.arguments], np.int32)
         self._table = np.empty((len(self.kernels), threads.STEP_WORDS), np.int64)
         if self.kernels:
-            self._code = Code(plan.objects[len(plan.runner) :])
+            objects = tuple(plan.objects[len(plan.runner) :])
+            self._code = _loaded_code.get(objects) or _loaded_code.setdefault(objects, Code(objects))
             address = functools.cache(self._code.address)
             sizes = [self._arguments.itemsize * len(kernel.arguments) for kernel in self.kernels]
             starts = itertools.accumulate(sizes, initial=self._arguments.ctypes.data)
-            self._table[:] = [(address(k.name), start, k.tasks) for k, start in zip(self.kernels, starts, strict=False)]
+            self._table[:] = [
+                (address(kernel.name), start, kernel.tasks, kernel.work)
+                for kernel, start in zip(self.kernels, starts, strict=False)
+            ]
 
         addresses = [weight.ctypes.data for weight in weights]
         self.template = np.array(
@@ -89,16 +96,17 @@ class Frame:
     def prepare(self, arena: Arena) -> None:
         address = arena.reserve(self._bytes)
         if address != self._arena_address:
-            self._arena_address = self.words[Header.ARENA] = address
+            self.words[Header.ARENA] = address
             self.words[Header.SCRATCH] = address + self.words[self.executable.plan.arena_bytes]
+            self._arena_address = address
+        self.words[_NEXT_TASK] = 0  # the last run may have been stopped
         if self.executable.pool.size < self._threads:
             self.executable.pool.grow(self._threads)
 
     def run(self, objects: list[Any], first: int, stop: int) -> int:
-        """Run kernels without the GIL, up to `stop` or for a while, and return the next one."""
+        """Run kernels without the GIL, up to `stop` or for a while, and return the first unfinished one."""
         reached: int = self.executable.pool.run_steps(self._address, id(objects), first, stop)
         if status := self.words[_STATUS]:
-            self.words[_STATUS] = 0
             raise Fail(self._explain(self.executable.kernels[reached], status))
         return reached
 

@@ -25,7 +25,8 @@ class Header(IntEnum):
     SCRATCH = 5  # the address of the first thread's scratch memory
     SCRATCH_BYTES = 6  # for each thread
     STATUS = 7
-    SIZE = 8
+    NEXT_TASK = 8  # of a step that the runner left unfinished
+    SIZE = 9
 
 
 class Input(NamedTuple):
@@ -58,6 +59,13 @@ class Kernel(NamedTuple):
     labels: list[str]
     failures: list[Failure]
     multiply_adds: Word
+    work: Word
+
+
+class Allocation(NamedTuple):
+    slot: Slot
+    dtype: str
+    shape: list[Word]
 
 
 class Evaluation(NamedTuple):
@@ -68,12 +76,7 @@ class Evaluation(NamedTuple):
     inputs: list[Slot | None]
     captures: list[Slot]
     outputs: list[Slot]
-
-
-class Allocation(NamedTuple):
-    slot: Slot
-    dtype: str
-    shape: list[Word]
+    promised: list[Allocation]  # the outputs whose types the plan relies on
 
 
 class Segment(NamedTuple):
@@ -128,6 +131,6 @@ def _segment(allocations: list[Any], kernels: list[Any], evaluation: Any, releas
     return Segment(
         [Allocation(*allocation) for allocation in allocations],
         [kernel._replace(failures=[Failure(*failure) for failure in kernel.failures]) for kernel in kernels],
-        evaluation and Evaluation(*evaluation),
+        evaluation and Evaluation._make([*evaluation[:-1], [Allocation(*entry) for entry in evaluation[-1]]]),
         releases,
     )

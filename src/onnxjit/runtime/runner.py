@@ -21,7 +21,7 @@ _TASK_BITS = 27
 _TASK_MASK = (1 << _TASK_BITS) - 1
 # About a millisecond, which bridges the Python between two runs.
 _SPINS = 30_000
-# The runner returns to Python after this many multiply-adds for each thread, about a fifth of a second, so that
+# The runner returns to Python after this many operations for each thread, about a fifth of a second, so that
 # Ctrl-C and `terminate` are noticed. A task that has few or none counts as the least work.
 _WORK_BETWEEN_RETURNS = 1 << 32
 _LEAST_WORK = 1 << 20
@@ -85,7 +85,7 @@ def _run_round(f: Function, board: Pointer, frame: Pointer, step: Pointer, first
         (board + Board.OWNED).atomic_store(0)
     with f.when(~is_shared.value):
         for task in f.range(first_task, first_task + tasks):
-            _run_task(f, frame, step, task, 0, is_first=task == 0)
+            _run_task(f, frame, step, task, 0, is_first=task == first_task)
 
 
 def _run_task(f: Function, frame: Pointer, step: Pointer, task: Vector, thread: Index, is_first: Vector) -> None:

@@ -1,6 +1,5 @@
-"""The process's one pool of worker threads. They are Python threads that enter generated code and stay there."""
+"""The process's one pool of worker threads. They run generated code alone, and never take the GIL."""
 
-import contextlib
 import ctypes
 import functools
 import math
@@ -14,8 +13,9 @@ import numpy as np
 from onnxjit.codegen.llvm import Code
 
 MAX_THREADS = 256
-# A row of the step table: the kernel's address, its argument list's address, and the word with its task count.
-STEP_WORDS = 3
+# A row of the step table: the kernel's address, its argument list's address, and the words that hold
+# its numbers of tasks and of operations.
+STEP_WORDS = 4
 
 
 class Board(IntEnum):
@@ -25,6 +25,7 @@ class Board(IntEnum):
     OWNED = 1
     FRAME = 16
     STEP = 17
+    FIRST_TASK = 18
     DONE = 32
     SIZE = 48
 
@@ -34,12 +35,17 @@ class Mailbox(IntEnum):
 
     ASLEEP = 1
     LOCK = 2
+    THREAD = 3
     SIZE = 16
 
 
 _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+# Not `threading`, which gevent and its like patch to make coroutines: a worker would never yield to the others.
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
 )
 
 
@@ -48,7 +54,7 @@ class Pool:
         code = Code(objects)
         pointer, word = ctypes.c_void_p, ctypes.c_int64
         self.run_steps = ctypes.CFUNCTYPE(ctypes.c_int32, pointer, pointer, word, word)(code.address(names[0]))
-        self._serve = ctypes.CFUNCTYPE(ctypes.c_int32, pointer, word)(code.address(names[1]))
+        self._serve = code.address(names[1])
         code.keep_forever()
         self._board = np.zeros(Board.SIZE + MAX_THREADS * Mailbox.SIZE, np.int64)
         # Workers outlive the interpreter's modules, so the board must too.
@@ -61,23 +67,24 @@ class Pool:
         self._growing = threading.Lock()
         self._board[:] = 0
         self._board[Board.ARRAY_TYPE] = id(np.ndarray)
-        self._give_lock(0)
+        self._make_mailbox(0)
         self.size = 1
 
     def grow(self, size: int) -> None:
         with self._growing:
             for thread in range(self.size, size):
-                self._give_lock(thread)
-                worker = threading.Thread(target=self._serve, args=(self.address, thread), name="onnxjit", daemon=True)
-                # Where the system allows no more threads, the others take this one's tasks.
-                with contextlib.suppress(RuntimeError):
-                    worker.start()
+                # Counted first: were Ctrl-C to come in between, two workers could later share one scratch area.
                 self.size = thread + 1
+                # Where the system allows no more threads, this fails and the others take this one's tasks.
+                _start_thread(self._serve, self._make_mailbox(thread))
 
-    def _give_lock(self, thread: int) -> None:
+    def _make_mailbox(self, thread: int) -> int:
+        """Its address."""
         lock = _allocate_lock()
         _acquire_lock(lock, 1)
-        self._board[Board.SIZE + thread * Mailbox.SIZE + Mailbox.LOCK] = lock
+        mailbox = self._board[Board.SIZE + thread * Mailbox.SIZE :]
+        mailbox[Mailbox.LOCK], mailbox[Mailbox.THREAD] = lock, thread
+        return mailbox.ctypes.data
 
 
 _pools: dict[None, Pool] = {}

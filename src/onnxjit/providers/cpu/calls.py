@@ -47,7 +47,8 @@ class CallWriter:
         if signature.key not in self._written:
             k = Kernel(type(job).__name__.lower(), self._target)
             tasks = job.emit(k)
-            call = KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, [], k.failures, job.multiply_adds())
+            counts = job.multiply_adds(), job.work()
+            call = KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, [], k.failures, *counts)
             self._written[signature.key] = call, signature.particulars
         call, theirs = self._written[signature.key]
         ours = dict(zip(map(id, theirs), signature.particulars, strict=True))

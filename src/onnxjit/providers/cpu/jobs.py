@@ -29,6 +29,10 @@ class Job(ABC):
     def multiply_adds(self) -> Dim:
         return 0
 
+    def work(self) -> Dim:
+        """About how many operations it takes, where those can far outnumber the elements that it touches."""
+        return self.multiply_adds()
+
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys(load.data for tensor in self.inputs() for load in tensor.term.find("load")))
 

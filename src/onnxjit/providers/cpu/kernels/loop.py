@@ -32,11 +32,17 @@ class Loop(Host):
         strides = self.body.term.args[0].args[1].data.by_axis()
         return next((axis for axis, stride in strides.items() if is_static(stride, 1)), None)
 
+    def work(self) -> Dim:
+        return sum(
+            product([self.body.shape[axis] for axis in term.axes if axis >= 0]) * _cost_of_reduction(term)
+            for term in self.body.term.find("reduce")
+        )
+
     def emit(self, k: Kernel) -> Dim:
         body, outer_count, lanes_are_outer = self._arranged()
         outer, inner = body.shape[:outer_count], body.shape[outer_count:]
         cost = terms.cost(body.term)
-        reduced = sum(product(term.data.extents) * terms.cost(term) for term in body.term.find("reduce"))
+        reduced = sum(map(_cost_of_reduction, body.term.find("reduce")))
         work = maximum(reduced + product(inner) * cost, 1)
         widest = k.target.lanes * (4 if cost < 12 or reduced_only(body) else 2)
 
@@ -88,6 +94,10 @@ class Loop(Host):
             outer = [*(axis for axis in outer if axis != contiguous), contiguous]
         body, (count, _) = body.coalesced(outer, inner)
         return body, count, contiguous in outer
+
+
+def _cost_of_reduction(reduction: Term) -> Dim:
+    return product(reduction.data.extents) * terms.cost(reduction)
 
 
 def reduced_only(body: Tensor) -> bool:

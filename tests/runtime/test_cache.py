@@ -1,0 +1,156 @@
+import errno
+import os
+import shutil
+import stat
+
+import numpy as np
+import pytest
+from runtime.serving import Dense, finish, start
+from support import parse, session
+
+from onnxjit.runtime import cache
+
+# Its packed weights are large enough to be mapped.
+DENSE = Dense(600)
+
+
+def files(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def test_a_second_session_compiles_nothing(empty_cache, compilations):
+    first = DENSE.check()
+    assert DENSE.check().tobytes() == first.tobytes()
+    DENSE.check(rows=77)
+    assert len(compilations) == 1
+
+
+def test_other_weights_are_another_model(empty_cache):
+    for seed in range(2):
+        Dense(32, seed).check()
+
+
+@pytest.mark.parametrize("entry", ["manifest", "plan", "weights"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.unlink(),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes()[:-40]),
+        lambda path: path.write_bytes(path.read_bytes()[:20] + b"\x7f" * 8 + path.read_bytes()[28:]),
+    ],
+    ids=["lost", "emptied", "cut", "overwritten"],
+)
+def test_a_damaged_entry_is_replaced(empty_cache, compilations, entry, damage):
+    expected, names = DENSE.check(), files(empty_cache)
+    damage(next(empty_cache.glob(f"*/{entry}*")))
+    for _ in range(2):
+        assert DENSE.check().tobytes() == expected.tobytes()
+    assert len(compilations) == (1 if entry == "manifest" else 2)
+    assert files(empty_cache) == names
+
+
+def test_an_entry_of_another_model_is_not_taken(empty_cache):
+    Dense(32, 0).check()
+    (first,) = empty_cache.iterdir()
+    Dense(32, 1).check()
+    (second,) = set(empty_cache.iterdir()) - {first}
+    shutil.copytree(first, second, dirs_exist_ok=True)
+    Dense(32, 1).check()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])
+@pytest.mark.parametrize("call", ["mkdir", "replace"])
+def test_a_full_or_read_only_cache_stops_nothing(empty_cache, monkeypatch, code, call):
+    def refuse(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patched:
+        patched.setattr(os, call, refuse)
+        DENSE.check()
+    assert files(empty_cache) == []
+
+
+def test_a_write_that_stops_halfway_leaves_nothing(empty_cache):
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+        Dense(600).check()
+    """
+    finish(start(code))
+    assert {path.name.partition("-")[0] for path in files(empty_cache)} == {"manifest", "plan"}
+    DENSE.check()
+
+
+def test_processes_fill_it_at_once(empty_cache, compilations):
+    for process in [start("Dense(600).check()") for _ in range(3)]:
+        finish(process)
+    DENSE.check()
+    assert not compilations
+
+
+def test_it_is_private_whatever_the_umask(empty_cache):
+    previous = os.umask(0)
+    try:
+        DENSE.check()
+    finally:
+        os.umask(previous)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in [empty_cache, *empty_cache.rglob("*")]} == {0o600, 0o700}
+
+
+@pytest.mark.parametrize("pattern", ["*", "*/plan*", "*/weights*"])
+@pytest.mark.parametrize("permission", [stat.S_IWGRP, stat.S_IWOTH])
+def test_nothing_is_loaded_from_where_others_can_write(empty_cache, compilations, pattern, permission):
+    DENSE.check()
+    for path in empty_cache.glob(pattern):
+        path.chmod(path.stat().st_mode | permission)
+    DENSE.check()
+    assert len(compilations) == 2
+
+
+def test_nothing_is_loaded_from_another_user(empty_cache, monkeypatch):
+    entries = cache.Cache("key")
+    entries.write("entry", b"code")
+    assert entries.read("entry") == b"code"
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert entries.read("entry") is None
+
+
+def test_a_link_in_the_place_of_a_folder_is_not_followed(empty_cache, tmp_path):
+    entries, elsewhere = cache.Cache("key"), tmp_path / "elsewhere"
+    entries.write("entry", b"code")
+    entries.folder.rename(elsewhere)
+    entries.folder.symlink_to(elsewhere)
+    entries.write("other", b"code")
+    assert entries.read("entry") is None
+    assert os.listdir(elsewhere) == ["entry"]
+
+
+def test_the_longest_unused_model_is_evicted(empty_cache, monkeypatch):
+    models = [cache.Cache(key) for key in "abc"]
+    for age, entries in enumerate(models):
+        entries.write("entry", bytes(1000))
+        os.utime(entries.folder, (age, age))
+    (empty_cache / "not ours").write_bytes(bytes(5000))
+    cache.Cache("a")
+    monkeypatch.setenv("ONNXJIT_CACHE_BYTES", "2500")
+    models[2].trim()
+    assert [entries.folder.exists() for entries in models] == [True, False, True]
+    assert (empty_cache / "not ours").exists()
+
+
+def test_a_session_outlives_its_eviction(empty_cache, monkeypatch):
+    model = parse("(float[n,600] x, float[m,600] z) => (y) { a = MatMul(x, w) y = Add(a, z) }", w=DENSE.weight)
+    compiled, x = session(model), DENSE.feed(20)["x"]
+
+    def check(compiled, z):
+        np.testing.assert_allclose(compiled.run(None, {"x": x, "z": z})[0], x @ DENSE.weight + z, atol=1e-3)
+
+    check(compiled, x)
+    (folder,) = empty_cache.iterdir()
+    monkeypatch.setenv("ONNXJIT_CACHE_BYTES", "0")
+    Dense(32).check()
+    assert not folder.exists()
+    check(compiled, x)
+    check(compiled, x[:1])  # its new plan refers to weights that the cache no longer has
+    check(session(model), x[:1])

@@ -1,0 +1,97 @@
+import gc
+import os
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+from runtime.serving import Dense
+from support import parse, session
+
+import onnxjit
+from onnxjit.engine import program
+from onnxjit.graph.ir import Node
+from onnxjit.runtime import memory
+from onnxjit.runtime.executable import Executable
+
+
+@pytest.fixture
+def without_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def live(kind):
+    return [item for item in gc.get_objects() if type(item) is kind]
+
+
+def test_the_memory_of_a_large_run_comes_back():
+    dense = Dense(64)
+    compiled = session(dense.model)
+    dense.check(compiled)
+    tracemalloc.start()
+    try:
+        compiled.run(None, dense.feed(50_000))
+        assert tracemalloc.get_traced_memory()[0] > 10 << 20
+        for _ in range(8):
+            dense.check(compiled)
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_closed_session_frees_its_code_weights_and_files_at_once(empty_cache, without_collector):
+    Dense(8).check()
+    descriptors, others = len(os.listdir("/dev/fd")), live(Executable)
+    dense = Dense(601)
+    compiled = session(dense.model)
+    dense.check(compiled)
+    (executable,) = (item for item in live(Executable) if item not in others)
+    held = [weakref.ref(item) for item in (executable, executable._code, executable.weights[0].base)]
+    del executable, compiled
+    assert [reference() for reference in held] == [None] * 3
+    assert len(os.listdir("/dev/fd")) == descriptors
+
+
+def test_small_weights_hold_no_file_open(empty_cache):
+    Dense(8).check()
+    descriptors = len(os.listdir("/dev/fd"))
+    dense = Dense(32)
+    dense.check(compiled := session(dense.model))
+    assert len(os.listdir("/dev/fd")) == descriptors
+    dense.check(compiled)
+
+
+def test_a_large_graph_is_freed_once_it_is_compiled(empty_cache, without_collector):
+    before = len(live(Node))
+    model = parse("(int64[n] i) => (y) { y = Gather(table, i) }", table=np.ones((5000, 1000), np.float32))
+    compiled = session(model)
+    compiled.run(None, {"i": np.int64([3])})
+    assert len(live(Node)) <= before
+
+
+def test_plans_are_bounded_in_memory_and_on_disk(empty_cache, monkeypatch):
+    monkeypatch.setattr(program, "_MAX_VARIANTS", 3)
+    monkeypatch.setattr(program, "_MAX_CACHED_VARIANTS", 4)
+    gc.collect()
+    before = len(live(Executable))
+    compiled = session(parse("(float[] x) => (y) { a = NonZero(x) y = Neg(a) }"))
+    for rank in range(1, 9):  # each rank needs a plan of its own
+        x = np.ones([1] * rank, np.float32)
+        np.testing.assert_array_equal(compiled.run(None, {"x": x})[0], np.zeros((rank, 1)))
+    assert len(live(Executable)) - before <= 3 * 2
+    assert max(int(path.name.rpartition("-")[2]) for path in empty_cache.glob("*/plan-*")) == 3
+
+
+def test_a_run_without_memory_fails_alone(monkeypatch):
+    dense = Dense(64)
+    compiled = session(dense.model)
+    dense.check(compiled)
+    with monkeypatch.context() as patched:
+        patched.setattr(memory, "aligned", lambda size: np.empty(1 << 60, np.uint8))
+        with pytest.raises(onnxjit.RuntimeException, match="not enough memory"):
+            dense.check(compiled, 5000)
+    dense.check(compiled)
+    dense.check(compiled, 5000)
