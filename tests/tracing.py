@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import assert_same, loaded, peer, plain, session, single_node, with_open_dims
 
+from onnxjit import limits
 from onnxjit.errors import Fail
 from onnxjit.graph.builder import DIMS
 from onnxjit.graph.dims import Expr, present
@@ -46,6 +47,12 @@ def guards_hold(scope, symbols):
         return {"==": value == 0, "!=": value != 0, ">=": value >= 0}[relation]
 
     return all(holds(value_at(expr, symbols), relation) for expr, relation in scope.guards)
+
+
+def shape_guards(region):
+    """All but the limit on a tensor's bytes, which each new node is held to."""
+    most_elements = limits.MAX_TENSOR_BYTES // 8
+    return [(repr(expr), relation) for expr, relation in region.scope.guards if expr.terms.get((), 0) < most_elements]
 
 
 def trace(model, *examples, **options):

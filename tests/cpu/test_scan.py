@@ -14,7 +14,7 @@ def check(op, arrays, axis, target=None, **attributes):
 @pytest.mark.parametrize("target", TILINGS)
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_sums_are_taken_in_order(target, axis):
-    shapes = [(3, 5, 33), (1, 1, 1), (2, 0, 4), (2, 3, 0), (3, 300, 515)]
+    shapes = [(3, 5, 33), (1, 1, 1), (2, 0, 4), (2, 3, 0), (3, 300, 515), (1, 2, 1100)]
     check("CumSum", [normal(*shape) for shape in shapes], axis, target)
 
 

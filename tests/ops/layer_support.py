@@ -36,12 +36,12 @@ def typed(model, feeds):
     return run_typed(region.graph, inputs)
 
 
-def check(op, inputs, *, oracle=peer, tolerance=1e-5, **options):
+def check(op, inputs, *, oracle=peer, tolerance=1e-5, compiles=True, **options):
     """`oracle` is a function of the model and the feeds, or the expected outputs themselves."""
     model = single_node(op, inputs, **options)
     want = oracle(model, inputs) if callable(oracle) else oracle
     assert_same(plain(model, inputs), want, tolerance, tolerance)
-    for run in (typed, compiled):
+    for run in (typed, compiled) if compiles else (typed,):
         assert_same(run(with_open_dims(model), inputs), want, tolerance, tolerance)
 
 

@@ -39,12 +39,12 @@ def specialised(model, feeds):
     return staged(with_open_dims(model), feeds)
 
 
-def evaluate(op, inputs, outputs=1, **attributes):
+def evaluate(op, inputs, outputs=1, *, compiles=True, **attributes):
     """The outputs, on which plain evaluation, the specialised graph and compiled code must agree."""
     model = model_of(op, inputs, outputs, **attributes)
     results = plain(model, inputs)
     tolerance = 1e-2 if results[0].dtype == np.float16 else 1e-5
-    for run in (specialised, compiled):
+    for run in (specialised, compiled) if compiles else (specialised,):
         assert_same(run(model, inputs), results, tolerance, tolerance)
     return results
 

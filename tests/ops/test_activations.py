@@ -58,6 +58,6 @@ def test_gates():
 
 
 def test_misfits_are_refused():
-    check_refused("PRelu", [normal(3), normal(2, 3)], "must have the shape")
+    check_refused("PRelu", [normal(3), normal(2, 3)], "must broadcast to")
     check_refused("Clip", [normal(3), normal(3)], "one element")
     check_refused("Gelu", [normal(3)], "approximate must be", approximate="fast")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from microsoft_support import check, evaluate, floats, integers, model_of, rejects
 from support import assert_same, peer
+from tracing import compiled
 
 BYTES = pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 
@@ -31,11 +32,13 @@ def quantised(name, dtype, *shape, scale=0.03):
 
 def check_codes(op, inputs, **attributes):
     """A result that falls next to a rounding boundary may land on either side."""
-    (got,), (want,) = evaluate(op, inputs, **attributes), peer(model_of(op, inputs, **attributes), inputs)
-    assert (got.dtype, got.shape) == (want.dtype, want.shape)
-    differences = np.abs(got.astype(int) - want)
-    assert differences.max() <= 1
-    assert differences.mean() <= 0.1
+    model = model_of(op, inputs, **attributes)
+    (want,) = peer(model, inputs)
+    for (got,) in (evaluate(op, inputs, compiles=False, **attributes), compiled(model, inputs)):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        differences = np.abs(got.astype(int) - want)
+        assert differences.max() <= 1
+        assert differences.mean() <= 0.1
 
 
 @pytest.mark.parametrize("columns", [(), (1,), (7,)])

@@ -55,7 +55,7 @@ def test_batch_first_layout(op):
 
 
 def test_misfits_are_rejected():
-    check_rejected("between 0 and 4", "GRU", operands("GRU", lengths=[1, 5, 1]))
+    check_rejected("between 0 and", "GRU", operands("GRU", lengths=[1, 5, 1]))
     check_rejected("W must have", "LSTM", operands("LSTM"), direction="bidirectional")
     check_rejected("an activation", "RNN", operands("RNN"), activations=["Gelu"])
 

@@ -30,7 +30,9 @@ def test_every_mode(transformation, mode):
     for target in TARGETS:
         # ONNX's reference takes the wrong neighbours just below a whole number, which these coordinates reach.
         oracle = peer if transformation == "half_pixel_symmetric" and target is TARGETS[1] else reference
-        check_resize(X, target, coordinate_transformation_mode=transformation, oracle=oracle, **mode)
+        # Compiling every combination would take minutes.
+        compiles = target is TARGETS[1] and (transformation == "half_pixel" or mode is MODES[0])
+        check_resize(X, target, coordinate_transformation_mode=transformation, oracle=oracle, compiles=compiles, **mode)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import assert_same, parse, plain, single_node
-from tracing import check, check_refused, check_with_peer, live_ops, normal, run_region, serves, trace
+from tracing import check, check_refused, check_with_peer, live_ops, normal, run_region, serves, shape_guards, trace
 
 WORDS = np.array([["a", "b", "c"]], object)
 
@@ -35,7 +35,7 @@ def test_reshaping_by_the_inputs_own_dims_needs_no_guard():
         heads=np.int64([2, -1]),
     )
     region = trace(model, normal(2, 5, 6))
-    assert not region.scope.guards
+    assert not shape_guards(region)
     assert run_region(region, normal(0, 1, 6))[0].shape == (0, 1, 2, 3)
 
 

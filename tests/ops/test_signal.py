@@ -37,6 +37,14 @@ def test_stft(shape, onesided):
         assert_same(run(model, feeds), peer(model, feeds), atol=1e-4)
 
 
+def test_a_negative_mean_has_the_phase_pi_under_an_exported_atan2():
+    feeds = {"x": -abs(noise(1, 50, 1)), "step": np.int64(5), "window": np.hanning(20).astype(np.float32)}
+    model = single_node("STFT", feeds, constants=["step", "window"])
+    for spectra in (plain(model, feeds)[0], session(model).run(None, {"x": feeds["x"]})[0]):
+        real, imaginary = spectra[0, :, 0].T
+        assert ((imaginary > 0) & (imaginary < -1e-16 * real)).all()
+
+
 def test_stft_leaves_the_number_of_frames_open():
     feeds = {"x": noise(1, 50, 1), "step": np.int64(7), "window": noise(16)}
     model = with_open_dims(single_node("STFT", feeds, constants=["step", "window"]))

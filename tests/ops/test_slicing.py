@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 from support import parse
-from tracing import check, check_refused, normal, run_region, trace
+from tracing import check, check_refused, normal, run_region, shape_guards, trace
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 BOUNDS = (LOWEST, -6, -2, -1, 0, 1, 3, HIGHEST)
@@ -19,7 +19,7 @@ def test_one_unguarded_graph_serves_every_length(step):
     for start, end in itertools.product(BOUNDS, repeat=2):
         weights = {"s": [start], "e": [end], "a": [0], "k": [step]}
         region = trace(parse("(float[n] x) => (y) { y = Slice(x, s, e, a, k) }", **weights), normal(4))
-        assert not region.scope.guards
+        assert not shape_guards(region)
         for length in (0, 1, 2, 4, 9):
             x = normal(length)
             np.testing.assert_array_equal(run_region(region, x)[0], sliced(x, start, end, step))

@@ -2,9 +2,8 @@
 
 import numpy as np
 from support import assert_same, loaded, parse, plain, with_open_dims
-from tracing import run_typed
+from tracing import run_typed, shape_guards
 
-from onnxjit import limits
 from onnxjit.graph.builder import DIMS
 from onnxjit.graph.specialise import specialise
 from onnxjit.passes.optimise import optimise
@@ -40,16 +39,10 @@ def optimised(model, feeds, disabled=(), fold=True):
     source = loaded(model).graph
     region = specialise(source, [feeds[value.name] for value in source.inputs], fold=fold)
     assert region.rest is None
-    guards = _guards(region)
+    guards = shape_guards(region)
     graph = optimise(region.graph, disabled)
-    assert _guards(region) == guards
+    assert shape_guards(region) == guards
     return graph
-
-
-def _guards(region):
-    """All but the limit on a tensor's bytes, which each new node is held to."""
-    most_elements = limits.MAX_TENSOR_BYTES // 8
-    return [(repr(expr), relation) for expr, relation in region.scope.guards if expr.terms.get((), 0) < most_elements]
 
 
 def operators(graph):

@@ -15,7 +15,11 @@ from onnxjit.ops.common import as_optional, as_value, axis_index, common_dtype, 
 from onnxjit.ops.layers import narrow, reshape, transpose, widen
 
 # Up to this length, a real signal is transformed by a compiled matrix product. Beyond it, NumPy's FFT is quicker.
-_MAX_PRODUCT_LENGTH = 2048
+_MAX_PRODUCT_LENGTH = 512
+
+# A real signal's first STFT bin has no imaginary part. Vocoders take its phase with PyTorch's exported atan2, which
+# gives -pi there, though they were trained on +pi. This multiple of the real part, far below rounding, restores that.
+_FIRST_BIN_TILT = -(2.0**-55)
 
 
 def _is_complex(x: Array | Value) -> bool:
@@ -139,7 +143,10 @@ def stft(
     frames = np.lib.stride_tricks.sliding_window_view(samples, fix(length), 1)[:, :: fix(step)]
     if window is not None:
         frames = frames * window.astype(dtypes.widened(window.dtype))
-    return _to_parts(_transform(0, onesided)(frames), signal.dtype)
+    spectra = _transform(0, onesided)(frames)
+    if np.isrealobj(frames):
+        spectra.imag[..., 0] = _FIRST_BIN_TILT * spectra.real[..., 0]
+    return _to_parts(spectra, signal.dtype)
 
 
 @stft.infer
@@ -163,7 +170,9 @@ def _stft_as_convolution(
     if not isinstance(step, int) or not _suits_a_product(length) or (signal.rank == 3 and _is_complex(signal)):
         return None
     samples = reshape(b, widen(b, signal), [signal.shape[0], 1, signal.shape[1]])
-    filters = b.constant(_waves(fix(length), fix(shape[2]))[:, None], samples.dtype)
+    waves = _waves(fix(length), fix(shape[2]))
+    waves[1] = _FIRST_BIN_TILT * waves[0]
+    filters = b.constant(waves[:, None], samples.dtype)
     if window is not None:
         filters = b.Mul(filters, widen(b, window))
     sums = b.Conv(samples, filters, strides=[step])

@@ -34,9 +34,15 @@ def slice_ranges(
     return ranges
 
 
+def _from_front(bound: Dim, length: Dim) -> Dim:
+    if provably_at_most(bound, -MAX_SIZE - 1):
+        return -1  # before the front of any axis, which exporters spell as the least int64
+    return bound + length if bound < 0 else bound
+
+
 def _axis_range(length: Dim, start: Dim, end: Dim, step: int) -> AxisRange:
     require(step != 0, "a step cannot be 0")
-    start, end = (bound + length if bound < 0 else bound for bound in (start, end))
+    start, end = _from_front(start, length), _from_front(end, length)
     if step > 0:
         end = minimum(end, length)
         # Subtracting before clamping the start cancels the length in the likes of `x[-1:]`.

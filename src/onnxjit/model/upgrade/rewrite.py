@@ -83,6 +83,10 @@ def is_retired(op: str) -> bool:
     return any(before == EVERY_VERSION for before, _ in _UPGRADES.get(op, ()))
 
 
+def retired_operators() -> set[str]:
+    return set(filter(is_retired, _UPGRADES))
+
+
 def retired_signature(op: str) -> inspect.Signature | None:
     return _SIGNATURES.get(op)
 

@@ -9,7 +9,7 @@ from onnxjit.providers.cpu.kernels.loop import TASK_WORK
 from onnxjit.providers.cpu.tensor import Tensor
 
 # Neighbouring lines are divided at multiples of this, which every vector width divides.
-_GRANULE = 256
+GRANULE = 512
 
 
 def along_lines(body: Tensor, outer: Sequence[int], ordered: Sequence[int], inner: Sequence[int]) -> tuple[Tensor, int]:
@@ -25,7 +25,7 @@ class Lines:
 
     def __init__(self, k: Kernel, outer: Sequence[Dim], width: Dim, work: Dim) -> None:
         self._k, self._outer, self._width = k, outer, width
-        self._piece = maximum(TASK_WORK // maximum(work, 1) // _GRANULE, 1) * _GRANULE
+        self._piece = maximum(TASK_WORK // maximum(work, 1) // GRANULE, 1) * GRANULE
         self._pieces = ceil_div(width, self._piece)
         self._units = product(outer) * self._pieces
         self._per_task = maximum(TASK_WORK // maximum(minimum(width, self._piece) * work, 1), 1)
@@ -39,7 +39,7 @@ class Lines:
         odometer = Odometer(k, [*map(k.argument, self._outer), k.argument(self._pieces)], first)
         for _ in k.range(first, (first + per_task).at_most(k.argument(self._units))):
             *coordinates, number = odometer.next()
-            if isinstance(self._width, int) and self._width <= _GRANULE:
+            if isinstance(self._width, int) and self._width <= GRANULE:
                 yield dict(enumerate(coordinates)), 0, self._width
             else:
                 piece = k.argument(self._piece)

@@ -134,9 +134,9 @@ class _Strip:
         for units in self._units(k.constant(0)):
             for state, initial in zip(states, job.initial, strict=False):
                 state[units.offset] = where(units.length > 0, units.of(initial), 0.0)
-        advance = {"RNN": self._rnn_step, "GRU": self._gru_step, "LSTM": self._lstm_step}[job.op]
+        cells: dict[str, Callable[..., None]] = {"RNN": self._rnn_step, "GRU": self._gru_step, "LSTM": self._lstm_step}
         for step in k.range(steps):
-            advance(where(self.direction + int(job.reverse) > 0, steps - 1 - step, step), *activations)
+            cells[job.op](where(self.direction + int(job.reverse) > 0, steps - 1 - step, step), *activations)
         for units in self._units(k.constant(0)):
             for state, final in zip(states, job.finals, strict=False):
                 units.write(final, units.load(state))

@@ -7,7 +7,7 @@ from onnxjit.providers.cpu import scalars, terms
 from onnxjit.providers.cpu.evaluator import Evaluator
 from onnxjit.providers.cpu.jobs import Host
 from onnxjit.providers.cpu.kernel import Kernel, vector_widths
-from onnxjit.providers.cpu.kernels.lines import Lines, along_lines
+from onnxjit.providers.cpu.kernels.lines import GRANULE, Lines, along_lines
 from onnxjit.providers.cpu.tensor import Tensor
 
 
@@ -34,13 +34,17 @@ class Scan(Host):
         combine, neutral = scalars.combiner(self.combine, source.dtype)
         lines, steps = Lines(k, outer, width, length * terms.cost(joint.term)), k.argument(length)
         widths = vector_widths(width, k.target.lanes, 4 * k.target.lanes)
+        # A lone total ends up in a register.
+        totals = k.stack(source.dtype, 1 if terms.is_static(width, 1) else GRANULE)
         for coordinates, start, stop in lines.of_task():
-            for column, lanes in k.strips(start, stop, widths):
-                total = k.variable(k.constant(neutral, source.dtype, lanes))
+            for first in k.range(start, stop, GRANULE):
+                count = stop - start if isinstance(stop, int) else (stop - first).at_most(GRANULE)
+                for column, lanes in k.strips(0, count, widths):
+                    totals[column] = k.constant(neutral, source.dtype, lanes)
                 for step in k.range(steps):
-                    position = steps - 1 - step if self.reverse else step
-                    place = Evaluator(k).at({**coordinates, axis: position, axis + 1: column}, lanes)
-                    before = total.value
-                    total.value = combine(before, place.value(source))
-                    place.given(before if self.exclusive else total.value).run(body)
+                    row = Evaluator(k).at({**coordinates, axis: steps - 1 - step if self.reverse else step})
+                    for column, lanes in k.strips(0, count, widths):
+                        place, before = row.at({axis + 1: first + column}, lanes), totals.load(column, lanes)
+                        totals[column] = after = combine(before, place.value(source))
+                        place.given(before if self.exclusive else after).run(body)
         return lines.tasks

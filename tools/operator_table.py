@@ -1,0 +1,145 @@
+"""Write docs/operators.md from the definitions of the operators: `python tools/operator_table.py`."""
+
+import dis
+import functools
+import inspect
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType
+
+import onnxjit.ops
+import onnxjit.providers.cpu.lower  # noqa: F401 (registers the lowerings)
+from onnxjit.graph.operator import CUSTOM, OPERATORS
+from onnxjit.model.upgrade.rewrite import retired_operators
+from onnxjit.providers.cpu.lowering import LOWERINGS
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+_KERNEL, _EXPANDED, _MIXED, _SUBGRAPH, _NUMPY, _UPGRADED = _WAYS = (
+    "Kernel",
+    "Expanded",
+    "Expanded or NumPy",
+    "Subgraph",
+    "NumPy",
+    "Upgraded",
+)
+
+_INTRODUCTION = f"""\
+# Operators
+
+`python tools/operator_table.py` generates this page from the code. It shows how each operator runs on the CPU.
+Each is defined in its newest form, and nodes of older opsets are upgraded to that when a model is loaded.
+
+| Way | Meaning |
+|---|---|
+| {_KERNEL} | Generated machine code. |
+| {_EXPANDED} | Rewritten into operators that have kernels, which then fuse, or worked out before the run. |
+| {_MIXED} | The same for some attributes and operands. With others, all or part of it runs in NumPy. |
+| {_SUBGRAPH} | Python drives a subgraph, which is compiled. |
+| {_NUMPY} | Evaluated by NumPy, between the compiled parts of the graph. |
+| {_UPGRADED} | Removed from ONNX, and replaced on loading by current operators. |
+
+`Constant` nodes become weights. NumPy also takes over from a kernel for strings and complex128, for casts of floats
+narrower than 16 bits, and for some rare forms, such as MaxPool's indices and the scatters' `mean`.
+DFT and STFT are expanded for a real signal and a fixed length of up to 512.
+"""
+
+_NOTES = """\
+## Where implementations differ
+
+| Operator | What onnxjit does |
+|---|---|
+| Integer products and convolutions | They are exact. onnxruntime's can saturate on x86 processors without VNNI. |
+| Softmax on float16 | As in ONNX's definition, the exponentials and their sum are rounded to float16's precision, \
+though not to its range. Fused attention keeps them in float32. |
+| AveragePool | Unless the window is dilated, a tap that `ceil_mode` puts beyond the pads does not count as \
+padding, as in onnxruntime. |
+| RNN, GRU, LSTM | As in onnxruntime, a sequence of length zero ends in a state of zeros. |
+| ZipMap | As in onnxruntime, maps are ordered by key. |
+| Classifiers | As in onnxruntime, no softmax is taken of a single score. |
+| com.microsoft.RotaryEmbedding | As in onnxruntime, `scale` has no effect. |
+
+## Credit
+
+`src/onnxjit/ops/gguf/codebooks.npz` holds the tables that define GGUF's codebook formats. They are the ggml
+authors', under the MIT licence in `codebooks.LICENSE` beside it.
+"""
+
+
+def _mentions(code: CodeType) -> Iterator[str]:
+    """The names and strings in a function and those nested in it."""
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, CodeType):
+            yield from _mentions(instruction.argval)
+        elif isinstance(instruction.argval, str):
+            yield instruction.argval
+
+
+def _emitted(expansion: object) -> set[str]:
+    """Every operator that an expansion's code, or any code of ours that it can reach, names."""
+    names: set[str] = set()
+    seen: dict[int, object] = {}
+    waiting = [expansion]
+    while waiting:
+        found = waiting.pop()
+        if id(found) in seen:
+            continue
+        seen[id(found)] = found
+        is_ours = str(getattr(found, "__module__", "")).startswith("onnxjit.ops")
+        if isinstance(found, str):
+            names.add(found)
+        elif isinstance(found, functools.partial):
+            waiting += [found.func, *found.args]
+        elif isinstance(found, dict):
+            waiting += found.values()
+        elif is_ours and inspect.isclass(found):
+            waiting += vars(found).values()
+        elif is_ours and inspect.isfunction(found):
+            mentioned = set(_mentions(found.__code__))
+            names |= mentioned
+            waiting += [found.__globals__[name] for name in mentioned if name in found.__globals__]
+            waiting += [cell.cell_contents for cell in found.__closure__ or ()]
+    return names & OPERATORS.keys()
+
+
+def _is_compiled(op: str, expanding: frozenset[str] = frozenset()) -> bool:
+    """Whether nothing that this operator may turn into is left to NumPy."""
+    operator = OPERATORS[op]
+    if op in LOWERINGS:
+        return True
+    if operator.expansion is None or "None" in str(inspect.signature(operator.expansion).return_annotation):
+        return False
+    expanding |= {op}
+    return all(_is_compiled(part, expanding) for part in _emitted(operator.expansion) - expanding)
+
+
+def way_of(op: str) -> str:
+    if op not in OPERATORS:
+        return _UPGRADED
+    operator = OPERATORS[op]
+    if op in LOWERINGS:
+        return _KERNEL
+    if operator.expansion is not None:
+        return _EXPANDED if _is_compiled(op) else _MIXED
+    return _SUBGRAPH if {"body", "then_branch"} & operator.signature.parameters.keys() else _NUMPY
+
+
+def page() -> str:
+    domains: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for op in sorted((OPERATORS.keys() - CUSTOM) | retired_operators()):
+        domain, _, name = op.rpartition(".")
+        if domain != "onnxjit":  # these are internal
+            domains[domain or "ai.onnx"][way_of(op)].append(name)
+    sections = []
+    for domain, ways in sorted(domains.items()):
+        lists = [
+            textwrap.fill(f"**{way}** ({len(ways[way])}): {', '.join(ways[way])}", 116) for way in _WAYS if way in ways
+        ]
+        sections.append("\n\n".join([f"## {domain}", *lists]) + "\n")
+    return "\n".join([_INTRODUCTION, *sections, _NOTES])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
