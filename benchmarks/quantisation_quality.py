@@ -108,6 +108,7 @@ def padded(row: list[int]) -> np.ndarray:
 
 def embed(runtime: ModuleType, path: Path, feeds: list[Feed]) -> np.ndarray:
     options = runtime.SessionOptions()
+    options.intra_op_num_threads = 1
     # Without this, onnxruntime's 8-bit products saturate on processors that lack VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
     session = runtime.InferenceSession(str(path), options)
@@ -187,7 +188,12 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
                 copy, result = Path(folder, "float.onnx"), Path(folder, "quantised.onnx")
                 onnx.save(original, copy)
-                recipe(importlib.import_module(f"{package}.quantization"), copy, result)
+                try:
+                    recipe(importlib.import_module(f"{package}.quantization"), copy, result)
+                except ValueError as error:
+                    print(f"{package} fails on {name}: {error}")
+                    cells += ["fails", "", ""]
+                    continue
                 cosines = (embed(runtime, result, evaluation) * exact).sum(axis=1)
                 cells += [f"{cosines.mean():.4f}", f"{cosines.min():.4f}", f"{result.stat().st_size / 1e6:.1f}"]
         print("|", " | ".join(cells), "|", flush=True)

@@ -50,6 +50,15 @@ def test_output_may_not_be_part_of_the_input(tool, name, tmp_path):
 
 
 @every_tool
+@pytest.mark.parametrize("apart", [False, True])
+def test_weights_inside_a_file_survive_opset_conversion(tool, apart, path):
+    model, feeds = perceptron(opset=9)
+    onnx.save(model, source := path.with_name("float.onnx"))
+    tool(source, path, feeds, use_external_data_format=apart, nodes_to_exclude=["first"])
+    checked(path, model, feeds)
+
+
+@every_tool
 def test_message_is_not_changed(tool, path):
     model, feeds = perceptron(opset=9)
     before = model.SerializeToString()

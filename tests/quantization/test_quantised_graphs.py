@@ -56,7 +56,9 @@ def test_excluded_node_keeps_its_weight(tool, path):
 
 
 # Unsigned, since onnxruntime's exact mode fails on a signed weight that two products share.
-@pytest.mark.parametrize("tool", [partial(dynamic, weight_type=QuantType.QUInt8), static, weights_only])
+@pytest.mark.parametrize(
+    "tool", [*(partial(tool, weight_type=QuantType.QUInt8) for tool in (dynamic, static)), weights_only]
+)
 def test_shared_weight_is_stored_once_and_stays_for_other_readers(tool, path):
     text = "(float[n, 32] x) => (float[n, 32] y, float[32, 32] z) { h = MatMul(x, w) y = MatMul(h, w) z = Neg(w) }"
     model, feeds = support.parse(text, w=normal(32, 32)), {"x": normal(8, 32)}
