@@ -57,6 +57,14 @@ class Pointer:
             is_outside = (self.address() < self.extent[0]) | ((self + count).address() > self.extent[1])
             self.function.fail_if(is_outside if mask is None else is_outside & mask, OUT_OF_BOUNDS)
 
+    def _checked_at(self, offsets: Vector, mask: Vector | None) -> Pointer:
+        """Test all lanes at once, since a branch for each is slow to compile. Gives a pointer that tests nothing."""
+        assert self.extent is not None
+        starts = offsets.to(I64) * self.dtype.itemsize + self.address()
+        is_outside = (starts < self.extent[0]) | (starts + self.dtype.itemsize > self.extent[1])
+        self.function.fail_if(is_outside if mask is None else is_outside & mask, OUT_OF_BOUNDS)
+        return replace(self, extent=None)
+
     def load(self, offset: Index = 0, lanes: int = 1, mask: Vector | None = None) -> Vector:
         """Lanes that `mask` turns off are not read, and give zero."""
         function, source, loaded = self.function, self + offset, type_name(self._stored, lanes)
@@ -68,7 +76,9 @@ class Pointer:
             return Vector(function, self._stored, lanes, function.assign(f"load {loaded}, ptr {name}, align 1")).to(
                 self.dtype
             )
-        if self.extent is not None or self.dtype.itemsize < 4:
+        if self.extent is not None:
+            source = source._checked_at(function.constants(range(lanes), I64), mask)
+        if self.dtype.itemsize < 4:
             return join([source.load(lane, mask=mask[lane]) for lane in range(lanes)])
         zeros = function.constant(0, self.dtype, lanes)
         return function.external(f"llvm.masked.load.{zeros.suffix}.p0", [source, mask, zeros], self.dtype, lanes)
@@ -76,11 +86,14 @@ class Pointer:
     def strided(self, stride: Index, lanes: int) -> Vector:
         if isinstance(stride, int) and stride == 1:
             return self.load(0, lanes)
-        return join([self.load(stride * lane) for lane in range(lanes)])
+        source = self
+        if self.extent is not None:
+            source = self._checked_at(self.function.constants([0, lanes - 1], I64) * stride, None)
+        return join([source.load(stride * lane) for lane in range(lanes)])
 
     def gather(self, offsets: Vector, mask: Vector | None = None) -> Vector:
-        lanes = range(offsets.lanes)
-        return join([self.load(offsets[lane], mask=None if mask is None else mask[lane]) for lane in lanes])
+        source, lanes = self if self.extent is None else self._checked_at(offsets, mask), range(offsets.lanes)
+        return join([source.load(offsets[lane], mask=None if mask is None else mask[lane]) for lane in lanes])
 
     def store(self, offset: Index, value: Operand) -> None:
         if not isinstance(value, Vector):
