@@ -224,9 +224,10 @@ class Expr:
             return NotImplemented
         if self is other:
             return True
-        difference = simplify(self - (other if isinstance(other, Expr) else int(other)))
+        dim = other if isinstance(other, Expr) else int(other)
+        difference = simplify(self - dim)
         is_equal = self.scope.is_zero(difference) if isinstance(difference, Expr) else difference == 0
-        if is_equal and structure(other) == 1 and isinstance(unsolved := simplify(self), Expr):
+        if is_equal and structure(dim) == 1 and isinstance(unsolved := simplify(self), Expr):
             self.scope.pin(unsolved)  # a size that broadcasts must be a plain 1, even if it was a product
         return is_equal
 

@@ -100,7 +100,7 @@ class Lowering:
         return shared
 
     def _evaluate(self, node: Node) -> None:
-        inputs = [value and self._exposed(value) for value in node.inputs]
+        inputs = [None if value is None else self._exposed(value) for value in node.inputs]
         captures = [self._exposed(value) for value in node.captures]
         outputs = [Buffer.holding(value) for value in node.outputs]
         self._objects.update(zip(node.outputs, outputs, strict=True))
