@@ -17,6 +17,10 @@ BRANCH_ON_DATA = """(float[n,4] x) => (y) {
     s = ReduceSum<keepdims=0>(x) c = Greater(s, zero)
     y = If(c) <then_branch = a () => (p) { p = MatMul(x, w) }, else_branch = b () => (q) { q = Neg(x) }>
 }"""
+BRANCH_IN_LATER_REGION = """(float[n,4] x) => (y) {
+    r = Relu(x) i = NonZero(r) s = Size(i) limit = Constant<value_int=10>() c = Greater(s, limit)
+    y = If(c) <then_branch = a () => (p) { p = MatMul(x, w) }, else_branch = b () => (q) { q = Neg(x) }>
+}"""
 BRANCH_IN_LOOP = """(float[n,4] x, int64 count) => (y) {
     y = Loop(count, , x) <body = g (int64 i, bool go, float[n,4] v) => (again, u) {
         again = Identity(go) s = ReduceSum<keepdims=0>(v) c = Greater(s, zero)
@@ -30,8 +34,13 @@ def check(model, compiled, **feed):
     assert_same(compiled.run(None, {port.name: feed[port.name] for port in compiled.get_inputs()}), plain(model, feed))
 
 
-def test_a_warm_start_imports_no_compiler(empty_cache, tmp_path):
-    onnx.save(parse(BRANCH_ON_DATA, **WEIGHTS), tmp_path / "model.onnx")
+@pytest.mark.parametrize(
+    ("text", "also_spared"),
+    [("(float[n,4] x) => (y) { y = MatMul(x, w) }", ["onnxjit.ops"]), (BRANCH_IN_LATER_REGION, [])],
+    ids=["kernels alone", "with a NumPy step"],
+)
+def test_a_warm_start_imports_no_compiler(empty_cache, tmp_path, text, also_spared):
+    onnx.save(parse(text, **WEIGHTS), tmp_path / "model.onnx")
     code = f"""if True:
         import sys, numpy, onnxjit
         session = onnxjit.InferenceSession({str(tmp_path / "model.onnx")!r})
@@ -39,12 +48,12 @@ def test_a_warm_start_imports_no_compiler(empty_cache, tmp_path):
         print(*sys.modules)
     """
     cold, warm = (set(subprocess.check_output([sys.executable, "-c", code, n], text=True).split()) for n in "79")
-    slow = {"onnx", "ml_dtypes", "onnxjit.ops", "onnxjit.engine.compiler"}
+    slow = {"onnx", "ml_dtypes", "onnxjit.engine.compiler", *also_spared}
     assert slow <= cold
     assert not slow & warm
 
 
-@pytest.mark.parametrize("text", [BRANCH_ON_DATA, BRANCH_IN_LOOP], ids=["region", "subgraph"])
+@pytest.mark.parametrize("text", [BRANCH_IN_LATER_REGION, BRANCH_ON_DATA, BRANCH_IN_LOOP], ids=["region", "if", "loop"])
 def test_a_later_part_compiles_after_a_warm_start(empty_cache, compilations, text):
     model, count = parse(text, **WEIGHTS), np.array(2)
     check(model, session(model), x=X, count=count)

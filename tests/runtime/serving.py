@@ -33,7 +33,7 @@ class Dense:
 def start(code):
     """The code may use this module's names, and `session`."""
     prelude = "from runtime.serving import *\n"
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", prelude + textwrap.dedent(code)]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
