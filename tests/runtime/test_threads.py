@@ -127,6 +127,7 @@ def test_idle_workers_sleep_and_are_not_python_threads():
     finish(
         start("""
         import threading
+        from pathlib import Path
         def status(task):
             lines = Path(f"/proc/self/task/{task}/status").read_text().splitlines()
             return [line.split()[1] for line in lines if line.startswith("State") or "ctxt_switches" in line]
