@@ -101,7 +101,7 @@ class PackedTile(Tile):
 
     def _weights(self, f: Function, block: Pointer) -> Iterator[tuple[Index, list[Vector]]]:
         """Each depth of a block, with its dequantised row of the panel."""
-        vectors, per_word = range(self.target.tile_vectors), 32 // self.bits
+        vectors, per_word = range(self.vectors), 32 // self.bits
         scales, zeros = [self._scales(block, v) for v in vectors], [self._zeros(block, v) for v in vectors]
         for number in f.range(self.block // per_word):
             codes = block + self._header_bytes + number * self._code_bytes(per_word)
@@ -151,10 +151,6 @@ def _expand(tile: PackedTile) -> Routine:
 class QuantisedTile(PackedTile):
     """Activations that `QuantiseRows` has made 8-bit, chunk by chunk."""
 
-    @property
-    def rows(self) -> int:
-        return self.target.tile_rows - 2  # unpacking needs registers too
-
     def expansion(self) -> None:
         return None
 
@@ -180,7 +176,7 @@ class QuantisedTile(PackedTile):
 
     def _dot(self, f: Function, codes: Pointer, chunks: Sequence[Pointer], plane: int) -> list[list[Vector]]:
         """One chunk's sums for each row and vector. Codes of 8 bits come as two planes of 4."""
-        vectors, width = range(self.target.tile_vectors), min(self.bits, 4)
+        vectors, width = range(self.vectors), min(self.bits, 4)
         in_pairs = self.target.dot == "pairs"
         zero = f.constant(0, I16, 2 * self.lanes) if in_pairs else f.constant(0, I32, self.lanes)
         sums = [[zero for _ in vectors] for _ in chunks]
@@ -205,7 +201,7 @@ class QuantisedTile(PackedTile):
         if self.bits == 8:
             rows = zip(products, self._dot(f, codes, chunks, 1), strict=True)
             products = [[low + (high << 4) for low, high in zip(*row, strict=True)] for row in rows]
-        for vector in range(self.target.tile_vectors):
+        for vector in range(self.vectors):
             scales, zeros = self._scales(block, vector), self._zeros(block, vector)
             for chunk, totals, row in zip(chunks, sums, products, strict=True):
                 trailer = (chunk + self.chunk).view(F32)

@@ -129,7 +129,7 @@ class Product(Host):
             multiply(Strip(height, left, row_offsets, *taps, run, right, panel_count, sums, sums_stride, ahead, step))
             for row in k.range(height):
                 in_row = place.at({axis: column[row] for axis, column in coordinates.items()}).hoist(body)
-                for column, lanes in k.strips(0, width, vector_widths(columns, tile.lanes, tile.columns)):
+                for column, lanes in k.strips(0, width, vector_widths(columns, tile.lanes, tile.widest)):
                     total = sums.load(row * sums_stride + column, lanes)
                     in_row.at({joint.rank - 1: first_column + column}, lanes).given(total).run(body)
         return product(batch_shape) * blocks * row_blocks

@@ -7,20 +7,20 @@ one for each tap of a convolution. Every sum is taken in depth order, whichever 
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxjit.codegen.function import Function, Routine
-from onnxjit.codegen.integers import dot_pairs, dot_quads
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I8, I16, I32, I64, U8, DType, Index, Vector, fma
+from onnxjit.codegen.vectors import I64, U8, DType, Index, Vector, fma
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.dtypes import Array
 
 _UNROLL = 4
+_MAX_ROWS = 8  # each takes an address register
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,9 @@ class Tile:
     left: DType
     right: DType
     sums: DType
+    rows: int
+    vectors: int
     group: int = 1  # how many steps of depth one instruction takes
-
-    @property
-    def rows(self) -> int:
-        return self.target.tile_rows
 
     @property
     def lanes(self) -> int:
@@ -43,7 +41,12 @@ class Tile:
 
     @property
     def columns(self) -> int:
-        return self.lanes * self.target.tile_vectors
+        return self.lanes * self.vectors
+
+    @property
+    def widest(self) -> int:
+        """The widest vector that divides a panel."""
+        return self.columns & -self.columns
 
     def load_left(self, row: Pointer) -> Vector:
         return row[0].splat(self.lanes)
@@ -55,14 +58,11 @@ class Tile:
         return fma(left, right, sums)
 
     def zeros(self, f: Function, height: int) -> list[list[Variable]]:
-        return [
-            [f.variable(f.constant(0, self.sums, self.lanes)) for _ in range(self.target.tile_vectors)]
-            for _ in range(height)
-        ]
+        return [[f.variable(f.constant(0, self.sums, self.lanes)) for _ in range(self.vectors)] for _ in range(height)]
 
     def step(self, sums: Sequence[Sequence[Variable]], rows: Sequence[Pointer], panel: Pointer) -> None:
         """Add one group of depth."""
-        rights = [self.load_right(panel, vector) for vector in range(self.target.tile_vectors)]
+        rights = [self.load_right(panel, vector) for vector in range(self.vectors)]
         for row, totals in zip(rows, sums, strict=True):
             left = self.load_left(row)
             for total, right in zip(totals, rights, strict=True):
@@ -84,6 +84,10 @@ class Tile:
     def depth_of(self, run: Dim) -> Dim:
         """How many multiply-adds a run of the left operand takes part in, for each column."""
         return run
+
+    def begin_panel(self, strip: "Strip", panel: Pointer, sums: Sequence[Sequence[Variable]]) -> Index:
+        """Deal with whatever a panel has before its first row, and return how long that is."""
+        return 0
 
     def expansion(self) -> "Expansion | None":
         return None
@@ -128,29 +132,14 @@ class Strip(NamedTuple):
                 (self.result + self.result_stride * row + panel * tile.columns)[vector * tile.lanes] = total.value
 
 
-@dataclass(frozen=True)
-class IntegerTile(Tile):
-    """An exact product of 8-bit integers."""
-
-    def load_left(self, row: Pointer) -> Vector:
-        return row.view(I32)[0].splat(self.lanes).view(self.left)
-
-    def load_right(self, panel: Pointer, vector: int) -> Vector:
-        right = super().load_right(panel, vector)
-        return right.to(I16) if self.left == I16 else right
-
-    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
-        return (sums + dot_pairs(left, right)).pinned() if self.left == I16 else dot_quads(sums, left, right)
-
-
-def float_tile(target: Target, dtype: DType) -> Tile:
-    return Tile(target, dtype, dtype, dtype)
-
-
-def integer_tile(target: Target) -> Tile:
-    # Without a four-way instruction, x86's byte product saturates, so the left operand is widened instead.
-    left: DType = I16 if target.dot == "pairs" else U8 if target.dot == "unsigned" else I8
-    return IntegerTile(target, left, I8, I32, 4 // left.itemsize)
+def float_tile(target: Target, dtype: DType, columns: Dim | None = None) -> Tile:
+    """The target's own tile, unless a few columns fill another with as many sums much better."""
+    usual = Tile(target, dtype, dtype, dtype, target.tile_rows, target.tile_vectors)
+    if not isinstance(columns, int) or -columns % usual.columns * 5 <= columns:
+        return usual
+    sums = usual.rows * usual.vectors
+    others = [replace(usual, rows=min(sums // vectors, _MAX_ROWS), vectors=vectors) for vectors in (3, 2, 1)]
+    return min([usual, *others], key=lambda tile: -columns % tile.columns)
 
 
 def heights(f: Function, height: Vector, most: int) -> Iterator[int]:
@@ -171,6 +160,7 @@ def _multiply_rows(tile: Tile) -> Routine:
         unroll = _UNROLL if rows == tile.rows else 2
         for panel in f.range(strip.panels):
             sums = tile.zeros(f, rows)
+            read.value += tile.begin_panel(strip, strip.right + read.value, sums)
             for tap in f.range(strip.taps):
                 starts = [strip.left + (strip.row_offsets[row] + strip.tap_offsets[tap]) for row in range(rows)]
                 for depth, length in f.strips(0, strip.run, [unroll * tile.group, tile.group]):

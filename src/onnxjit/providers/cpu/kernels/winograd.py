@@ -140,7 +140,7 @@ class Winograd(Host):
         for axis, size in zip(axes, sizes, strict=True):
             grid += [ceil_div(size, axis.outputs * axis.dilation), axis.dilation]
         tile_count, filter_blocks = product(grid), self.weights.shape[0]
-        most = tile.rows * (2 if points * channels * filters * 4 <= _RESIDENT_BYTES else 4)
+        most = ceil_div(12 if points * channels * filters * 4 <= _RESIDENT_BYTES else 24, tile.rows) * tile.rows
         tile_blocks = ceil_div(tile_count, most)
         per_block = ceil_div(ceil_div(tile_count, maximum(tile_blocks, 1)), tile.rows) * tile.rows
 
@@ -231,7 +231,7 @@ class Winograd(Host):
         def visit(place: Evaluator, sums: Pointer, position: int) -> None:
             place.hoist(body)
             if position > len(self.axes):
-                for column, lanes in k.strips(0, count, vector_widths(filters, self.tile.lanes, self.tile.columns)):
+                for column, lanes in k.strips(0, count, vector_widths(filters, self.tile.lanes, self.tile.widest)):
                     place.at({position: first_filter + column}, lanes).given(sums.load(column, lanes)).run(body)
                 return
             axis = self.axes[position - 1]

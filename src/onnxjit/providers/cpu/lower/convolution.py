@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product, provably_at_most
-from onnxjit.graph.dtypes import FLOAT32, INT32, Array
+from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product
+from onnxjit.graph.dtypes import FLOAT32, Array
 from onnxjit.graph.ir import Node
 from onnxjit.ops.convolution import conv_window, transposed_window
 from onnxjit.ops.window import Window
@@ -14,14 +14,7 @@ from onnxjit.providers.cpu.jobs import assignment, given
 from onnxjit.providers.cpu.kernels.depthwise import MAX_TAPS_IN_ROW, Depthwise
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.providers.cpu.lower.movement import padded, padded_copy
-from onnxjit.providers.cpu.lower.products import (
-    FEW_COLUMNS,
-    IntegerOperands,
-    arranged,
-    depth_sums,
-    multiply,
-    zero_point,
-)
+from onnxjit.providers.cpu.lower.products import FEW_COLUMNS, arranged, multiply
 from onnxjit.providers.cpu.lower.reductions import reduced, window_padding, windows
 from onnxjit.providers.cpu.lower.winograd import by_winograd
 from onnxjit.providers.cpu.lowering import Lowering, lowers
@@ -48,7 +41,7 @@ def _weights(lowering: Lowering, node: Node) -> Tensor | Array:
     return lowering.read(node.input(1)).widened() if known is None else known
 
 
-def _patches(lowering: Lowering, tile: Tile, x: Tensor, window: Window, groups: int, fill: Tensor) -> Tensor:
+def patches_of(lowering: Lowering, tile: Tile, x: Tensor, window: Window, groups: int, fill: Tensor) -> Tensor:
     """The windows as [groups, batch, *output, *taps, run], in memory."""
     padding = window_padding(x.shape[2:], window)
     is_padded = not all(is_static(amount, 0) for amounts in padding for amount in amounts)
@@ -70,7 +63,7 @@ def _patches(lowering: Lowering, tile: Tile, x: Tensor, window: Window, groups: 
     return patches
 
 
-def _convolved(lowering: Lowering, tile: Tile, patches: Tensor, weights: Tensor | Array) -> Tensor:
+def convolved(lowering: Lowering, tile: Tile, patches: Tensor, weights: Tensor | Array) -> Tensor:
     """As [groups, batch, *output, filters of a group]. The weights are [filters, channels, *kernel]."""
     groups, rank = patches.shape[0], len(weights.shape)
     filters, channels, *kernel = weights.shape
@@ -79,7 +72,7 @@ def _convolved(lowering: Lowering, tile: Tile, patches: Tensor, weights: Tensor 
     return multiply(lowering, tile, patches, right, 1, [*range(1, rank), 0, rank])
 
 
-def _as_image(lowering: Lowering, sums: Tensor) -> Tensor:
+def as_image(lowering: Lowering, sums: Tensor) -> Tensor:
     """[groups, batch, *output, filters of a group] as [batch, filters, *output]."""
     groups, batch, *output, filters = sums.shape
     return lowering.reshaped(
@@ -132,9 +125,9 @@ def convolve(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Win
         return result
     if isinstance(filters, int) and filters <= FEW_COLUMNS:
         return lowering.stored(_by_channel(lowering, x, weights, window, groups))
-    tile = float_tile(lowering.target, x.dtype)
-    patches = _patches(lowering, tile, x, window, groups, Tensor.filled(0, x.dtype))
-    return _as_image(lowering, _convolved(lowering, tile, patches, weights))
+    tile = float_tile(lowering.target, x.dtype, filters)
+    patches = patches_of(lowering, tile, x, window, groups, Tensor.filled(0, x.dtype))
+    return as_image(lowering, convolved(lowering, tile, patches, weights))
 
 
 @lowers("Conv", fusible=False)
@@ -142,44 +135,6 @@ def conv(lowering: Lowering, node: Node) -> Tensor:
     x, weights = lowering.read(node.input(0)).widened(), _weights(lowering, node)
     window = conv_window(x.shape, weights.shape, **node.attributes)
     return _with_bias(lowering, node, convolve(lowering, x, weights, window, node.attributes["group"]))
-
-
-@lowers("ConvInteger", fusible=False)
-def conv_integer(lowering: Lowering, node: Node) -> Tensor:
-    x, w, groups = lowering.read(node.input(0)), lowering.read(node.input(1)), node.attributes["group"]
-    window = conv_window(x.shape, w.shape, **node.attributes)
-    x_zero, w_zero = zero_point(lowering, node.optional(2), x), zero_point(lowering, node.optional(3), w)
-    filters = w.shape[0] // groups
-    if isinstance(filters, int) and filters <= FEW_COLUMNS:
-        # Floats multiply faster, and hold sums this short exactly.
-        dtype = FLOAT32 if provably_at_most(product(w.shape[1:]) * 255 * 255, 1 << 24) else INT32
-        known, known_zero = (lowering.constant(v) if v else None for v in (node.input(1), node.optional(3)))
-        centred: Tensor | Array
-        if known is not None and (known_zero is not None or not node.optional(3)):
-            centred = known.astype(dtype) - np.reshape(
-                0 if known_zero is None else known_zero, [-1, *[1] * (w.rank - 1)]
-            ).astype(dtype)
-        else:
-            centred = w.to(dtype) - lowering.broadcast(
-                w_zero.to(dtype).split([*w_zero.shape, *[1] * (w.rank - 1)]), w.shape
-            )
-        sums = convolve(lowering, x.to(dtype) - x_zero.to(dtype).broadcast(x.shape), centred, window, groups)
-        return sums.apply("whole_to_int32", dtype=INT32) if dtype == FLOAT32 else sums
-
-    operands = IntegerOperands(lowering, x, x_zero, w.dtype)
-    tile, right = operands.tile, operands.right(w, lowering.constant(node.input(1)))
-    patches = _patches(lowering, tile, operands.x, window, groups, operands.x_zero.to(tile.left))
-    sums = _convolved(lowering, tile, patches, right)
-    by_filter = [groups, *[1] * (x.rank - 1), filters]
-
-    def row_sums() -> Tensor:
-        return depth_sums(lowering, patches, range(x.rank, patches.rank)).split([*sums.shape[:-1], 1])
-
-    def column_sums() -> Tensor:
-        return depth_sums(lowering, right, range(1, w.rank)).split(by_filter)
-
-    w_zero = w_zero.split(by_filter) if w_zero.rank else w_zero
-    return _as_image(lowering, operands.corrected(sums, w_zero, row_sums, column_sums, product(w.shape[1:])))
 
 
 @lowers("ConvTranspose", fusible=False)

@@ -34,14 +34,15 @@ def matmul_nbits(lowering: Lowering, node: Node) -> Tensor | None:
         "zero_format": None if is_symmetric else "uint8" if zeros.dtype == UINT8 else "float32",
     }
 
-    depth = codes.shape[1] * block
+    target, depth = lowering.target, codes.shape[1] * block
     x = padded(lowering, x, [(0, 0)] * (x.rank - 1) + [(0, depth - layout["K"])], Tensor.filled(0, FLOAT32))
     tile: PackedTile
     if node.attributes["accuracy_level"] == _INT8_ACTIVATIONS:
-        tile = QuantisedTile(lowering.target, INT8, UINT8, FLOAT32, **formats)
+        # Unpacking needs registers too.
+        tile = QuantisedTile(target, INT8, UINT8, FLOAT32, target.tile_rows - 2, target.tile_vectors, **formats)
         left = _quantised(lowering, lowering.dense(x), tile)
     else:
-        tile = PackedTile(lowering.target, FLOAT32, UINT8, FLOAT32, **formats)
+        tile = PackedTile(target, FLOAT32, UINT8, FLOAT32, target.tile_rows, target.tile_vectors, **formats)
         left = lowering.stored(x, x.rank - 1)
     right = lowering.table(tile.pack_blocks(np.ascontiguousarray(codes), scales, zeros))
     left = left.split([*left.shape[:-1], 1, left.shape[-1]])

@@ -15,7 +15,7 @@ from onnxjit.providers.cpu.lowering import Lowering
 from onnxjit.providers.cpu.tensor import Tensor, reads_sums
 
 # With fewer, the transforms cost more than they save.
-_MIN_CHANNELS = 32
+_MIN_CHANNELS, _MIN_FILTERS = 32, 16
 # With fewer tiles to share them, reading the larger weights costs more than the products save.
 _MIN_TILES = 12
 # The dearest source that is worked out as it is read, although tiles overlap.
@@ -41,11 +41,12 @@ def _tiling(window: Window, most_inputs: int) -> list[Axis] | None:
 
 def by_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
     """[batch, filters, *output], or None where the method does not pay."""
-    (filters, channels), tile = weights.shape[:2], float_tile(lowering.target, FLOAT32)
+    filters, channels = weights.shape[:2]
+    tile = float_tile(lowering.target, FLOAT32, filters)
     long_axes = sum(taps > 1 for taps in window.kernel)
     if not lowering.allows("winograd") or x.dtype != FLOAT32 or set(window.strides) != {1} or long_axes not in (1, 2):
         return None
-    if min(filters, channels) < _MIN_CHANNELS or channels % tile.lanes:
+    if channels < _MIN_CHANNELS or filters < _MIN_FILTERS or channels % tile.lanes:
         return None
     if product(window.output) == 1:  # as in a model that streams one frame at a time
         return None
