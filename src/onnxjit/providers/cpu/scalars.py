@@ -45,9 +45,9 @@ def _convert(x: Vector, dtype: DType) -> Vector:
     return x.function.external(f"llvm.fpto{kind}.sat.{suffix}.{x.suffix}", [x], wide, x.lanes).to(dtype)
 
 
-def _round_to_int32(x: Vector, low: Vector, high: Vector) -> Vector:
-    """To the nearest whole number between small whole bounds. NaN gives the lower."""
-    return maths.nearest_int32(where(x > low, x, low).at_most(high))
+def _clamped(x: Vector, low: Vector, high: Vector) -> Vector:
+    """NaN gives the lower bound."""
+    return where(x > low, x, low).at_most(high)
 
 
 def _shift(x: Vector, amount: Vector, *, left: bool) -> Vector:
@@ -85,7 +85,9 @@ _PLAIN: dict[str, Callable[..., Vector]] = {
     "is_nan": Vector.is_nan,
     "select": where,
     "whole_to_int32": lambda x: x.to(I32),  # for floats that are known to be small whole numbers
-    "round_to_int32": _round_to_int32,
+    # To the nearest whole number between small whole bounds.
+    "round_to_int32": lambda x, low, high: maths.nearest_int32(_clamped(x, low, high)),
+    "round_between": lambda x, low, high: _clamped(x, low, high) + maths.ROUNDER - maths.ROUNDER,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor": lambda x: x.intrinsic("floor"),
     "ceil": lambda x: x.intrinsic("ceil"),

@@ -12,7 +12,7 @@ polynomials, evaluated at `n - 1` points and at infinity, multiplied there, and 
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ import numpy as np
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import F32, I64, U8, Vector, fma
+from onnxjit.codegen.vectors import F32, I64, U8, DType, Vector, fma
 from onnxjit.graph.dims import Dim, ceil_div, maximum, product
 from onnxjit.graph.dtypes import Array
 from onnxjit.providers.cpu.evaluator import Evaluator
@@ -31,9 +31,10 @@ from onnxjit.providers.cpu.tensor import Tensor
 
 # Besides 0 and infinity, each of these and its negative. Points near 1, in reciprocal pairs, lose the least accuracy.
 _POINTS = {4: (1.0,), 6: (0.5**0.5, 2**0.5), 8: (0.5, 1.0, 2.0)}
+_WHOLE_POINTS, _EXACT_GAINS = {4: (1.0,), 6: (1.0, 2.0)}, {4: 2, 6: 24}
 # Weights that fit the second-level cache serve small blocks of tiles as well as large ones.
 _RESIDENT_BYTES = 256 << 10
-_LINE = 16
+_LINE_BYTES = 64
 
 
 class Axis(NamedTuple):
@@ -42,20 +43,29 @@ class Axis(NamedTuple):
     taps: int
     inputs: int
     dilation: int
+    # For integers: the points are whole, and the results come out multiplied by `gain`, modulo 2**32.
+    exact: bool = False
 
     @property
     def outputs(self) -> int:
         return self.inputs - self.taps + 1
 
+    @property
+    def gain(self) -> int:
+        return _EXACT_GAINS[self.inputs] if self.exact and self.taps > 1 else 1
+
     def points(self) -> list[float]:
-        return [0.0, *(sign * point for point in _POINTS[self.inputs] for sign in (1, -1))]
+        positive = (_WHOLE_POINTS if self.exact else _POINTS)[self.inputs]
+        return [0.0, *(sign * point for point in positive for sign in (1, -1))]
 
     def filter_matrix(self) -> Array:
         if self.taps == 1:
             return np.ones((1, 1))
         points = self.points()
         norms = [math.prod(point - other for other in points if other != point) for point in points]
-        return np.vstack([np.vander(points, self.taps, increasing=True) / np.c_[norms], np.eye(self.taps)[-1]])
+        finite = np.vander(points, self.taps, increasing=True) * self.gain / np.c_[norms]
+        # The point at infinity gets its gain on the way out, since its weights would not fit 16 bits.
+        return np.vstack([finite, np.eye(self.taps)[-1]])
 
     def evaluate(self, values: Sequence[Vector]) -> list[Vector]:
         """The input transform. A point and its negative share their even and odd sums."""
@@ -78,7 +88,7 @@ class Axis(NamedTuple):
         return [
             _weighted(
                 [values[0], values[-1], *by_parity[power % 2]],
-                [power == 0, power == self.outputs - 1, *(point**power for point in _POINTS[self.inputs])],
+                [power == 0, self.gain * (power == self.outputs - 1), *(point**power for point in self.points()[1::2])],
             )
             for power in range(self.outputs)
         ]
@@ -93,6 +103,22 @@ def _weighted(values: Sequence[Vector], factors: Sequence[float] | Array) -> Vec
     return total
 
 
+def register_lanes(target: Target, dtype: DType) -> int:
+    return target.lanes * 4 // dtype.itemsize
+
+
+def exact_limit(axes: Sequence[Axis]) -> int:
+    """The magnitude below which integer results can be told from their multiples modulo 2**32."""
+    gain = math.prod(axis.gain for axis in axes)
+    return 2**31 // (gain & -gain)
+
+
+def _without_gain(value: Vector, axes: Sequence[Axis]) -> Vector:
+    gain = math.prod(axis.gain for axis in axes)
+    twos = (gain & -gain).bit_length() - 1
+    return value if gain == 1 else (value * pow(gain >> twos, -1, 2**32)) >> twos
+
+
 def block_columns(tile: Tile, axes: Sequence[Axis], filters: int) -> int:
     """How many filters a task takes, so that its products stay in the second-level cache."""
     panels = -(-filters // tile.columns)
@@ -104,11 +130,12 @@ def pack(tile: Tile, axes: Sequence[Axis], weights: Array) -> Array:
     """[filters, channels, *kernel] as [blocks of filters, points, a block's panels]."""
     filters, channels = weights.shape[:2]
     matrix = functools.reduce(np.kron, [axis.filter_matrix() for axis in axes]).astype(np.float32)
-    panels = tile.pack(weights.reshape(filters, channels, -1).T)
+    # Whole numbers this small are exact in float32.
+    panels = replace(tile, right=F32).pack(weights.reshape(filters, channels, -1).T)
     blocks = panels.reshape(-1, block_columns(tile, axes, filters) // tile.columns, matrix.shape[1], panels[0, 0].size)
     packed = np.empty((len(blocks), len(matrix), blocks.shape[1], blocks.shape[3]), np.float32)
     np.matmul(matrix, blocks, out=packed.swapaxes(1, 2))
-    return packed
+    return packed.astype(tile.right, copy=False)
 
 
 @dataclass(eq=False)
@@ -140,7 +167,10 @@ class Winograd(Host):
         for axis, size in zip(axes, sizes, strict=True):
             grid += [ceil_div(size, axis.outputs * axis.dilation), axis.dilation]
         tile_count, filter_blocks = product(grid), self.weights.shape[0]
-        most = ceil_div(12 if points * channels * filters * 4 <= _RESIDENT_BYTES else 24, tile.rows) * tile.rows
+        most = (
+            ceil_div(12 if points * channels * filters * tile.right.itemsize <= _RESIDENT_BYTES else 24, tile.rows)
+            * tile.rows
+        )
         tile_blocks = ceil_div(tile_count, most)
         per_block = ceil_div(ceil_div(tile_count, maximum(tile_blocks, 1)), tile.rows) * tile.rows
 
@@ -157,8 +187,11 @@ class Winograd(Host):
                 yield number, [image, *(t * s + p for t, p, s in zip(digits[::2], digits[1::2], steps, strict=True))]
 
         # One line more keeps a strip's rows out of one cache set.
-        input_size, product_size = points * channels + _LINE, points * columns + _LINE
-        inputs, products = k.scratch(F32, most * input_size), k.scratch(F32, most * product_size)
+        input_size, product_size = (
+            points * channels + _LINE_BYTES // tile.left.itemsize,
+            points * columns + _LINE_BYTES // 4,
+        )
+        inputs, products = k.scratch(tile.left, most * input_size), k.scratch(tile.sums, most * product_size)
         input_stride, product_stride, depth = k.argument(input_size), k.argument(product_size), k.argument(channels)
         with k.unless_repeated(tile_block):
             for number, origin in tiles():
@@ -168,7 +201,7 @@ class Winograd(Host):
         no_offset[0] = 0
         for offset in range(tile.rows):
             row_offsets[offset] = input_stride * offset
-        strips, point_bytes = (count + tile.rows - 1) // tile.rows, depth * width * F32.itemsize
+        strips, point_bytes = (count + tile.rows - 1) // tile.rows, depth * width * tile.right.itemsize
         share, step = point_bytes // strips, tile.bytes_between_prefetches() // strips
         for point in k.range(points):
             right = k.start_of(self.weights) + (filter_block * points + point) * depth * width
@@ -201,13 +234,13 @@ class Winograd(Host):
                 Evaluator(k).at(coordinates | {position: origin[position] + step * offset}).hoist(term)
                 for offset in range(axis.inputs)
             ]
-            for channel, lanes in k.strips(0, depth, [k.target.lanes]):
+            for channel, lanes in k.strips(0, depth, [register_lanes(k.target, self.tile.left)]):
                 values = [place.at({last: channel}, lanes).value(term).splat(lanes) for place in places]
                 for point, value in enumerate(axis.evaluate(values)):
                     result[(column + point * across) * depth + channel] = value
         for _, other in others:
             k.call(
-                _transform(k.target, other._replace(dilation=1), Axis.evaluate),
+                _transform(k.target, self.tile.left, other._replace(dilation=1), Axis.evaluate),
                 result,
                 axis.inputs,
                 across * depth,
@@ -222,7 +255,7 @@ class Winograd(Host):
         outer = 1
         for axis, stride in zip(self.axes, strides, strict=True):
             if axis.taps > 1:
-                routine = _transform(k.target, axis._replace(dilation=1), Axis.interpolate)
+                routine = _transform(k.target, self.tile.sums, axis._replace(dilation=1), Axis.interpolate)
                 k.call(routine, products, outer, stride * axis.inputs, stride)
                 outer *= axis.outputs
         body, filters = self.body.term, self.body.shape[-1]
@@ -232,7 +265,8 @@ class Winograd(Host):
             place.hoist(body)
             if position > len(self.axes):
                 for column, lanes in k.strips(0, count, vector_widths(filters, self.tile.lanes, self.tile.widest)):
-                    place.at({position: first_filter + column}, lanes).given(sums.load(column, lanes)).run(body)
+                    total = _without_gain(sums.load(column, lanes), self.axes)
+                    place.at({position: first_filter + column}, lanes).given(total).run(body)
                 return
             axis = self.axes[position - 1]
             for output in k.range(axis.outputs):
@@ -244,14 +278,17 @@ class Winograd(Host):
 
 
 @functools.cache
-def _transform(target: Target, axis: Axis, transform: Callable[[Axis, Sequence[Vector]], list[Vector]]) -> Routine:
+def _transform(
+    target: Target, dtype: DType, axis: Axis, transform: Callable[[Axis, Sequence[Vector]], list[Vector]]
+) -> Routine:
     """Transform the middle axis of [outer, axis.inputs, inner], in place."""
     f = Function("transform", target)
-    data, outer, outer_stride, inner = f.pointer_parameter(F32), f.parameter(), f.parameter(), f.parameter()
+    data, outer, outer_stride, inner = f.pointer_parameter(dtype), f.parameter(), f.parameter(), f.parameter()
+    lanes = register_lanes(target, dtype)
     for number in f.range(outer):
-        for offset in f.range(0, inner, target.lanes):
+        for offset in f.range(0, inner, lanes):
             start = data + number * outer_stride + offset
-            values = [start.load(inner * point, target.lanes) for point in range(axis.inputs)]
+            values = [start.load(inner * point, lanes) for point in range(axis.inputs)]
             for point, value in enumerate(transform(axis, values)):
                 start[inner * point] = value
     return f.finish()

@@ -1,12 +1,11 @@
-"""Arithmetic, logic, casts and quantisation."""
+"""Arithmetic, logic and casts."""
 
 import functools
 import math
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from onnxjit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT8, UINT8, DType
 from onnxjit.graph.ir import Node
-from onnxjit.ops.quantisation import division_dtype, parameter_axis
 from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.lowering import Lowering, lowers
 from onnxjit.providers.cpu.tensor import Tensor
@@ -141,49 +140,3 @@ def from_number(x: Tensor, dtype: DType) -> Tensor | None:
 def cast(lowering: Lowering, node: Node) -> Tensor | None:
     x = as_number(lowering.read(node.input(0)))
     return x and from_number(x, node.output.dtype)
-
-
-def _parameter(lowering: Lowering, node: Node, position: int, dtype: DType) -> Tensor | None:
-    """A scale or a zero point, spread over the node's input."""
-    shape, value = node.output.shape, node.optional(position)
-    if value is None:
-        return Tensor.filled(0, dtype, shape)
-    known = value.constant
-    parameter = as_number(lowering.read(value) if known is None else lowering.table(known.astype(dtype)))
-    if parameter is None:
-        return None
-    parameter = parameter.to(dtype)
-    block = node.attributes["block_size"]
-    axis = parameter_axis(value.shape, shape, node.attributes["axis"], block)
-    if axis is None:
-        return parameter.split([]).broadcast(shape)
-    if not block:
-        return lowering.broadcast(parameter.split([shape[axis], *[1] * (len(shape) - axis - 1)]), shape)
-    return lowering.stored(parameter).gathered(axis, Tensor.counting([shape[axis]], 0) / block)
-
-
-@lowers("DequantizeLinear")
-def dequantise(lowering: Lowering, node: Node) -> Tensor | None:
-    working = dtypes.widened(node.output.dtype)
-    x = as_number(lowering.read(node.input(0)))
-    scale, zero = _parameter(lowering, node, 1, working), _parameter(lowering, node, 2, working)
-    if not (x and scale and zero):
-        return None
-    centred = x.to(working) if zero.term is terms.constant(0, working) else x.to(working) - zero
-    return _finished(centred * scale, node)
-
-
-@lowers("QuantizeLinear")
-def quantise(lowering: Lowering, node: Node) -> Tensor | None:
-    dtype, division = node.output.dtype, division_dtype(node.input(1).dtype, node.attributes["precision"])
-    if not dtypes.is_integer(dtype) or dtypes.widened(division) != FLOAT32:
-        return None
-    x = as_number(lowering.read(node.input(0)))
-    scale, zero = _parameter(lowering, node, 1, FLOAT32), _parameter(lowering, node, 2, INT32)
-    if not (x and scale and zero):
-        return None
-    dividend, divisor = (operand.to(FLOAT32).rounded_to(division).widened() for operand in (x, scale))
-    quotient = (dividend / divisor).rounded_to(division).widened()
-    # Clamping before the zero point is added keeps the rounding exact.
-    bounds = [(Tensor.filled(limit, INT32, x.shape) - zero).to(FLOAT32) for limit in dtypes.integer_range(dtype)]
-    return from_number(quotient.apply("round_to_int32", *bounds, dtype=INT32) + zero, dtype)

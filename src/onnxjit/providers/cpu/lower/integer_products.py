@@ -16,6 +16,7 @@ from onnxjit.providers.cpu.lower.convolution import as_image, channels_last, con
 from onnxjit.providers.cpu.lower.movement import padded_copy
 from onnxjit.providers.cpu.lower.products import FEW_COLUMNS, arranged, as_matrices, tiled
 from onnxjit.providers.cpu.lower.reductions import reduced
+from onnxjit.providers.cpu.lower.winograd import by_exact_winograd
 from onnxjit.providers.cpu.lowering import Lowering, lowers
 from onnxjit.providers.cpu.tensor import Tensor
 
@@ -124,6 +125,12 @@ def conv_integer(lowering: Lowering, node: Node) -> Tensor:
     filters = w.shape[0] // groups
     if isinstance(filters, int) and filters <= FEW_COLUMNS:
         return _by_channel(lowering, node, x, x_zero, w_zero, window)
+
+    known = lowering.constant(node.input(1))
+    if groups == 1 and known is not None and w_zero.term.op == "constant":
+        centred = lowering.stored(x, 1).to(INT16) - x_zero.to(INT16).broadcast(x.shape)
+        if result := by_exact_winograd(lowering, centred, known.astype(INT16) - w_zero.term.data, window):
+            return result
 
     operands = IntegerOperands(lowering, x, x_zero, node.input(1), channels_last(w.rank))
     tile, right = operands.tile, operands.w

@@ -2,13 +2,16 @@
 
 import math
 
+import numpy as np
+
 from onnxjit.graph.dims import Dim, ceil_div, maximum, product
-from onnxjit.graph.dtypes import FLOAT32, Array
+from onnxjit.graph.dtypes import FLOAT32, INT16, INT32, Array
 from onnxjit.ops.window import Window
 from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.jobs import assignment, given
 from onnxjit.providers.cpu.kernels import winograd
-from onnxjit.providers.cpu.kernels.tiles import float_tile
+from onnxjit.providers.cpu.kernels.integer_tiles import IntegerTile
+from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.providers.cpu.kernels.winograd import Axis, Winograd
 from onnxjit.providers.cpu.lower.movement import padded
 from onnxjit.providers.cpu.lowering import Lowering
@@ -22,10 +25,9 @@ _MIN_TILES = 12
 _MAX_SOURCE_COST = 5
 
 
-def _tiling(window: Window, most_inputs: int) -> list[Axis] | None:
-    axes = [
-        Axis(taps, 1 if taps == 1 else most_inputs, d) for taps, d in zip(window.kernel, window.dilations, strict=True)
-    ]
+def _tiling(window: Window, inputs: int, *, exact: bool = False) -> list[Axis] | None:
+    geometry = zip(window.kernel, window.dilations, strict=True)
+    axes = [Axis(taps, 1 if taps == 1 else inputs, dilation, exact) for taps, dilation in geometry]
     if any(axis.taps > 1 and axis.outputs < 2 for axis in axes):
         return None
     saving = math.prod(axis.taps * axis.outputs / axis.inputs for axis in axes)
@@ -39,22 +41,45 @@ def _tiling(window: Window, most_inputs: int) -> list[Axis] | None:
     return axes if saving > 1.5 else None
 
 
+def _applies(lowering: Lowering, weights: Array, window: Window, tile: Tile) -> bool:
+    filters, channels = weights.shape[:2]
+    if not lowering.allows("winograd") or set(window.strides) != {1} or _long_axes(window) not in (1, 2):
+        return False
+    if channels < _MIN_CHANNELS or filters < _MIN_FILTERS or channels % winograd.register_lanes(tile.target, tile.left):
+        return False
+    return product(window.output) != 1  # as it is in a model that streams one frame at a time
+
+
+def _long_axes(window: Window) -> int:
+    return sum(taps > 1 for taps in window.kernel)
+
+
 def by_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
     """[batch, filters, *output], or None where the method does not pay."""
-    filters, channels = weights.shape[:2]
-    tile = float_tile(lowering.target, FLOAT32, filters)
-    long_axes = sum(taps > 1 for taps in window.kernel)
-    if not lowering.allows("winograd") or x.dtype != FLOAT32 or set(window.strides) != {1} or long_axes not in (1, 2):
-        return None
-    if channels < _MIN_CHANNELS or filters < _MIN_FILTERS or channels % tile.lanes:
-        return None
-    if product(window.output) == 1:  # as in a model that streams one frame at a time
+    tile = float_tile(lowering.target, FLOAT32, len(weights))
+    if x.dtype != FLOAT32 or not _applies(lowering, weights, window, tile):
         return None
     # Errors grow with the tile, and multiply across axes.
-    largest = 8 if long_axes == 1 and max(window.kernel) > 3 else 6
-    if (axes := _tiling(window, largest) or _tiling(window, 4)) is None:
-        return None
+    largest = 8 if _long_axes(window) == 1 and max(window.kernel) > 3 else 6
+    axes = _tiling(window, largest) or _tiling(window, 4)
+    return _convolve(lowering, tile, axes, x, weights, window) if axes else None
 
+
+def by_exact_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
+    """For int16 operands: x within 255 of zero, and the weights within 128. The transforms then fit 16 bits."""
+    target = lowering.target
+    tile = IntegerTile(target, INT16, INT16, INT32, target.tile_rows, target.tile_vectors, 2)
+    # A four-way dot product is twice as fast as this tile, which leaves little to gain.
+    if target.dot != "pairs" or not set(window.kernel) <= {1, 3} or not _applies(lowering, weights, window, tile):
+        return None
+    axes = _tiling(window, 6, exact=True) or _tiling(window, 4, exact=True)
+    magnitudes = np.abs(weights).reshape(len(weights), -1)
+    if not axes or magnitudes.max() > 128 or 255 * magnitudes.sum(axis=1).max() >= winograd.exact_limit(axes):
+        return None
+    return _convolve(lowering, tile, axes, x, weights, window)
+
+
+def _convolve(lowering: Lowering, tile: Tile, axes: list[Axis], x: Tensor, weights: Array, window: Window) -> Tensor:
     loads = [load for load in x.term.find("load") if load.axes]
     is_cheap = len(loads) == 1 and terms.cost(x.term) <= _MAX_SOURCE_COST and not reads_sums(x)
     if not (is_cheap and terms.is_plain_load(loads[0]) and terms.is_static(loads[0].args[0].data.strides[1], 1)):
@@ -64,8 +89,8 @@ def by_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Window) -
         covered = ceil_div(count, axis.outputs * axis.dilation) * axis.outputs * axis.dilation
         padding.append((begin, maximum(covered + (axis.taps - 1) * axis.dilation - begin - size, 0)))
     order = [0, *range(2, x.rank), 1]
-    source = padded(lowering, x, padding, Tensor.filled(0, FLOAT32)).transposed(order)
-    sums = lowering.allocate_sums(FLOAT32, [x.shape[0], *window.output, filters])
-    packed = lowering.table(winograd.pack(tile, axes, weights.astype(FLOAT32, copy=False)))
+    source = padded(lowering, x, padding, Tensor.filled(0, x.dtype)).transposed(order)
+    sums = lowering.allocate_sums(tile.sums, [x.shape[0], *window.output, len(weights)])
+    packed = lowering.table(winograd.pack(tile, axes, weights))
     lowering.add(Winograd(assignment(sums, given(sums)), source, packed, axes, tile, labels=x.labels))
     return sums.untransposed(order)
