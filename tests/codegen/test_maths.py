@@ -6,14 +6,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxjit.codegen import llvm, maths, targets
+from onnxjit.codegen import host, llvm, maths, targets
 from onnxjit.codegen.function import Function
 from onnxjit.codegen.memory import OUT_OF_BOUNDS
 
 
-def build(function):
+def build(function, load=host.load):
     routine = function.finish()
-    code = llvm.Code([llvm.compile_object(routine.source, llvm.host())])
+    code = load([llvm.compile_object(routine.source, llvm.host())])
     native = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)(code.address(routine.name))
     return lambda x, y, _keep=code: native(x.ctypes.data, y.ctypes.data)
 
@@ -84,3 +84,13 @@ def test_checked_mode_stops_an_access_outside_a_buffer(read, write, status):
     y = np.zeros(16, np.float32)
     assert build(f)(np.ones(16, np.float32), y) == status
     assert y.sum() == (0 if status else 8)
+
+
+@pytest.mark.parametrize("load", [host.load, llvm.Engine])
+def test_either_loader_resolves_constants_and_the_c_library(load):
+    f = Function("test", targets.select())
+    source, result = (f.pointer_parameter(np.dtype(np.float32)) for _ in range(2))
+    result[0] = maths.library("atan", source.load(0, 8)) * f.constants(range(8), source.dtype)
+    x, y = np.arange(8, dtype=np.float32), np.zeros(8, np.float32)
+    assert build(f, load)(x, y) == 0
+    np.testing.assert_allclose(y, x * np.arctan(x), rtol=1e-6)

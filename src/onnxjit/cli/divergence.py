@@ -17,7 +17,6 @@ from onnxjit.cli import comparison
 from onnxjit.cli.display import Report
 from onnxjit.cli.feeds import Feed
 from onnxjit.cli.options import SessionRecipe
-from onnxjit.codegen import targets
 from onnxjit.engine.program import Context, Program
 from onnxjit.engine.settings import Control
 from onnxjit.engine.workspace import Workspace
@@ -82,7 +81,7 @@ class Reference:
     def _run_compiled(self, graph: Graph) -> Sequence[Any]:
         # No later run could use these plans, so they get a folder of their own that is then removed.
         cache = Cache(os.urandom(16).hex())
-        context = Context(self._settings, targets.select(self._settings.target), cache, Weights(cache))
+        context = Context(self._settings, cache, Weights(cache))
         workspace = Workspace(min(self._settings.threads or threads.default_count(), threads.MAX_THREADS))
         set_seed(_SEED)
         try:

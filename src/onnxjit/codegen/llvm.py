@@ -65,8 +65,8 @@ def compile_object(source: str, machine: Machine) -> bytes:
         return target_machine.emit_object(module)
 
 
-class Code:
-    """Object code loaded into this process. It is freed with this object."""
+class Engine:
+    """Object code loaded with MCJIT."""
 
     def __init__(self, objects: Iterable[bytes]) -> None:
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(host()))
@@ -80,5 +80,4 @@ class Code:
         return address
 
     def keep_forever(self) -> None:
-        """For code that threads may still be running while the interpreter exits."""
         self._engine.detach()

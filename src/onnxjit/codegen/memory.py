@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from onnxjit.codegen import OUT_OF_BOUNDS
 from onnxjit.codegen.vectors import BOOL, I64, U8, DType, Index, Operand, Vector, join, type_name, where
 
 if TYPE_CHECKING:
     from onnxjit.codegen.function import Function
 
-# The status with which a checked kernel reports an access outside a buffer.
-OUT_OF_BOUNDS = 1 << 30
 _WIDEST_LOAD_BYTES = 512
 
 

@@ -6,7 +6,7 @@ import timeit
 
 import numpy as np
 
-from onnxjit.codegen import llvm
+from onnxjit.codegen import host, llvm
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, fma
@@ -20,7 +20,7 @@ def multiply_adds_per_second(target: Target) -> float:
     """In float32, on one core, with every operand in a register."""
     sums = target.tile_rows * target.tile_vectors
     routine = _multiply_in_place(target, sums)
-    code = llvm.Code([llvm.compile_object(routine.source, target.machine)])
+    code = host.load([llvm.compile_object(routine.source, target.machine)])
     loop = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(code.address(routine.name))
     numbers = np.zeros(sums * target.lanes, F32)
     seconds = min(timeit.repeat(functools.partial(loop, numbers.ctypes.data), number=1, repeat=_TRIALS))

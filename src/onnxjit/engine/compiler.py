@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnxjit.codegen.targets import Target
+from onnxjit.codegen import targets
 from onnxjit.engine.planner import Planner
 from onnxjit.engine.settings import Settings
 from onnxjit.graph.ir import Graph
@@ -23,7 +23,8 @@ def first_region(graph: Graph, examples: Sequence[Any], settings: Settings) -> R
     return replace(region, graph=optimise(region.graph, settings.disabled_rules)) if settings.optimise else region
 
 
-def plan(region: Region, examples: Sequence[Any], settings: Settings, target: Target, weights: Weights) -> Plan:
+def plan(region: Region, examples: Sequence[Any], settings: Settings, weights: Weights) -> Plan:
+    target = targets.select(settings.target, checked=settings.checked)
     providers = [CpuProvider(target, lambda name: settings.optimise and name not in settings.disabled_rules)]
     inputs = [Buffer.holding(value) for value in region.graph.inputs]
     steps, outputs = partition.lower(region.graph, inputs, providers)

@@ -16,7 +16,7 @@ import llvmlite
 import numpy as np
 import xxhash
 
-from onnxjit.codegen import targets
+from onnxjit.codegen import host
 from onnxjit.engine.program import Context, Program
 from onnxjit.engine.settings import Control, Settings
 from onnxjit.engine.workspace import Workspace
@@ -62,12 +62,14 @@ class _Model:
 
 class Engine:
     def __init__(self, source: ModelSource, settings: Settings) -> None:
-        target = targets.select(settings.target, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
-        cache = Cache(f"{source.digest} {_compiler_digest()} {_describe(settings, target)}")
+        if settings.target:  # so that the constructor refuses an unknown one
+            importlib.import_module("onnxjit.codegen.targets").select(settings.target)
+        settings = replace(settings, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
+        cache = Cache(f"{source.digest} {_compiler_digest()} {_describe(settings)}")
         self._model = _Model(source, settings)
         self.manifest = self._manifest(cache)
         self._weights_digest = source.external_digest(self.manifest.external_files)
-        self._context = Context(settings, target, cache, Weights(cache))
+        self._context = Context(settings, cache, Weights(cache))
         self._threads = min(settings.threads or threads.default_count(), threads.MAX_THREADS)
         self._programs: dict[tuple[str, ...], Program] = {}
         self._usual = self._program(())
@@ -135,11 +137,10 @@ def _copy(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray | dict) else value
 
 
-def _describe(settings: Settings, target: targets.Target) -> str:
+def _describe(settings: Settings) -> str:
     """Whatever else decides what is compiled. The thread count does not."""
-    machine = target.machine
     choices = replace(settings, threads=0, disabled_rules=frozenset()), sorted(settings.disabled_rules), sorted(CUSTOM)
-    return repr([*choices, target.name, target.checked, machine.triple, machine.cpu, sorted(machine.features)])
+    return repr([*choices, host.identity()])
 
 
 @functools.cache

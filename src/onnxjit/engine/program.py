@@ -20,7 +20,6 @@ import numpy as np
 import xxhash
 
 from onnxjit import forking
-from onnxjit.codegen.targets import Target
 from onnxjit.engine.encoding import decode
 from onnxjit.engine.settings import Settings
 from onnxjit.graph import dtypes
@@ -58,7 +57,6 @@ class Context:
     """What all the programs of a model share."""
 
     settings: Settings
-    target: Target
     cache: Cache
     weights: Weights
     # Held while plans are loaded or made.
@@ -126,7 +124,7 @@ class Program:
 
         context = self._context
         region = compiler.first_region(self._graph(), inputs, context.settings)
-        plan = compiler.plan(region, inputs, context.settings, context.target, context.weights)
+        plan = compiler.plan(region, inputs, context.settings, context.weights)
         data, binder = plan.to_bytes(), Binder(plan, dtypes.from_name)
         numbers, weights = binder(inputs), context.weights.open(plan.weights)
         assert numbers is not None and weights is not None, "a new plan does not serve the inputs that it was made for"

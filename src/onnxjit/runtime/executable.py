@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.codegen.llvm import Code
-from onnxjit.codegen.memory import OUT_OF_BOUNDS
+from onnxjit.codegen import OUT_OF_BOUNDS, host
 from onnxjit.errors import Fail
 from onnxjit.runtime import threads
 from onnxjit.runtime.memory import Arena, Bytes
@@ -17,7 +16,7 @@ from onnxjit.runtime.plan import Header, Kernel, Plan
 
 _STATUS, _NEXT_TASK = int(Header.STATUS), int(Header.NEXT_TASK)
 # Plans with the same kernels share their code, for as long as any of them lives.
-_loaded_code: weakref.WeakValueDictionary[tuple[bytes, ...], Code] = weakref.WeakValueDictionary()
+_loaded_code: weakref.WeakValueDictionary[tuple[bytes, ...], host.Code] = weakref.WeakValueDictionary()
 
 
 def _scaled(size: int, numerator: int, denominator: int) -> int:
@@ -54,7 +53,7 @@ class Executable:
         self._table = np.empty((len(self.kernels), threads.STEP_WORDS), np.int64)
         if self.kernels:
             objects = tuple(plan.objects[len(plan.runner) :])
-            self._code = _loaded_code.get(objects) or _loaded_code.setdefault(objects, Code(objects))
+            self._code = _loaded_code.get(objects) or _loaded_code.setdefault(objects, host.load(objects))
             address = functools.cache(self._code.address)
             sizes = [self._arguments.itemsize * len(kernel.arguments) for kernel in self.kernels]
             starts = itertools.accumulate(sizes, initial=self._arguments.ctypes.data)

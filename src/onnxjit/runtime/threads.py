@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxjit.codegen.llvm import Code
+from onnxjit.codegen import host
 
 MAX_THREADS = 256
 # A row of the step table: the kernel's address, its argument list's address, and the words that hold
@@ -51,7 +51,7 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void
 
 class Pool:
     def __init__(self, names: list[str], objects: list[bytes]) -> None:
-        code = Code(objects)
+        code = host.load(objects)
         pointer, word = ctypes.c_void_p, ctypes.c_int64
         self.run_steps = ctypes.CFUNCTYPE(ctypes.c_int32, pointer, pointer, word, word)(code.address(names[0]))
         self._serve = code.address(names[1])
