@@ -94,3 +94,10 @@ def test_either_loader_resolves_constants_and_the_c_library(load):
     x, y = np.arange(8, dtype=np.float32), np.zeros(8, np.float32)
     assert build(f, load)(x, y) == 0
     np.testing.assert_allclose(y, x * np.arctan(x), rtol=1e-6)
+
+
+def test_attention_weights():
+    x, y = mapped(maths.attention_weight, -np.abs(floats()))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(y, np.exp(x.astype(np.float64)), rtol=0, atol=maths.ATTENTION_WEIGHT_ERROR)
+    assert not y[x < -100].any()

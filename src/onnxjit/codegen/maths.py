@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from onnxjit.codegen.vectors import F16, F32, F64, I32, U16, U32, Vector, fma, join, where
 
 ERROR_BOUNDS = {"exp": 2e-7, "log": 3e-7, "tanh": 3e-7, "erf": 5e-7, "sigmoid": 3e-7, "sin": 3e-7, "cos": 3e-7}
+ATTENTION_WEIGHT_ERROR = 2e-7
 
 # Adding this to a float32 of under 2**22 rounds it to a whole number, which then sits in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -18,6 +19,7 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 _EXP = (1, 1, 0.499999934, 0.166665201, 0.0416683942, 0.00836878071, 0.00138144664)
+_EXP2 = (1, 0.693146978, 0.240222421, 0.0555073375, 0.0096715131, 0.00132647264)
 _ATANH = (0.333333885, 0.199887216, 0.149373004)
 _SIN = (-0.166666594, 0.00833306206, -0.000198092756, 2.6050169e-06)
 _TANH = (-0.333331484, 0.133259872, -0.0530529459, 0.0172569805)
@@ -72,6 +74,14 @@ def exp_of_nonpositive(x: Vector) -> Vector:
         return exp(x)
     fraction, shifted = _exp_parts(x.at_least(-88.0))
     return fraction * ((shifted.view(I32) + 127) << 23).view(F32)
+
+
+def attention_weight(x: Vector) -> Vector:
+    """`exp_of_nonpositive` in fewer steps. Its bound is on the error relative to 1, the largest weight of a row."""
+    x = x.at_least(-88.0)
+    shifted = fma(x, 1 / math.log(2), ROUNDER + 127)
+    fraction = _polynomial(fma(x, 1 / math.log(2), (ROUNDER + 127) - shifted), _EXP2)
+    return fraction * (shifted.view(I32) << 23).view(F32)
 
 
 @_for_float32

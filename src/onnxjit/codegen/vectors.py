@@ -282,3 +282,16 @@ def join(parts: Sequence[Vector]) -> Vector:
     for lane, part in enumerate(parts):
         whole = whole._derived(f"insertelement {whole}, {part}, i32 {lane}")
     return whole
+
+
+def transposed(rows: Sequence[Vector]) -> list[Vector]:
+    """A square of vectors, by swapping the off-diagonal blocks of ever smaller squares."""
+    rows, size = list(rows), len(rows)
+    for step in (size >> shift for shift in range(1, size.bit_length())):
+        for upper in (row for row in range(size) if not row & step):
+            first, second = rows[upper], rows[upper + step]
+            rows[upper] = first.shuffle([size + lane - step if lane & step else lane for lane in range(size)], second)
+            rows[upper + step] = first.shuffle(
+                [size + lane if lane & step else lane + step for lane in range(size)], second
+            )
+    return rows

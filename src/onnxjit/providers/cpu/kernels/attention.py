@@ -15,7 +15,7 @@ from typing import NamedTuple
 from onnxjit.codegen import maths
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
-from onnxjit.codegen.vectors import F32, I64, Index, Vector, fma, join, where
+from onnxjit.codegen.vectors import F32, I64, Index, Vector, fma, join, transposed, where
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product, provably_at_most
 from onnxjit.providers.cpu.evaluator import Evaluator
 from onnxjit.providers.cpu.jobs import Job, buffer_of
@@ -132,8 +132,10 @@ class _Head:
             for panel, query, count in panels():
                 self._add_block(panel, query, count, key, (self.key_count - key).at_most(_BLOCK_KEYS))
         for panel, query, count in panels():
-            for lane in k.range(count):
-                self._finish(panel.sums + lane, self.lanes, panel.total[lane], query + lane)
+            result, total = self.result.from_row(query), panel.total.load(0, self.lanes)
+            for row in k.range(self.width):
+                panel.sums[row * self.lanes] = self._normalised(panel.sums.load(row * self.lanes, self.lanes), total)
+            k.call(_unpacking(self.tile), panel.sums, count, self.width, result.start, result.row_stride)
 
     def attend_alone(self, query: Vector) -> None:
         """One query would leave a panel's lanes empty, so here they run along the depth, the keys and the width."""
@@ -154,17 +156,16 @@ class _Head:
         scores[self.key_count] = k.constant(-math.inf, F32, lanes)
         total = k.variable(k.constant(0, F32, lanes))
         for key in k.range(0, self.key_count, lanes):
-            scores[key] = weights = maths.exp_of_nonpositive(scores.load(key, lanes) - peak.value)
+            scores[key] = weights = maths.attention_weight(scores.load(key, lanes) - peak.value)
             total.value += weights
-        sums = k.scratch(F32, job.values.shape[-1])
         for column in k.range(0, self.width, width_lanes):
             weighted = k.variable(k.constant(0, F32, width_lanes))
             for key in k.range(self.key_count):
                 weighted.value = fma(
                     self.values.from_row(key).start.load(column, width_lanes), scores[key], weighted.value
                 )
-            sums[column] = weighted.value
-        self._finish(sums, 1, total.value.reduced(Vector.__add__), query)
+            result = self._normalised(weighted.value, total.value.reduced(Vector.__add__))
+            self.result.from_row(query).start[column] = result
 
     def _all(self, number: float) -> Vector:
         return self.k.constant(number, F32, self.lanes)
@@ -186,20 +187,18 @@ class _Head:
 
         # While every score is minus infinity, every weight is zero. A NaN among them reaches the total.
         shift = where(peak.value == -math.inf, 0.0, peak.value)
-        keep[0] = maths.exp_of_nonpositive(panel.peak.load(0, lanes) - shift)
+        keep[0] = maths.attention_weight(panel.peak.load(0, lanes) - shift)
         total = k.variable(self._all(0))
         for key in k.range(keys):
-            scores[key * lanes] = weight = maths.exp_of_nonpositive(scores.load(key * lanes, lanes) - shift)
+            scores[key * lanes] = weight = maths.attention_weight(scores.load(key * lanes, lanes) - shift)
             total.value += weight
         panel.peak[0], panel.total[0] = peak.value, fma(panel.total.load(0, lanes), keep.load(0, lanes), total.value)
         k.call(multiply, *self.values.from_row(first_key).transposed(), self.width, keys, scores, panel.sums, 1, keep)
 
-    def _finish(self, sums: Pointer, stride: int, total: Vector, query: Vector) -> None:
+    def _normalised(self, sums: Vector, total: Vector) -> Vector:
         # With no keys at all, the product is an empty sum.
         is_zero = ~(total > 0.0) if self.job.zero_undefined_rows else self.key_count == 0
-        scale, result, lanes = 1.0 / total, self.result.from_row(query).start, self.tile.lanes
-        for column, count in self.k.strips(0, self.width, vector_widths(self.job.values.shape[-1], lanes, lanes)):
-            result[column] = where(is_zero, 0.0, (sums + column * stride).strided(stride, count) * scale)
+        return where(is_zero, 0.0, sums * (1.0 / total))
 
 
 def _matrix_parameter(f: Function) -> _Matrix:
@@ -213,8 +212,29 @@ def _packing(tile: Tile) -> Routine:
     matrix, rows, depth, panel = _matrix_parameter(f), f.parameter(), f.parameter(), f.pointer_parameter(F32)
     for first in f.range(0, tile.columns, tile.lanes):
         starts = [matrix.from_row((first + lane).at_most(rows - 1)).start for lane in range(tile.lanes)]
-        for step in f.range(depth):
+        in_squares = where(matrix.column_stride == 1, depth - depth % tile.lanes, 0)
+        for step in f.range(0, in_squares, tile.lanes):
+            for offset, vector in enumerate(transposed([start.load(step, tile.lanes) for start in starts])):
+                panel[(step + offset) * tile.columns + first] = vector
+        for step in f.range(in_squares, depth):
             panel[step * tile.columns + first] = join([start[step * matrix.column_stride] for start in starts])
+    return f.finish()
+
+
+@functools.cache
+def _unpacking(tile: Tile) -> Routine:
+    """The reverse, into contiguous rows."""
+    f = Function("unpack", tile.target)
+    panel, rows, width = f.pointer_parameter(F32), f.parameter(), f.parameter()
+    result, row_stride = f.pointer_parameter(F32), f.parameter()
+    for first in f.range(0, rows, tile.lanes):
+        # Lanes past the last row repeat it, and so write the same numbers to it.
+        starts = [result + (first + lane).at_most(rows - 1) * row_stride for lane in range(tile.lanes)]
+        for column, count in f.strips(0, width, [tile.lanes, 1]):
+            vectors = [panel.load((column + offset) * tile.columns + first, tile.lanes) for offset in range(count)]
+            by_row = transposed(vectors) if count > 1 else [vectors[0][lane] for lane in range(tile.lanes)]
+            for start, vector in zip(starts, by_row, strict=True):
+                start[column] = vector
     return f.finish()
 
 
