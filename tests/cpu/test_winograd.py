@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import parse, plain, run_with_kernels, session, with_open_dims
+from support import parse, plain, run_with_kernels, session, single_node, with_open_dims
 
 import onnxjit
 from onnxjit.codegen.targets import TARGETS
@@ -35,7 +35,7 @@ def check(model, channels, shapes, target=None):
 
 
 @pytest.mark.parametrize("dilation", [1, 3])
-@pytest.mark.parametrize("taps", [2, 3, 4, 5, 7])
+@pytest.mark.parametrize("taps", [2, 3, 4, 5, 7, 9, 11])
 def test_one_axis(taps, dilation):
     check(network([taps], 32, 40, dilation), 32, [(1, 2), (2, 4), (1, 5), (1, 47), (3, 301), (0, 3)])
 
@@ -69,3 +69,26 @@ def test_it_can_be_switched_off():
     model = with_open_dims(network([3], 32, 32)).SerializeToString()
     compiled = onnxjit.InferenceSession(model, disabled_optimizers=["winograd"])
     assert "winograd" not in run_with_kernels(compiled, {"x": np.ones((1, 32, 50), np.float32)})[1]
+
+
+@pytest.mark.parametrize("target", ["avx2", "neon"])
+@pytest.mark.parametrize(("kernel", "space"), [([3, 3], [13, 18]), ([3, 3], [7, 7]), ([3], [70]), ([1, 3], [5, 11])])
+@pytest.mark.parametrize("zero", [0, 255])
+def test_integers_stay_exact_at_the_extremes(target, kernel, space, zero):
+    rng = np.random.default_rng(0)
+    inputs = {
+        "x": rng.choice(np.uint8([0, 255]), (2, 32, *space)),
+        "w": rng.choice(np.int8([-128, 127]), (19, 32, *kernel)),
+        "zero": np.uint8(zero),
+    }
+    inputs["x"][0], inputs["w"][0] = 255 - zero, -128
+    model = single_node("ConvInteger", inputs, constants=["w", "zero"], pads=[size // 2 for size in kernel] * 2)
+    (got,), kernels = run_with_kernels(session(model, target=target), inputs)
+    assert "winograd" in kernels
+    np.testing.assert_array_equal(got, plain(model, inputs)[0])
+
+
+def test_integer_sums_too_large_to_recover_are_left_to_the_plain_product():
+    inputs = {"x": np.full((1, 128, 16, 16), 255, np.uint8), "w": np.full((16, 128, 3, 3), 127, np.int8)}
+    (got,) = session(single_node("ConvInteger", inputs, constants="w")).run(None, {"x": inputs["x"]})
+    assert (got == 255 * 127 * 128 * 9).all()

@@ -58,7 +58,7 @@ class Evaluator:
 
     def run(self, body: Term) -> None:
         # All loads come first: LLVM cannot know that the stores leave them alone.
-        values = [self._storable(store) for store in body.args]
+        values = [self.storable(store) for store in body.args]
         for store, value in zip(body.args, values, strict=True):
             at = store.args[1]
             pointer = self.k.buffer(store.data) + self._first(at)
@@ -69,7 +69,7 @@ class Evaluator:
                 for lane in range(self._lanes):
                     pointer[stride * lane] = value[lane]
 
-    def _storable(self, store: Term) -> Vector:
+    def storable(self, store: Term) -> Vector:
         value, narrow = store.args[0], scalars.NARROW.get(store.data.dtype.name)
         if narrow is None:
             return self.value(value)

@@ -8,6 +8,8 @@ from onnxjit.graph.ir import Graph, Node
 from onnxjit.providers.cpu import fusion
 from onnxjit.providers.cpu.calls import CallWriter
 from onnxjit.providers.cpu.jobs import Job
+from onnxjit.providers.cpu.kernels.loop import Loop
+from onnxjit.providers.cpu.kernels.transposition import as_transposition
 from onnxjit.providers.cpu.lowering import Lowering
 from onnxjit.providers.interface import Buffer, Step
 from onnxjit.providers.registry import CPU
@@ -33,6 +35,8 @@ class CpuProvider:
         writer = CallWriter(self._target)
 
         def call(job: Job) -> Step:
+            if isinstance(job, Loop):
+                job = as_transposition(job) or job
             return writer.call(job, sorted(job.labels & order.keys(), key=order.__getitem__))
 
         return [call(job) if isinstance(job, Job) else job for job in jobs], outputs

@@ -21,6 +21,7 @@ from onnxjit.providers.cpu.evaluator import Evaluator
 from onnxjit.providers.cpu.jobs import Job, buffer_of
 from onnxjit.providers.cpu.kernel import Kernel, dot, vector_widths
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile, heights
+from onnxjit.providers.cpu.kernels.transposition import turning
 from onnxjit.providers.cpu.tensor import Tensor
 from onnxjit.providers.cpu.terms import is_static
 from onnxjit.providers.interface import Buffer
@@ -107,7 +108,7 @@ class _Head:
         self.job, self.k, self.tile, self.lanes = job, k, tile, tile.columns
         self.queries, self.keys, self.values, self.result = map(matrix, (job.queries, job.keys, job.values, job.result))
         self.depth, self.width = k.argument(job.queries.shape[-1]), k.argument(job.values.shape[-1])
-        self.key_count = k.argument(job.scores.shape[-1])
+        self.key_count: Vector = k.argument(job.scores.shape[-1])
         self.query_axis, self.key_axis = len(batch), len(batch) + 1
         self.place = Evaluator(k).at(dict(enumerate(batch))).hoist(job.scores.term)
         self.panels = k.scratch(F32, _MAX_TASK_PANELS * self.lanes * (job.queries.shape[-1] + job.values.shape[-1] + 2))
@@ -135,7 +136,7 @@ class _Head:
             result, total = self.result.from_row(query), panel.total.load(0, self.lanes)
             for row in k.range(self.width):
                 panel.sums[row * self.lanes] = self._normalised(panel.sums.load(row * self.lanes, self.lanes), total)
-            k.call(_unpacking(self.tile), panel.sums, count, self.width, result.start, result.row_stride)
+            k.call(turning(k.target, F32), panel.sums, self.lanes, self.width, count, result.start, result.row_stride)
 
     def attend_alone(self, query: Vector) -> None:
         """One query would leave a panel's lanes empty, so here they run along the depth, the keys and the width."""
@@ -218,23 +219,6 @@ def _packing(tile: Tile) -> Routine:
                 panel[(step + offset) * tile.columns + first] = vector
         for step in f.range(in_squares, depth):
             panel[step * tile.columns + first] = join([start[step * matrix.column_stride] for start in starts])
-    return f.finish()
-
-
-@functools.cache
-def _unpacking(tile: Tile) -> Routine:
-    """The reverse, into contiguous rows."""
-    f = Function("unpack", tile.target)
-    panel, rows, width = f.pointer_parameter(F32), f.parameter(), f.parameter()
-    result, row_stride = f.pointer_parameter(F32), f.parameter()
-    for first in f.range(0, rows, tile.lanes):
-        # Lanes past the last row repeat it, and so write the same numbers to it.
-        starts = [result + (first + lane).at_most(rows - 1) * row_stride for lane in range(tile.lanes)]
-        for column, count in f.strips(0, width, [tile.lanes, 1]):
-            vectors = [panel.load((column + offset) * tile.columns + first, tile.lanes) for offset in range(count)]
-            by_row = transposed(vectors) if count > 1 else [vectors[0][lane] for lane in range(tile.lanes)]
-            for start, vector in zip(starts, by_row, strict=True):
-                start[column] = vector
     return f.finish()
 
 

@@ -11,7 +11,6 @@ one, or else the last outer one, in which case every lane has reductions of its 
 
 from dataclasses import dataclass
 
-from onnxjit.codegen.vectors import Index
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.evaluator import Evaluator
@@ -24,6 +23,7 @@ from onnxjit.providers.cpu.terms import Term, is_static
 TASK_WORK = 100_000
 # Tasks divide an axis at multiples of this, which every vector width divides.
 _GRANULE = 64
+_SHORT_ROW = 256
 
 
 @dataclass(eq=False)
@@ -73,7 +73,8 @@ class Loop(Host):
             return
         k = place.k
         place.hoist(body.term)
-        size: Index = k.count(body.shape[axis])
+        extent = body.shape[axis]
+        size = extent if isinstance(extent, int) and extent <= _GRANULE else k.argument(extent)
         widths = vector_widths(body.shape[axis], k.target.lanes, widest) if widest and axis == body.rank - 1 else [1]
         for position, width in k.strips(0, size, widths):
             self._inner_loops(place.at({axis: position}, width), body, axis + 1, widest)
@@ -86,7 +87,9 @@ class Loop(Host):
         reductions = body.term.find("reduce")
         if not reductions:
             body, (count,) = body.coalesced(order)
-            return body, count, True
+            # A short last axis is an inner loop, which spares each row the stepping of all the outer ones.
+            is_short = count > 1 and isinstance(body.shape[-1], int) and body.shape[-1] <= _SHORT_ROW
+            return body, count - is_short, not is_short
         outer = [axis for axis in order if any(axis in reduction.axes for reduction in reductions)]
         inner = [axis for axis in order if axis not in outer]
         contiguous = _contiguous_axis(reductions[-1])

@@ -124,7 +124,7 @@ class Product(Host):
                 row_offsets[row] = place.at(position).value(row_start)
                 for axis, coordinate in position.items():
                     coordinates[axis][row] = coordinate
-            left, run = k.buffer(self.left.term.data), k.argument(self.left.shape[-1])
+            left, run = k.buffer(self.left.term.data) + first_panel * tile.shift, k.argument(self.left.shape[-1])
             ahead = right.view(U8) + (block_bytes + strip_start // tile.rows * share)
             multiply(Strip(height, left, row_offsets, *taps, run, right, panel_count, sums, sums_stride, ahead, step))
             for row in k.range(height):

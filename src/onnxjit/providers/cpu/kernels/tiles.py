@@ -8,7 +8,7 @@ one for each tap of a convolution. Every sum is taken in depth order, whichever 
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, U8, DType, Index, Vector, fma
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.dtypes import Array
+from onnxjit.providers.cpu.terms import is_static
 
 _UNROLL = 4
+_SHORT_RUN = 24
 _MAX_ROWS = 8  # each takes an address register
 
 
@@ -35,6 +37,11 @@ class Tile:
     vectors: int
     group: int = 1  # how many steps of depth one instruction takes
 
+    # A short run whose length is compiled in, since stepping through it would cost as much as multiplying.
+    run: int | None = None
+    # How far the left operand moves on for each panel: in a grouped convolution, a panel may be a whole group.
+    shift: int = 0
+
     @property
     def lanes(self) -> int:
         return self.target.lanes * 4 // self.sums.itemsize
@@ -47,6 +54,11 @@ class Tile:
     def widest(self) -> int:
         """The widest vector that divides a panel."""
         return self.columns & -self.columns
+
+    def for_runs(self, run: Dim, taps: Dim) -> Self:
+        if not isinstance(run, int) or not 0 < run <= _SHORT_RUN * self.group or is_static(taps, 1):
+            return self
+        return replace(self, run=-(-run // self.group) * self.group)
 
     def load_left(self, row: Pointer) -> Vector:
         return row[0].splat(self.lanes)
@@ -157,13 +169,17 @@ def _multiply_rows(tile: Tile) -> Routine:
     for rows in heights(f, strip.height, tile.rows):
         read, fetched = f.variable(0), f.variable(0)
         # Only full tiles take much of the time, and unrolling the others would take much of the compiling.
-        unroll = _UNROLL if rows == tile.rows else 2
+        run: Index = tile.run or strip.run
+        lengths = [(_UNROLL if rows == tile.rows else 2) * tile.group, tile.group]
+        if tile.run:
+            lengths = [tile.run if rows == tile.rows else tile.group]
         for panel in f.range(strip.panels):
             sums = tile.zeros(f, rows)
             read.value += tile.begin_panel(strip, strip.right + read.value, sums)
             for tap in f.range(strip.taps):
-                starts = [strip.left + (strip.row_offsets[row] + strip.tap_offsets[tap]) for row in range(rows)]
-                for depth, length in f.strips(0, strip.run, [unroll * tile.group, tile.group]):
+                left = strip.left + panel * tile.shift if tile.shift else strip.left
+                starts = [left + (strip.row_offsets[row] + strip.tap_offsets[tap]) for row in range(rows)]
+                for depth, length in f.strips(0, run, lengths):
                     for step in range(0, length, tile.group):
                         if step % (2 * tile.group):
                             strip.ahead.prefetch(fetched.value)

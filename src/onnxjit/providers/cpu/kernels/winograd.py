@@ -146,6 +146,8 @@ class Winograd(Host):
     weights: Tensor  # from `pack`
     axes: list[Axis]
     tile: Tile
+    # A long kernel on one axis is cut into this many, which read shifted copies of the channels.
+    segments: int
 
     def inputs(self) -> list[Tensor]:
         return [self.body, self.source, self.weights]
@@ -155,11 +157,11 @@ class Winograd(Host):
 
     def multiply_adds(self) -> Dim:
         """Those of the plain convolution."""
-        return self.body.size * self.source.shape[-1] * product(axis.taps for axis in self.axes)
+        return self.body.size * self.segments * self.source.shape[-1] * product(axis.taps for axis in self.axes)
 
     def emit(self, k: Kernel) -> Dim:
         tile, axes = self.tile, self.axes
-        (batch, *sizes, filters), channels = self.body.shape, self.source.shape[-1]
+        (batch, *sizes, filters), channels = self.body.shape, self.segments * self.source.shape[-1]
         assert isinstance(filters, int) and isinstance(channels, int)
         columns, points = block_columns(tile, axes, filters), math.prod(axis.inputs for axis in axes)
         # A dilated axis is as many interleaved undilated ones.
@@ -225,19 +227,18 @@ class Winograd(Host):
         term, last = self.source.term, self.source.rank - 1
         (position, axis), *others = [(i, axis) for i, axis in enumerate(self.axes, 1) if axis.taps > 1]
         across = math.prod(other.inputs for _, other in others)
+        channels, step = k.argument(self.source.shape[-1]), k.count(axis.dilation)
         for column in k.range(across):
-            coordinates = dict(enumerate(origin)) | {
-                i: origin[i] + column * k.count(other.dilation) for i, other in others
-            }
-            step = k.count(axis.dilation)
-            places = [
-                Evaluator(k).at(coordinates | {position: origin[position] + step * offset}).hoist(term)
-                for offset in range(axis.inputs)
-            ]
-            for channel, lanes in k.strips(0, depth, [register_lanes(k.target, self.tile.left)]):
-                values = [place.at({last: channel}, lanes).value(term).splat(lanes) for place in places]
-                for point, value in enumerate(axis.evaluate(values)):
-                    result[(column + point * across) * depth + channel] = value
+            coordinates = dict(enumerate(origin))
+            coordinates |= {i: origin[i] + column * k.count(other.dilation) for i, other in others}
+            for segment in k.range(self.segments):
+                first, row = origin[position] + segment * axis.taps * step, result + column * depth + segment * channels
+                starts = (coordinates | {position: first + step * offset} for offset in range(axis.inputs))
+                places = [Evaluator(k).at(start).hoist(term) for start in starts]
+                for channel, lanes in k.strips(0, channels, [register_lanes(k.target, self.tile.left)]):
+                    values = [place.at({last: channel}, lanes).value(term).splat(lanes) for place in places]
+                    for point, value in enumerate(axis.evaluate(values)):
+                        row[depth * (point * across) + channel] = value
         for _, other in others:
             k.call(
                 _transform(k.target, self.tile.left, other._replace(dilation=1), Axis.evaluate),

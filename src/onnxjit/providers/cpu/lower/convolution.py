@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -69,6 +70,7 @@ def convolved(lowering: Lowering, tile: Tile, patches: Tensor, weights: Tensor |
     filters, channels, *kernel = weights.shape
     by_tap = arranged(lowering, weights, [groups, filters // groups, channels, *kernel], [0, *range(3, rank + 1), 2, 1])
     right = arranged(lowering, by_tap, [groups, product(patches.shape[rank:-1]), patches.shape[-1], filters // groups])
+    tile = tile.for_runs(patches.shape[-1], product(patches.shape[rank:-1]))
     return multiply(lowering, tile, patches, right, 1, [*range(1, rank), 0, rank])
 
 
@@ -127,6 +129,10 @@ def convolve(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Win
         return lowering.stored(_by_channel(lowering, x, weights, window, groups))
     tile = float_tile(lowering.target, x.dtype, filters)
     patches = patches_of(lowering, tile, x, window, groups, Tensor.filled(0, x.dtype))
+    assert patches.view is not None
+    if groups > 1 and is_static(filters, tile.columns) and isinstance(shift := patches.view.strides[0], int):
+        # Taking the groups as the panels of one product shares the work on each row among them.
+        tile, patches = replace(tile, shift=shift), patches.narrowed(0, 0, 1)
     return as_image(lowering, convolved(lowering, tile, patches, weights))
 
 

@@ -1,10 +1,11 @@
 """Choosing Winograd's method for a convolution, and its tiles."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.graph.dims import Dim, ceil_div, maximum, product
+from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product
 from onnxjit.graph.dtypes import FLOAT32, INT16, INT32, Array
 from onnxjit.ops.window import Window
 from onnxjit.providers.cpu import terms
@@ -21,6 +22,7 @@ from onnxjit.providers.cpu.tensor import Tensor, reads_sums
 _MIN_CHANNELS, _MIN_FILTERS = 32, 16
 # With fewer tiles to share them, reading the larger weights costs more than the products save.
 _MIN_TILES = 12
+_MAX_TAPS, _SEGMENT_TAPS = 7, 4
 # The dearest source that is worked out as it is read, although tiles overlap.
 _MAX_SOURCE_COST = 5
 
@@ -59,10 +61,23 @@ def by_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Window) -
     tile = float_tile(lowering.target, FLOAT32, len(weights))
     if x.dtype != FLOAT32 or not _applies(lowering, weights, window, tile):
         return None
+    if _long_axes(window) == 1 and max(window.kernel) > _MAX_TAPS:
+        weights, window = _in_segments(weights, window)
     # Errors grow with the tile, and multiply across axes.
     largest = 8 if _long_axes(window) == 1 and max(window.kernel) > 3 else 6
     axes = _tiling(window, largest) or _tiling(window, 4)
     return _convolve(lowering, tile, axes, x, weights, window) if axes else None
+
+
+def _in_segments(weights: Array, window: Window) -> tuple[Array, Window]:
+    """A long kernel as several short ones, side by side along the channels."""
+    filters, channels, length = *weights.shape[:2], max(window.kernel)
+    segments = -(-length // _SEGMENT_TAPS)
+    taps = -(-length // segments)
+    whole = np.pad(weights.reshape(filters, channels, length), [(0, 0), (0, 0), (0, segments * taps - length)])
+    kernel = [min(size, taps) for size in window.kernel]
+    cut = whole.reshape(filters, channels, segments, taps).swapaxes(1, 2).reshape(filters, -1, *kernel)
+    return cut, replace(window, kernel=kernel)
 
 
 def by_exact_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
@@ -84,13 +99,15 @@ def _convolve(lowering: Lowering, tile: Tile, axes: list[Axis], x: Tensor, weigh
     is_cheap = len(loads) == 1 and terms.cost(x.term) <= _MAX_SOURCE_COST and not reads_sums(x)
     if not (is_cheap and terms.is_plain_load(loads[0]) and terms.is_static(loads[0].args[0].data.strides[1], 1)):
         x = lowering.stored(x, 1)
+    segments = weights.shape[1] // fix(x.shape[1])
     padding: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
     for axis, begin, size, count in zip(axes, window.pads_begin, x.shape[2:], window.output, strict=True):
         covered = ceil_div(count, axis.outputs * axis.dilation) * axis.outputs * axis.dilation
-        padding.append((begin, maximum(covered + (axis.taps - 1) * axis.dilation - begin - size, 0)))
+        taps = axis.taps * segments if axis.taps > 1 else 1
+        padding.append((begin, maximum(covered + (taps - 1) * axis.dilation - begin - size, 0)))
     order = [0, *range(2, x.rank), 1]
     source = padded(lowering, x, padding, Tensor.filled(0, x.dtype)).transposed(order)
     sums = lowering.allocate_sums(tile.sums, [x.shape[0], *window.output, len(weights)])
     packed = lowering.table(winograd.pack(tile, axes, weights))
-    lowering.add(Winograd(assignment(sums, given(sums)), source, packed, axes, tile, labels=x.labels))
+    lowering.add(Winograd(assignment(sums, given(sums)), source, packed, axes, tile, segments, labels=x.labels))
     return sums.untransposed(order)

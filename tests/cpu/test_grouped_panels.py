@@ -1,0 +1,12 @@
+import numpy as np
+import pytest
+from support import assert_same, plain, session, single_node
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize("width", [8, 16, 24, 32])
+def test_groups_that_each_fill_a_panel(target, width):
+    rng = np.random.default_rng(0)
+    inputs = {"x": rng.random((2, 5 * 6, 7, 9), np.float32), "w": rng.random((5 * width, 6, 3, 3), np.float32)}
+    model = single_node("Conv", inputs, constants="w", group=5, pads=[1] * 4)
+    assert_same(session(model, target=target).run(None, {"x": inputs["x"]}), plain(model, inputs))
