@@ -19,6 +19,9 @@ class _Signature(pickle.Pickler):
     def __init__(self, job: Job) -> None:
         stream = io.BytesIO()
         super().__init__(stream)
+        # Whether equal tuples happen to be one object must not matter. Only terms are worth recognising again.
+        self.fast = True
+        self._terms: dict[Term, int] = {}
         self._numbers: dict[int, int] = {}
         self.particulars: list[Any] = []
         self.dump(job)
@@ -29,6 +32,10 @@ class _Signature(pickle.Pickler):
             if (number := self._numbers.setdefault(id(item), len(self._numbers))) == len(self.particulars):
                 self.particulars.append(item)
             return f"{number} {item.dtype.num} {item.size}" if isinstance(item, Buffer) else str(number)
+        if isinstance(item, Term):
+            if item in self._terms:
+                return f"term {self._terms[item]}"
+            self._terms[item] = len(self._terms)
         if isinstance(item, Expr):
             return str(item)
         return "labels" if isinstance(item, frozenset) else None
