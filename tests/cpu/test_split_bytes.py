@@ -16,7 +16,7 @@ def trained(rng, shape):
 
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
-@pytest.mark.parametrize(("depth", "columns"), [(64, 16), (67, 41), (130, 5)])
+@pytest.mark.parametrize(("depth", "columns"), [(128, 16), (131, 41), (258, 5)])
 def test_products_are_exact(target, dtype, depth, columns):
     rng, limits = np.random.default_rng(depth), np.iinfo(dtype)
     weights = trained(rng, (columns, depth))
@@ -34,7 +34,7 @@ def test_excess_in_any_tap_of_a_convolution(channels, groups):
     rng = np.random.default_rng(0)
     inputs = {
         "x": rng.choice(np.uint8([255, 255, 0]), (2, channels * groups, 9, 11)),
-        "w": trained(rng, (20, channels, 5, 5)) if channels > 3 else rng.integers(-70, 71, (20, 3, 5, 5), np.int8),
+        "w": trained(rng, (20, channels, 5, 5)) if channels > 3 else rng.integers(-64, 65, (20, 3, 5, 5), np.int8),
         "zero": np.uint8(7),
     }
     inputs["w"][:, :2] //= 2

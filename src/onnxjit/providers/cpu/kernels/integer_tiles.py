@@ -15,7 +15,7 @@ from onnxjit.providers.cpu.kernels.tiles import Strip, Tile
 # 255 times this still fits 16 bits.
 _SAFE_PAIR_SUM = 128
 # With more steps for the excess than this share of the depth, widening the left operand is quicker.
-_MAX_EXCESS = 0.5
+_MAX_EXCESS = 0.18
 _LINE = 64
 
 
