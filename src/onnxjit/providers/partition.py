@@ -29,7 +29,7 @@ def lower(graph: Graph, inputs: Sequence[Buffer], providers: Sequence[Provider])
 def _owner(node: Node, providers: Sequence[Provider]) -> Provider:
     reasons = []
     for provider in providers:
-        if (reason := provider.declines(node)) is None:
+        if (reason := provider.declined(Graph([], [], [node])).get(node)) is None:
             return provider
         reasons.append(f"{provider.name}: {reason}")
     raise NotImplementedError(f"no provider runs {node.label} ({'; '.join(reasons)})")

@@ -5,28 +5,28 @@ from collections.abc import Callable, Sequence
 import onnxjit.providers.cpu.lower  # noqa: F401 (registers the lowerings)
 from onnxjit.codegen.targets import Target
 from onnxjit.graph.ir import Graph, Node
-from onnxjit.providers.cpu import fusion
 from onnxjit.providers.cpu.calls import CallWriter
-from onnxjit.providers.cpu.jobs import Job
 from onnxjit.providers.cpu.kernels.loop import Loop
 from onnxjit.providers.cpu.kernels.transposition import as_transposition
-from onnxjit.providers.cpu.lowering import Lowering
-from onnxjit.providers.interface import Buffer, Step
+from onnxjit.providers.cpu.lowering import CpuLowering
+from onnxjit.providers.interface import Buffer, Provider, Step
+from onnxjit.providers.lazy import fusion
+from onnxjit.providers.lazy.jobs import Job
 from onnxjit.providers.registry import CPU
 
 
-class CpuProvider:
+class CpuProvider(Provider):
     name = CPU
 
     def __init__(self, target: Target, allows: Callable[[str], bool]) -> None:
         """`allows` says whether an optional method is switched on: "fuse" or "winograd"."""
         self._target, self._allows = target, allows
 
-    def declines(self, node: Node) -> str | None:
-        return None  # what has no kernel is evaluated by NumPy
+    def declined(self, graph: Graph) -> dict[Node, str]:
+        return {}  # what has no kernel is evaluated by NumPy
 
     def lower(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
-        lowering = Lowering(graph, inputs, self._target, self._allows)
+        lowering = CpuLowering(graph, inputs, self._target, self._allows)
         outputs = lowering.run()
         jobs = fusion.without_dead_work(lowering.jobs, outputs)
         if lowering.fuse:
