@@ -1,1 +1,1 @@
-"""The CPU provider: lowering to lazy tensors, fusion, and generated kernels."""
+"""The CPU provider: its own lowerings, and generated kernels."""

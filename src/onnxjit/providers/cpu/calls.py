@@ -7,10 +7,10 @@ from typing import Any
 
 from onnxjit.codegen.targets import Target
 from onnxjit.graph.dims import Expr
-from onnxjit.providers.cpu.jobs import Job
 from onnxjit.providers.cpu.kernel import Kernel
-from onnxjit.providers.cpu.terms import Term
 from onnxjit.providers.interface import Buffer, Failure, KernelCall
+from onnxjit.providers.lazy.jobs import Job
+from onnxjit.providers.lazy.terms import Term
 
 
 class _Signature(pickle.Pickler):

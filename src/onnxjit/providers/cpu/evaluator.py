@@ -10,9 +10,10 @@ import numpy as np
 
 from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma
 from onnxjit.graph.dims import Dim
-from onnxjit.providers.cpu import scalars, terms
+from onnxjit.providers.cpu import scalars
 from onnxjit.providers.cpu.kernel import Kernel, dot, vector_widths
-from onnxjit.providers.cpu.terms import Term, is_static
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.terms import Term, is_static
 
 # A reduction over this many elements or fewer is unrolled.
 _MAX_UNROLLED = 9

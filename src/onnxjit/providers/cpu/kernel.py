@@ -8,9 +8,9 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I32, I64, U8, U16, DType, Index, Vector, where
 from onnxjit.graph.dims import Dim, simplify
-from onnxjit.providers.cpu.tensor import Tensor
-from onnxjit.providers.cpu.terms import register_dtype
 from onnxjit.providers.interface import Buffer, Failure
+from onnxjit.providers.lazy.tensor import Tensor
+from onnxjit.providers.lazy.terms import register_dtype
 
 _ALIGNMENT = 64
 

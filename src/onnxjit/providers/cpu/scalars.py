@@ -7,7 +7,7 @@ from collections.abc import Callable
 from onnxjit.codegen import maths
 from onnxjit.codegen.vectors import BOOL, F32, I32, I64, U64, DType, Vector, where
 from onnxjit.graph import dtypes
-from onnxjit.providers.cpu.terms import Term
+from onnxjit.providers.lazy.terms import Term
 
 WIDEN = {"float16": maths.from_float16, "bfloat16": maths.from_bfloat16}
 NARROW = {"float16": maths.to_float16, "bfloat16": maths.to_bfloat16}

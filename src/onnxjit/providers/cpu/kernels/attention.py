@@ -18,13 +18,12 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import F32, I64, Index, Vector, fma, join, transposed, where
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product, provably_at_most
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Job, buffer_of
 from onnxjit.providers.cpu.kernel import Kernel, dot, vector_widths
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile, heights
 from onnxjit.providers.cpu.kernels.transposition import turning
-from onnxjit.providers.cpu.tensor import Tensor
-from onnxjit.providers.cpu.terms import is_static
-from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy import jobs
+from onnxjit.providers.lazy.tensor import Tensor
+from onnxjit.providers.lazy.terms import is_static
 
 # A block of K and one of V stay in the second-level cache while a task's panels of queries go by.
 _BLOCK_KEYS = 96
@@ -33,25 +32,7 @@ _FEW_QUERIES = 3
 
 
 @dataclass(eq=False)
-class Attention(Job):
-    """All tensors begin with the same batch axes, and all but the scores are in memory."""
-
-    queries: Tensor  # [queries, depth]
-    keys: Tensor  # [keys, depth]
-    values: Tensor  # [keys, width]
-    scores: Tensor  # [queries, keys], in terms of the given product
-    result: Tensor  # [queries, width], contiguous along the width
-    zero_undefined_rows: bool  # a row whose softmax is NaN gives zeros
-
-    def inputs(self) -> list[Tensor]:
-        return [self.queries, self.keys, self.values, self.scores]
-
-    def writes(self) -> list[Buffer]:
-        return [buffer_of(self.result)]
-
-    def multiply_adds(self) -> Dim:
-        return self.scores.size * (self.queries.shape[-1] + self.values.shape[-1])
-
+class Attention(jobs.Attention):
     def _suits_dot_products(self) -> bool:
         return all(
             isinstance(x.shape[-1], int) and x.shape[-1] % 8 == 0 and x.view and is_static(x.view.strides[-1], 1)

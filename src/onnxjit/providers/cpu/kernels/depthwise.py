@@ -15,10 +15,10 @@ from onnxjit.codegen.vectors import F32, I32, I64, fma, where
 from onnxjit.graph.dims import Dim, ceil_div, maximum, product
 from onnxjit.ops.window import Window
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Host
 from onnxjit.providers.cpu.kernel import Kernel, Odometer, vector_widths
 from onnxjit.providers.cpu.kernels.loop import TASK_WORK
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.lazy.jobs import Host
+from onnxjit.providers.lazy.tensor import Tensor
 
 _TILE = 8
 MAX_TAPS_IN_ROW = 32

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from onnxjit.codegen.vectors import I32, I64, Vector
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum
 from onnxjit.providers.cpu import scalars
-from onnxjit.providers.cpu.jobs import Job, buffer_of
 from onnxjit.providers.cpu.kernel import Kernel, vector_widths
-from onnxjit.providers.cpu.tensor import Tensor
 from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy.jobs import Job, buffer_of
+from onnxjit.providers.lazy.tensor import Tensor
 
 TREES_AT_ONCE = 8
 # A node, in 32-bit words: the next node if its test fails and if it holds, the input, and the threshold.

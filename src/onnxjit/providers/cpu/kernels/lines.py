@@ -6,7 +6,7 @@ from onnxjit.codegen.vectors import Index, Vector
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 from onnxjit.providers.cpu.kernel import Kernel, Odometer
 from onnxjit.providers.cpu.kernels.loop import TASK_WORK
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.lazy.tensor import Tensor
 
 # Neighbouring lines are divided at multiples of this, which every vector width divides.
 GRANULE = 512

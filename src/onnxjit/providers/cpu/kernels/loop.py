@@ -12,12 +12,11 @@ one, or else the last outer one, in which case every lane has reductions of its 
 from dataclasses import dataclass
 
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
-from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Host
 from onnxjit.providers.cpu.kernel import Kernel, Odometer, vector_widths
-from onnxjit.providers.cpu.tensor import Tensor, typical
-from onnxjit.providers.cpu.terms import Term, is_static
+from onnxjit.providers.lazy import jobs, terms
+from onnxjit.providers.lazy.tensor import Tensor, typical
+from onnxjit.providers.lazy.terms import Term
 
 # In operations on one element: a few microseconds, against under one for handing a task to another core.
 TASK_WORK = 100_000
@@ -27,11 +26,7 @@ _SHORT_ROW = 256
 
 
 @dataclass(eq=False)
-class Loop(Host):
-    def vector_axis(self) -> int | None:
-        strides = self.body.term.args[0].args[1].data.by_axis()
-        return next((axis for axis, stride in strides.items() if is_static(stride, 1)), None)
-
+class Loop(jobs.Loop):
     def work(self) -> Dim:
         return sum(
             product([self.body.shape[axis] for axis in term.axes if axis >= 0]) * _cost_of_reduction(term)

@@ -19,12 +19,12 @@ from onnxjit.codegen.vectors import F32, I8, I16, I32, U8, U16, Index, Vector, f
 from onnxjit.graph.dims import Dim, ceil_div, maximum
 from onnxjit.graph.dtypes import Array
 from onnxjit.providers.cpu import scalars
-from onnxjit.providers.cpu.jobs import Job, buffer_of
 from onnxjit.providers.cpu.kernel import Kernel
 from onnxjit.providers.cpu.kernels.loop import TASK_WORK
 from onnxjit.providers.cpu.kernels.tiles import Expansion, Strip, Tile, float_tile, heights
-from onnxjit.providers.cpu.tensor import Tensor
 from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy.jobs import Job, buffer_of
+from onnxjit.providers.lazy.tensor import Tensor
 
 # Sixteen products of a nibble and a byte fit 16 bits, and a 16-bit lane gets half of a chunk's.
 MAX_CHUNK = 32

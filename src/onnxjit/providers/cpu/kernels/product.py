@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import I64, U8, Index, Vector
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
-from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Host
 from onnxjit.providers.cpu.kernel import Kernel, Odometer, dot, vector_widths
 from onnxjit.providers.cpu.kernels.tiles import Strip, Tile
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.jobs import Host
+from onnxjit.providers.lazy.tensor import Tensor
 
 # This block and the next, which is being fetched, fit a 512 KiB cache with room for the rows.
 _BLOCK_BYTES = 160 << 10

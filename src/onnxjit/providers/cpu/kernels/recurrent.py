@@ -20,11 +20,11 @@ from onnxjit.codegen.vectors import I64, U8, Index, Vector, fma, where
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum
 from onnxjit.ops.recurrent import Activation
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Job, assignment, buffer_of, given
 from onnxjit.providers.cpu.kernel import Kernel, vector_widths
 from onnxjit.providers.cpu.kernels.tiles import Tile
-from onnxjit.providers.cpu.tensor import Tensor
 from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy.jobs import Job, assignment, buffer_of, given
+from onnxjit.providers.lazy.tensor import Tensor
 
 DIRECTION, BATCH, TIME, UNIT = range(4)
 # A lone row is multiplied by this many panels at once, or it would wait on its own sums.

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from onnxjit.graph.dims import Dim
-from onnxjit.providers.cpu import scalars, terms
+from onnxjit.providers.cpu import scalars
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Host
 from onnxjit.providers.cpu.kernel import Kernel, vector_widths
 from onnxjit.providers.cpu.kernels.lines import GRANULE, Lines, along_lines
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.jobs import Host
+from onnxjit.providers.lazy.tensor import Tensor
 
 
 @dataclass(eq=False)

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import Vector
 from onnxjit.graph.dims import Dim, product
-from onnxjit.providers.cpu import scalars, terms
+from onnxjit.providers.cpu import scalars
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Job, buffer_of
 from onnxjit.providers.cpu.kernel import Kernel, Odometer, vector_widths
 from onnxjit.providers.cpu.kernels.lines import Lines, along_lines
-from onnxjit.providers.cpu.tensor import Tensor
-from onnxjit.providers.cpu.terms import is_static
 from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.jobs import Job, buffer_of
+from onnxjit.providers.lazy.tensor import Tensor
+from onnxjit.providers.lazy.terms import is_static
 
 
 @dataclass(eq=False)

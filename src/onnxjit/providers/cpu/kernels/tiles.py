@@ -18,7 +18,7 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, U8, DType, Index, Vector, fma
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.dtypes import Array
-from onnxjit.providers.cpu.terms import is_static
+from onnxjit.providers.lazy.terms import is_static
 
 _UNROLL = 4
 _SHORT_RUN = 24

@@ -14,11 +14,11 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I32, I64, DType, Index, Vector, where
 from onnxjit.graph.dims import Dim
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Job, buffer_of
 from onnxjit.providers.cpu.kernel import Kernel
 from onnxjit.providers.cpu.kernels.lines import Lines
-from onnxjit.providers.cpu.tensor import Tensor
 from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy.jobs import Job, buffer_of
+from onnxjit.providers.lazy.tensor import Tensor
 
 # In operations on one element: what a place in the heap costs over the length of a row.
 _HEAP_WORK = 500

@@ -12,12 +12,12 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import BOOL, DType, transposed
 from onnxjit.graph.dims import Dim, ceil_div, product
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Job
 from onnxjit.providers.cpu.kernel import Kernel, vector_widths
 from onnxjit.providers.cpu.kernels.loop import Loop
-from onnxjit.providers.cpu.tensor import Tensor, typical
-from onnxjit.providers.cpu.terms import is_static
 from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy.jobs import Job
+from onnxjit.providers.lazy.tensor import Tensor, typical
+from onnxjit.providers.lazy.terms import is_static
 
 _SQUARE = 8
 _BLOCK_WRITTEN, _BLOCK_READ = 32, 256

@@ -24,10 +24,10 @@ from onnxjit.codegen.vectors import F32, I64, U8, DType, Vector, fma
 from onnxjit.graph.dims import Dim, ceil_div, maximum, product
 from onnxjit.graph.dtypes import Array
 from onnxjit.providers.cpu.evaluator import Evaluator
-from onnxjit.providers.cpu.jobs import Host
 from onnxjit.providers.cpu.kernel import Kernel, Odometer, vector_widths
 from onnxjit.providers.cpu.kernels.tiles import Strip, Tile
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.lazy.jobs import Host
+from onnxjit.providers.lazy.tensor import Tensor
 
 # Besides 0 and infinity, each of these and its negative. Points near 1, in reciprocal pairs, lose the least accuracy.
 _POINTS = {4: (1.0,), 6: (0.5**0.5, 2**0.5), 8: (0.5, 1.0, 2.0)}

@@ -1,4 +1,4 @@
-"""How each primitive operator becomes lazy tensors and jobs. Importing this package registers them all."""
+"""The lowerings that need the CPU's own kernels. Importing this package registers them all."""
 
 import importlib
 import pkgutil

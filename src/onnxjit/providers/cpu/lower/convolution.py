@@ -1,48 +1,28 @@
 """Convolutions. With channels last and a padded input, the windows are a view, and the rest is a product."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product
+from onnxjit.graph.dims import fix, product
 from onnxjit.graph.dtypes import FLOAT32, Array
 from onnxjit.graph.ir import Node
-from onnxjit.ops.convolution import conv_window, transposed_window
+from onnxjit.ops.convolution import conv_window
 from onnxjit.ops.window import Window
-from onnxjit.providers.cpu.jobs import assignment, given
 from onnxjit.providers.cpu.kernels.depthwise import MAX_TAPS_IN_ROW, Depthwise
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
-from onnxjit.providers.cpu.lower.movement import padded, padded_copy
-from onnxjit.providers.cpu.lower.products import FEW_COLUMNS, arranged, multiply
-from onnxjit.providers.cpu.lower.reductions import reduced, window_padding, windows
+from onnxjit.providers.cpu.lower.products import FEW_COLUMNS, multiply
 from onnxjit.providers.cpu.lower.winograd import by_winograd
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
-from onnxjit.providers.cpu.terms import is_static
+from onnxjit.providers.cpu.lowering import CpuLowering, lowers
+from onnxjit.providers.lazy.jobs import assignment, given
+from onnxjit.providers.lazy.lower.movement import padded, padded_copy
+from onnxjit.providers.lazy.lower.reductions import reduced, window_padding, windows
+from onnxjit.providers.lazy.products import arranged, as_image, by_phases, channels_last, weights_of, with_bias
+from onnxjit.providers.lazy.tensor import Tensor
+from onnxjit.providers.lazy.terms import is_static
 
 
-def channels_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
-def _per_channel(lowering: Lowering, x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    return lowering.broadcast(x.split([*x.shape, *[1] * (len(shape) - 2)]), shape)
-
-
-def _with_bias(lowering: Lowering, node: Node, sums: Tensor) -> Tensor:
-    if bias := node.optional(2):
-        sums += _per_channel(lowering, lowering.read(bias).widened(), sums.shape)
-    return sums.rounded_to(node.output.dtype)
-
-
-def _weights(lowering: Lowering, node: Node) -> Tensor | Array:
-    known = lowering.constant(node.input(1))
-    return lowering.read(node.input(1)).widened() if known is None else known
-
-
-def patches_of(lowering: Lowering, tile: Tile, x: Tensor, window: Window, groups: int, fill: Tensor) -> Tensor:
+def patches_of(lowering: CpuLowering, tile: Tile, x: Tensor, window: Window, groups: int, fill: Tensor) -> Tensor:
     """The windows as [groups, batch, *output, *taps, run], in memory."""
     padding = window_padding(x.shape[2:], window)
     is_padded = not all(is_static(amount, 0) for amounts in padding for amount in amounts)
@@ -64,7 +44,7 @@ def patches_of(lowering: Lowering, tile: Tile, x: Tensor, window: Window, groups
     return patches
 
 
-def convolved(lowering: Lowering, tile: Tile, patches: Tensor, weights: Tensor | Array) -> Tensor:
+def convolved(lowering: CpuLowering, tile: Tile, patches: Tensor, weights: Tensor | Array) -> Tensor:
     """As [groups, batch, *output, filters of a group]. The weights are [filters, channels, *kernel]."""
     groups, rank = patches.shape[0], len(weights.shape)
     filters, channels, *kernel = weights.shape
@@ -74,15 +54,7 @@ def convolved(lowering: Lowering, tile: Tile, patches: Tensor, weights: Tensor |
     return multiply(lowering, tile, patches, right, 1, [*range(1, rank), 0, rank])
 
 
-def as_image(lowering: Lowering, sums: Tensor) -> Tensor:
-    """[groups, batch, *output, filters of a group] as [batch, filters, *output]."""
-    groups, batch, *output, filters = sums.shape
-    return lowering.reshaped(
-        sums.transposed([1, 0, sums.rank - 1, *range(2, sums.rank - 1)]), [batch, groups * filters, *output]
-    )
-
-
-def _by_channel(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
+def _by_channel(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
     """As sums of products in a plain loop, for groups with too few filters to fill a tile."""
     filters, channels, *kernel = weights.shape
     spatial = len(kernel)
@@ -103,7 +75,7 @@ def _by_channel(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: 
     return lowering.reshaped(sums, [x.shape[0], filters, *window.output])
 
 
-def _depthwise(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Window) -> Tensor:
+def _depthwise(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: Window) -> Tensor:
     shape = [x.shape[0], x.shape[1], *window.output]
     if x.rank == 3:
         x = x.split([*x.shape[:2], 1, x.shape[2]])
@@ -118,7 +90,7 @@ def _depthwise(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: W
     return sums.untransposed(order).split(shape)
 
 
-def convolve(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
+def convolve(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
     filters = weights.shape[0] // groups
     is_depthwise = is_static(filters, 1) and is_static(weights.shape[1], 1) and groups >= lowering.target.lanes
     if is_depthwise and x.dtype == FLOAT32 and x.rank <= 4 and window.kernel[-1] <= MAX_TAPS_IN_ROW:
@@ -137,59 +109,12 @@ def convolve(lowering: Lowering, x: Tensor, weights: Tensor | Array, window: Win
 
 
 @lowers("Conv", fusible=False)
-def conv(lowering: Lowering, node: Node) -> Tensor:
-    x, weights = lowering.read(node.input(0)).widened(), _weights(lowering, node)
+def conv(lowering: CpuLowering, node: Node) -> Tensor:
+    x, weights = lowering.read(node.input(0)).widened(), weights_of(lowering, node)
     window = conv_window(x.shape, weights.shape, **node.attributes)
-    return _with_bias(lowering, node, convolve(lowering, x, weights, window, node.attributes["group"]))
+    return with_bias(lowering, node, convolve(lowering, x, weights, window, node.attributes["group"]))
 
 
 @lowers("ConvTranspose", fusible=False)
-def conv_transpose(lowering: Lowering, node: Node) -> Tensor | None:
-    """Output positions with one remainder by the stride meet one subset of the taps: a convolution each."""
-    x, known, groups = (
-        lowering.read(node.input(0)).widened(),
-        lowering.constant(node.input(1)),
-        node.attributes["group"],
-    )
-    if known is None or not known.size:
-        return None
-    window = transposed_window(x.shape, known.shape, **node.attributes)
-    spatial, strides = x.rank - 2, window.strides
-    by_phase = _weights_by_phase(known, window, groups)
-    taps = list(by_phase.shape[-spatial:])
-    # Enough positions to reach the end of the output, before it is cropped.
-    counts = [
-        ceil_div(begin + size, stride)
-        for begin, size, stride in zip(window.pads_begin, window.output, strides, strict=True)
-    ]
-    ends = [maximum(count - size, 0) for count, size in zip(counts, x.shape[2:], strict=True)]
-    inner = Window(taps, [1] * spatial, [1] * spatial, [count - 1 for count in taps], ends, counts)
-
-    batch, filters = x.shape[0], known.shape[1]
-    sums = convolve(lowering, x, by_phase.reshape(-1, *by_phase.shape[-spatial - 1 :]), inner, groups)
-    sums = sums.split([batch, groups, *strides, filters, *counts])
-    interleaved = [axis for position in range(spatial) for axis in (3 + spatial + position, 2 + position)]
-    spread = sums.transposed([0, 1, 2 + spatial, *interleaved])
-    if bias := node.optional(2):
-        spread += lowering.read(bias).widened().split([groups, filters, *[1] * (2 * spatial)]).broadcast(spread.shape)
-    spread = lowering.dense(spread.rounded_to(node.output.dtype), [0, *range(3, spread.rank), 1, 2])
-    result = spread.split(
-        [batch, groups * filters, *(count * stride for count, stride in zip(counts, strides, strict=True))]
-    )
-    for axis, (begin, size) in enumerate(zip(window.pads_begin, window.output, strict=True), 2):
-        result = result.narrowed(axis, begin, size)
-    return result
-
-
-def _weights_by_phase(weights: Array, window: Window, groups: int) -> Array:
-    """[channels, filters, *kernel] as [groups, *phases, filters, channels of a group, *taps]."""
-    channels, filters = weights.shape[:2]
-    spatial = weights.ndim - 2
-    taps = [math.ceil(extent / stride) for extent, stride in zip(window.extents, window.strides, strict=True)]
-    dilated = np.zeros([channels, filters, *np.multiply(taps, window.strides)], weights.dtype)
-    dilated[:, :, *(slice(0, extent, step) for extent, step in zip(window.extents, window.dilations, strict=True))] = (
-        weights
-    )
-    split = dilated.reshape(groups, channels // groups, filters, *np.ravel([taps, window.strides], "F"))
-    tap_axes = range(3, 3 + 2 * spatial, 2)
-    return np.flip(split, tuple(tap_axes)).transpose(0, *(axis + 1 for axis in tap_axes), 2, 1, *tap_axes)
+def conv_transpose(lowering: CpuLowering, node: Node) -> Tensor | None:
+    return by_phases(lowering, node, convolve)

@@ -9,9 +9,9 @@ from onnxjit.graph.ir import Node
 from onnxjit.ops.ml.forest import Mode, Tables
 from onnxjit.providers.cpu import scalars
 from onnxjit.providers.cpu.kernels.forest import FEATURE, THRESHOLD, TREES_AT_ONCE, Forest
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.cpu.lowering import CpuLowering, lowers
 from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy.tensor import Tensor
 
 
 @dataclass
@@ -65,7 +65,7 @@ def _as_lower_bounds(branches: _Branches) -> tuple[Array, Array, Array]:
 
 
 @lowers("onnxjit.Forest", fusible=False)
-def forest(lowering: Lowering, node: Node) -> Tensor | None:
+def forest(lowering: CpuLowering, node: Node) -> Tensor | None:
     rows, *operands = node.reads()
     tables, dtype = Tables(*(operand.array() for operand in operands)), rows.dtype
     branches = _by_order(tables)

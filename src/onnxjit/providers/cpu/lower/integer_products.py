@@ -9,16 +9,17 @@ from onnxjit.graph.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, Array
 from onnxjit.graph.ir import Node, Value
 from onnxjit.ops.convolution import conv_window
 from onnxjit.ops.window import Window
-from onnxjit.providers.cpu import terms
 from onnxjit.providers.cpu.kernels.integer_tiles import integer_tile
 from onnxjit.providers.cpu.kernels.tiles import Tile
-from onnxjit.providers.cpu.lower.convolution import as_image, channels_last, convolve, convolved, patches_of
-from onnxjit.providers.cpu.lower.movement import padded_copy
-from onnxjit.providers.cpu.lower.products import FEW_COLUMNS, arranged, as_matrices, tiled
-from onnxjit.providers.cpu.lower.reductions import reduced
+from onnxjit.providers.cpu.lower.convolution import convolve, convolved, patches_of
+from onnxjit.providers.cpu.lower.products import FEW_COLUMNS, tiled
 from onnxjit.providers.cpu.lower.winograd import by_exact_winograd
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.cpu.lowering import CpuLowering, lowers
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.lower.movement import padded_copy
+from onnxjit.providers.lazy.lower.reductions import reduced
+from onnxjit.providers.lazy.products import arranged, as_image, as_matrices, channels_last
+from onnxjit.providers.lazy.tensor import Tensor
 
 
 class IntegerOperands:
@@ -29,7 +30,7 @@ class IntegerOperands:
     """
 
     def __init__(
-        self, lowering: Lowering, x: Tensor, x_zero: Tensor, weights: Value, depth_last: Sequence[int]
+        self, lowering: CpuLowering, x: Tensor, x_zero: Tensor, weights: Value, depth_last: Sequence[int]
     ) -> None:
         """`depth_last` orders the weights' axes as [columns, *depth]."""
         w, known = lowering.read(weights), lowering.constant(weights)
@@ -72,7 +73,7 @@ class IntegerOperands:
         return sums
 
 
-def zero_point(lowering: Lowering, value: Value | None, like: Tensor) -> Tensor:
+def zero_point(lowering: CpuLowering, value: Value | None, like: Tensor) -> Tensor:
     """One that is the same throughout becomes a scalar."""
     if value is None:
         return Tensor.filled(0, like.dtype)
@@ -83,14 +84,14 @@ def zero_point(lowering: Lowering, value: Value | None, like: Tensor) -> Tensor:
     return zero if zero.long_axes else zero.split([])
 
 
-def depth_sums(lowering: Lowering, operand: Tensor | Array, axes: Sequence[int]) -> Tensor:
+def depth_sums(lowering: CpuLowering, operand: Tensor | Array, axes: Sequence[int]) -> Tensor:
     if isinstance(operand, np.ndarray):
         return lowering.table(operand.sum(tuple(axes), INT32, keepdims=True))
     return lowering.stored(reduced(lowering, operand.to(INT32), "add", axes))
 
 
 @lowers("MatMulInteger", fusible=False)
-def matmul_integer(lowering: Lowering, node: Node) -> Tensor:
+def matmul_integer(lowering: CpuLowering, node: Node) -> Tensor:
     x, y = as_matrices(lowering.read(node.input(0)), lowering.read(node.input(1)))
     x_zero, y_zero = zero_point(lowering, node.optional(2), x), zero_point(lowering, node.optional(3), y)
     if x_zero.rank == 1:
@@ -109,7 +110,7 @@ def matmul_integer(lowering: Lowering, node: Node) -> Tensor:
     return sums.split(node.output.shape)
 
 
-def with_slack(lowering: Lowering, x: Tensor, tile: Tile) -> Tensor:
+def with_slack(lowering: CpuLowering, x: Tensor, tile: Tile) -> Tensor:
     """In memory, with room for the last group of the last row."""
     run = x.shape[-1]
     if isinstance(run, int) and run % tile.group == 0:
@@ -118,7 +119,7 @@ def with_slack(lowering: Lowering, x: Tensor, tile: Tile) -> Tensor:
 
 
 @lowers("ConvInteger", fusible=False)
-def conv_integer(lowering: Lowering, node: Node) -> Tensor:
+def conv_integer(lowering: CpuLowering, node: Node) -> Tensor:
     x, w, groups = lowering.read(node.input(0)), lowering.read(node.input(1)), node.attributes["group"]
     window = conv_window(x.shape, w.shape, **node.attributes)
     x_zero, w_zero = zero_point(lowering, node.optional(2), x), zero_point(lowering, node.optional(3), w)
@@ -148,7 +149,7 @@ def conv_integer(lowering: Lowering, node: Node) -> Tensor:
     return as_image(lowering, operands.corrected(sums, w_zero, row_sums, column_sums, product(w.shape[1:])))
 
 
-def _by_channel(lowering: Lowering, node: Node, x: Tensor, x_zero: Tensor, w_zero: Tensor, window: Window) -> Tensor:
+def _by_channel(lowering: CpuLowering, node: Node, x: Tensor, x_zero: Tensor, w_zero: Tensor, window: Window) -> Tensor:
     """For groups with few filters. Floats multiply faster than int32, and hold short sums exactly."""
     w, known = lowering.read(node.input(1)), lowering.constant(node.input(1))
     dtype = FLOAT32 if provably_at_most(product(w.shape[1:]) * 255 * 255, 1 << 24) else INT32

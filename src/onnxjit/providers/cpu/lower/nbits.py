@@ -6,16 +6,16 @@ from onnxjit.graph.dtypes import FLOAT32, INT8, UINT8
 from onnxjit.graph.ir import Node
 from onnxjit.ops.microsoft.nbits import unpack_weights
 from onnxjit.providers.cpu.kernels.nbits import PackedTile, QuantisedTile, QuantiseRows, narrowest_format
-from onnxjit.providers.cpu.lower.movement import padded
 from onnxjit.providers.cpu.lower.products import multiply_packed
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.cpu.lowering import CpuLowering, lowers
+from onnxjit.providers.lazy.lower.movement import padded
+from onnxjit.providers.lazy.tensor import Tensor
 
 _INT8_ACTIVATIONS = 4  # the accuracy_level that allows them
 
 
 @lowers("com.microsoft.MatMulNBits", fusible=False)
-def matmul_nbits(lowering: Lowering, node: Node) -> Tensor | None:
+def matmul_nbits(lowering: CpuLowering, node: Node) -> Tensor | None:
     x, zero_points = lowering.read(node.input(0)).widened(), node.optional(3)
     packed, given_scales = lowering.constant(node.input(1)), lowering.constant(node.input(2))
     given_zeros = lowering.constant(zero_points) if zero_points else None
@@ -49,7 +49,7 @@ def matmul_nbits(lowering: Lowering, node: Node) -> Tensor | None:
     return multiply_packed(lowering, tile, left, right, layout["N"], range(x.rank)).rounded_to(node.output.dtype)
 
 
-def _quantised(lowering: Lowering, x: Tensor, tile: QuantisedTile) -> Tensor:
+def _quantised(lowering: CpuLowering, x: Tensor, tile: QuantisedTile) -> Tensor:
     """Products that share an operand share this too."""
 
     def quantise() -> Tensor:

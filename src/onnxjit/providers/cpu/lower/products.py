@@ -5,26 +5,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Dim, ceil_div, fix, product
+from onnxjit.graph.dims import Dim, ceil_div, product
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Node
-from onnxjit.providers.cpu.jobs import assignment, given
+from onnxjit.providers.cpu.kernels.attention import Attention
 from onnxjit.providers.cpu.kernels.product import Product
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
-from onnxjit.providers.cpu.lower.attention import attention, remember_factors
-from onnxjit.providers.cpu.lower.elementwise import is_computable
-from onnxjit.providers.cpu.lower.movement import padded
-from onnxjit.providers.cpu.lower.reductions import reduced
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
-from onnxjit.providers.cpu.terms import is_static
+from onnxjit.providers.cpu.lowering import CpuLowering, lowers
+from onnxjit.providers.lazy.attention import attention, remember_factors
+from onnxjit.providers.lazy.jobs import assignment, given
+from onnxjit.providers.lazy.lower.elementwise import is_computable
+from onnxjit.providers.lazy.lower.movement import padded
+from onnxjit.providers.lazy.products import arranged, as_matrices, batch_shape, dot_products
+from onnxjit.providers.lazy.tensor import Tensor
 
 # With no more columns than this, a panel would be mostly padding, and dot products are quicker.
 FEW_COLUMNS = 2
 
 
 def multiply(
-    lowering: Lowering, tile: Tile, left: Tensor, right: Tensor | Array, batch_rank: int, order: Sequence[int]
+    lowering: CpuLowering, tile: Tile, left: Tensor, right: Tensor | Array, batch_rank: int, order: Sequence[int]
 ) -> Tensor:
     """[*batch, *rows, *taps, run] in memory, times [*batch, taps, run, columns], as [*batch, *rows, columns].
 
@@ -34,29 +34,20 @@ def multiply(
 
 
 def multiply_packed(
-    lowering: Lowering, tile: Tile, left: Tensor, panels: Tensor, columns: Dim, order: Sequence[int]
+    lowering: CpuLowering, tile: Tile, left: Tensor, panels: Tensor, columns: Dim, order: Sequence[int]
 ) -> Tensor:
     sums = lowering.allocate_sums(tile.sums, [*left.shape[: len(order) - 1], columns], order)
     lowering.add(Product(assignment(sums, given(sums)), left, panels, panels.rank - 2, tile, labels=left.labels))
     return sums
 
 
-def arranged(
-    lowering: Lowering, weights: Tensor | Array, shape: Sequence[Dim], order: Sequence[int] | None = None
-) -> Tensor | Array:
-    """Reshape and then transpose, now if the weights are known and otherwise at run time."""
-    if isinstance(weights, np.ndarray):
-        return weights.reshape([*map(fix, shape)]).transpose(order or range(len(shape)))
-    return lowering.reshaped(weights, shape).transposed(order or range(len(shape)))
-
-
-def packed(lowering: Lowering, tile: Tile, right: Tensor | Array, batch_rank: int) -> Tensor:
+def packed(lowering: CpuLowering, tile: Tile, right: Tensor | Array, batch_rank: int) -> Tensor:
     """[*batch, taps, run, columns] as [*batch, panels, a panel's elements], in memory."""
     blocks = lowering.table(tile.pack(right)) if isinstance(right, np.ndarray) else _packed(lowering, tile, right)
     return lowering.stored(blocks.split([*blocks.shape[: batch_rank + 1], product(blocks.shape[batch_rank + 1 :])]))
 
 
-def _packed(lowering: Lowering, tile: Tile, right: Tensor) -> Tensor:
+def _packed(lowering: CpuLowering, tile: Tile, right: Tensor) -> Tensor:
     """What `Tile.pack` does, at run time."""
     *batch, taps, run, columns = right.shape
     groups, panels = ceil_div(run, tile.group), ceil_div(columns, tile.columns)
@@ -67,23 +58,12 @@ def _packed(lowering: Lowering, tile: Tile, right: Tensor) -> Tensor:
     return lowering.dense(blocks.transposed([*range(first), *(first + axis for axis in (3, 0, 1, 4, 2))]))
 
 
-def as_matrices(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """With vectors made matrices, and one rank."""
-    y = y.split([*y.shape, 1]) if y.rank == 1 else y
-    rank = max(x.rank, y.rank)
-    return x.split([*[1] * (rank - x.rank), *x.shape]), y.split([*[1] * (rank - y.rank), *y.shape])
-
-
-def _batch_shape(x: Tensor, y: Tensor) -> list[Dim]:
-    return [b if is_static(a, 1) else a for a, b in zip(x.shape[:-2], y.shape[:-2], strict=True)]
-
-
-def tiled(lowering: Lowering, tile: Tile, x: Tensor, y: Tensor, right: Tensor | Array) -> Tensor:
+def tiled(lowering: CpuLowering, tile: Tile, x: Tensor, y: Tensor, right: Tensor | Array) -> Tensor:
     """x is in memory, and `right` holds the elements of y. Batch axes that y is broadcast along become rows."""
     last = x.rank - 1
     batch = [axis for axis in y.long_axes if axis < last - 1]
     order = [*batch, *(axis for axis in range(last) if axis not in batch), last]
-    left = x.broadcast([*_batch_shape(x, y), *x.shape[-2:]]).transposed(order)
+    left = x.broadcast([*batch_shape(x, y), *x.shape[-2:]]).transposed(order)
     shape = [*(y.shape[axis] for axis in batch), 1, *y.shape[-2:]]
     right = arranged(lowering, right, shape)
     left = left.split([*left.shape[:-1], 1, left.shape[-1]])
@@ -92,24 +72,16 @@ def tiled(lowering: Lowering, tile: Tile, x: Tensor, y: Tensor, right: Tensor | 
     ).untransposed(order)
 
 
-def _dot_products(lowering: Lowering, x: Tensor, y: Tensor) -> Tensor:
-    shape = [*_batch_shape(x, y), *x.shape[-2:], y.shape[-1]]
-    left = lowering.broadcast(x.split([*x.shape, 1]), shape)
-    right = lowering.broadcast(y.split([*y.shape[:-2], 1, *y.shape[-2:]]), shape)
-    sums = reduced(lowering, left * right, "add", [len(shape) - 2])
-    return lowering.stored(sums.split([*shape[:-2], shape[-1]]))
-
-
 @lowers("MatMul", fusible=False)
-def matmul(lowering: Lowering, node: Node) -> Tensor | None:
+def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
     x, y = lowering.read(node.input(0)), lowering.read(node.input(1))
     if not is_computable(x, y):
         return None
     x, y = as_matrices(x.widened(), y.widened())
-    if result := attention(lowering, node, y):
+    if result := attention(lowering, node, y, Attention):
         return result.rounded_to(node.output.dtype)
     if not dtypes.is_float(x.dtype) or (isinstance(y.shape[-1], int) and y.shape[-1] <= FEW_COLUMNS):
-        result = _dot_products(lowering, x, lowering.stored(y, y.rank - 2))
+        result = dot_products(lowering, x, lowering.stored(y, y.rank - 2))
     else:
         known = lowering.constant(node.input(1))
         right = y if known is None else known

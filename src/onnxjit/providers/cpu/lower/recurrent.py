@@ -8,10 +8,11 @@ from onnxjit.graph.ir import Node
 from onnxjit.ops.recurrent import CELLS, cell_activations
 from onnxjit.providers.cpu.kernels.recurrent import BATCH, DIRECTION, TIME, UNIT, Recurrent
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
-from onnxjit.providers.cpu.lower.elementwise import is_computable
-from onnxjit.providers.cpu.lower.products import arranged, multiply, packed
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.cpu.lower.products import multiply, packed
+from onnxjit.providers.cpu.lowering import CpuLowering, lowers
+from onnxjit.providers.lazy.lower.elementwise import is_computable
+from onnxjit.providers.lazy.products import arranged
+from onnxjit.providers.lazy.tensor import Tensor
 
 _X, _W, _R, _BIAS, _LENGTHS, _INITIAL, _PEEPHOLES = 0, 1, 2, 3, 4, 5, 7
 
@@ -19,7 +20,7 @@ _X, _W, _R, _BIAS, _LENGTHS, _INITIAL, _PEEPHOLES = 0, 1, 2, 3, 4, 5, 7
 class _Operands:
     """Brings a node's inputs to the kernel's axes."""
 
-    def __init__(self, lowering: Lowering, node: Node) -> None:
+    def __init__(self, lowering: CpuLowering, node: Node) -> None:
         self.lowering, self.node = lowering, node
         layout = node.attributes["layout"]
         self.input_axes = (BATCH, TIME) if layout else (TIME, BATCH)
@@ -70,7 +71,7 @@ class _Operands:
 
 
 @lowers(*CELLS, fusible=False)
-def recurrent(lowering: Lowering, node: Node) -> list[Tensor] | None:
+def recurrent(lowering: CpuLowering, node: Node) -> list[Tensor] | None:
     if not is_computable(lowering.read(node.input(_X))):
         return None
     cell, operands, attributes = CELLS[node.op], _Operands(lowering, node), node.attributes

@@ -2,16 +2,16 @@
 
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index
-from onnxjit.providers.cpu.jobs import assignment, given
 from onnxjit.providers.cpu.kernels.scan import Scan
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.cpu.lowering import CpuLowering, lowers
+from onnxjit.providers.lazy.jobs import assignment, given
+from onnxjit.providers.lazy.tensor import Tensor
 
 _COMBINATIONS = {"CumSum": "add", "CumProd": "mul"}
 
 
 @lowers(*_COMBINATIONS, fusible=False)
-def running_total(lowering: Lowering, node: Node) -> Tensor:
+def running_total(lowering: CpuLowering, node: Node) -> Tensor:
     x = lowering.without_reductions(lowering.read(node.input(0)), lambda _: True)
     order = x.order()
     axis = order.index(axis_index(node.input(1).ints()[0], x.rank))

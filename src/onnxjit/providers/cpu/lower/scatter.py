@@ -7,16 +7,16 @@ from onnxjit.graph.dtypes import BOOL, INT64
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index
 from onnxjit.providers.cpu.kernels.scatter import Scatter
-from onnxjit.providers.cpu.lower.elementwise import is_computable
-from onnxjit.providers.cpu.lower.indexing import checked_positions
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Moves, Tensor, dense_strides
+from onnxjit.providers.cpu.lowering import CpuLowering, lowers
+from onnxjit.providers.lazy.lower.elementwise import is_computable
+from onnxjit.providers.lazy.lower.indexing import checked_positions
+from onnxjit.providers.lazy.tensor import Moves, Tensor, dense_strides
 
 _ON_BOOLEANS = {"add": "max", "mul": "min"}
 
 
 @lowers("ScatterElements", fusible=False)
-def scatter_elements(lowering: Lowering, node: Node) -> Tensor | None:
+def scatter_elements(lowering: CpuLowering, node: Node) -> Tensor | None:
     rank = node.output.rank
     axis = axis_index(node.attributes["axis"], rank)
     moves = [[] if other == axis else [(other, 1)] for other in range(rank)]
@@ -24,7 +24,7 @@ def scatter_elements(lowering: Lowering, node: Node) -> Tensor | None:
 
 
 @lowers("ScatterND", fusible=False)
-def scatter_nd(lowering: Lowering, node: Node) -> Tensor | None:
+def scatter_nd(lowering: CpuLowering, node: Node) -> Tensor | None:
     indices = _operand(lowering, node, 1)
     depth, listed = fix(indices.shape[-1]), indices.rank - 1
     trailing = range(depth, node.output.rank)
@@ -34,12 +34,12 @@ def scatter_nd(lowering: Lowering, node: Node) -> Tensor | None:
     return _scattered(lowering, node, coordinates, moves, range(listed))
 
 
-def _operand(lowering: Lowering, node: Node, position: int) -> Tensor:
+def _operand(lowering: CpuLowering, node: Node, position: int) -> Tensor:
     return lowering.without_reductions(lowering.read(node.input(position)), lambda _: True)
 
 
 def _scattered(
-    lowering: Lowering, node: Node, indices: Mapping[int, Tensor], moves: Moves, ordered: range
+    lowering: CpuLowering, node: Node, indices: Mapping[int, Tensor], moves: Moves, ordered: range
 ) -> Tensor | None:
     """`indices` place the updates along some axes of the data, and `moves` along the rest."""
     x, updates = lowering.read(node.input(0)), _operand(lowering, node, 2)

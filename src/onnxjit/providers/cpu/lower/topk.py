@@ -4,12 +4,12 @@ from onnxjit.graph.dtypes import INT64
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index
 from onnxjit.providers.cpu.kernels.topk import TopK
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.cpu.lowering import CpuLowering, lowers
+from onnxjit.providers.lazy.tensor import Tensor
 
 
 @lowers("TopK", fusible=False)
-def top_k(lowering: Lowering, node: Node) -> list[Tensor]:
+def top_k(lowering: CpuLowering, node: Node) -> list[Tensor]:
     x = lowering.stored(lowering.read(node.input(0)))
     axis = axis_index(node.attributes["axis"], x.rank)
     order = x.order(axis)

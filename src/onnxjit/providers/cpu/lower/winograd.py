@@ -8,15 +8,15 @@ import numpy as np
 from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product
 from onnxjit.graph.dtypes import FLOAT32, INT16, INT32, Array
 from onnxjit.ops.window import Window
-from onnxjit.providers.cpu import terms
-from onnxjit.providers.cpu.jobs import assignment, given
 from onnxjit.providers.cpu.kernels import winograd
 from onnxjit.providers.cpu.kernels.integer_tiles import IntegerTile
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.providers.cpu.kernels.winograd import Axis, Winograd
-from onnxjit.providers.cpu.lower.movement import padded
-from onnxjit.providers.cpu.lowering import Lowering
-from onnxjit.providers.cpu.tensor import Tensor, reads_sums
+from onnxjit.providers.cpu.lowering import CpuLowering
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.jobs import assignment, given
+from onnxjit.providers.lazy.lower.movement import padded
+from onnxjit.providers.lazy.tensor import Tensor, reads_sums
 
 # With fewer, the transforms cost more than they save.
 _MIN_CHANNELS, _MIN_FILTERS = 32, 16
@@ -43,7 +43,7 @@ def _tiling(window: Window, inputs: int, *, exact: bool = False) -> list[Axis] |
     return axes if saving > 1.5 else None
 
 
-def _applies(lowering: Lowering, weights: Array, window: Window, tile: Tile) -> bool:
+def _applies(lowering: CpuLowering, weights: Array, window: Window, tile: Tile) -> bool:
     filters, channels = weights.shape[:2]
     if not lowering.allows("winograd") or set(window.strides) != {1} or _long_axes(window) not in (1, 2):
         return False
@@ -56,7 +56,7 @@ def _long_axes(window: Window) -> int:
     return sum(taps > 1 for taps in window.kernel)
 
 
-def by_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
+def by_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
     """[batch, filters, *output], or None where the method does not pay."""
     tile = float_tile(lowering.target, FLOAT32, len(weights))
     if x.dtype != FLOAT32 or not _applies(lowering, weights, window, tile):
@@ -80,7 +80,7 @@ def _in_segments(weights: Array, window: Window) -> tuple[Array, Window]:
     return cut, replace(window, kernel=kernel)
 
 
-def by_exact_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
+def by_exact_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
     """For int16 operands: x within 255 of zero, and the weights within 128. The transforms then fit 16 bits."""
     target = lowering.target
     tile = IntegerTile(target, INT16, INT16, INT32, target.tile_rows, target.tile_vectors, 2)
@@ -94,7 +94,7 @@ def by_exact_winograd(lowering: Lowering, x: Tensor, weights: Array, window: Win
     return _convolve(lowering, tile, axes, x, weights, window)
 
 
-def _convolve(lowering: Lowering, tile: Tile, axes: list[Axis], x: Tensor, weights: Array, window: Window) -> Tensor:
+def _convolve(lowering: CpuLowering, tile: Tile, axes: list[Axis], x: Tensor, weights: Array, window: Window) -> Tensor:
     loads = [load for load in x.term.find("load") if load.axes]
     is_cheap = len(loads) == 1 and terms.cost(x.term) <= _MAX_SOURCE_COST and not reads_sums(x)
     if not (is_cheap and terms.is_plain_load(loads[0]) and terms.is_static(loads[0].args[0].data.strides[1], 1)):

@@ -12,10 +12,10 @@ from onnxjit.ops.creation import progression
 from onnxjit.ops.pad import pad_amounts
 from onnxjit.ops.shapes import permutation
 from onnxjit.ops.slicing import slice_ranges
-from onnxjit.providers.cpu import terms
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor, all_of, dominant, unmatched_sizes
-from onnxjit.providers.cpu.terms import is_static
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.lowering import Lowering, lowers
+from onnxjit.providers.lazy.tensor import Tensor, all_of, dominant, unmatched_sizes
+from onnxjit.providers.lazy.terms import is_static
 
 Padding = Sequence[tuple[Dim, Dim]]
 
@@ -111,6 +111,13 @@ def padded(lowering: Lowering, x: Tensor, padding: Padding, fill: Tensor) -> Ten
     order = replace(x, shape=tuple(shape)).order()
     if [axis for axis in order if axis in axes or not is_static(shape[axis], 1)][-1] in axes:
         return padded_copy(lowering, x, padding, fill, order)
+    return lazily_padded(lowering, x, padding, fill)
+
+
+def lazily_padded(lowering: Lowering, x: Tensor, padding: Padding, fill: Tensor) -> Tensor:
+    axes, shape = _padded_axes(padding), _padded_shape(x, padding)
+    if not axes:
+        return x
     if x.term.find("reduce", "check", "div", "remainder"):
         x = lowering.stored(x)  # these could fail, or be slow, on what the border makes up
     positions = [Tensor.counting(shape, axis, -padding[axis][0]) for axis in axes]

@@ -11,12 +11,12 @@ from onnxjit.ops.common import axis_index
 from onnxjit.ops.pooling import counted_range, pool_window
 from onnxjit.ops.reductions import HALF_TOTAL_SCALE, HALF_WEIGHT_SCALE, reduced_axes
 from onnxjit.ops.window import Window
-from onnxjit.providers.cpu import terms
-from onnxjit.providers.cpu.lower.elementwise import is_computable
-from onnxjit.providers.cpu.lower.movement import padded
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor, reads_sums, typical
-from onnxjit.providers.cpu.terms import Affine, Reduction
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.lower.elementwise import is_computable
+from onnxjit.providers.lazy.lower.movement import padded
+from onnxjit.providers.lazy.lowering import Lowering, lowers
+from onnxjit.providers.lazy.tensor import Tensor, reads_sums, typical
+from onnxjit.providers.lazy.terms import Affine, Reduction
 
 _COMBINATIONS = {"ReduceSum": "add", "ReduceMean": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
 # An operand that costs more is stored if it will be read again.

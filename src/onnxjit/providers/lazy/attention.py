@@ -4,11 +4,10 @@ from onnxjit.graph.dims import same, same_shape
 from onnxjit.graph.dtypes import FLOAT32
 from onnxjit.graph.ir import Node, Value
 from onnxjit.ops.common import axis_index
-from onnxjit.providers.cpu import terms
-from onnxjit.providers.cpu.jobs import buffer_of, given
-from onnxjit.providers.cpu.kernels.attention import Attention
-from onnxjit.providers.cpu.lowering import Lowering
-from onnxjit.providers.cpu.tensor import Sums, Tensor
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.jobs import Attention, buffer_of, given
+from onnxjit.providers.lazy.lowering import Lowering
+from onnxjit.providers.lazy.tensor import Sums, Tensor
 
 
 def remember_factors(result: Tensor, left: Tensor, right: Tensor) -> None:
@@ -17,7 +16,7 @@ def remember_factors(result: Tensor, left: Tensor, right: Tensor) -> None:
     sums.factors = left, right, result.term
 
 
-def attention(lowering: Lowering, node: Node, values: Tensor) -> Tensor | None:
+def attention(lowering: Lowering, node: Node, values: Tensor, job: type[Attention]) -> Tensor | None:
     """The result of this MatMul, if it ends an attention. What it leaves unread is dropped later."""
     weights, zero_undefined_rows = _behind_nan_guard(lowering, node.input(0))
     softmax = weights.producer
@@ -43,12 +42,18 @@ def attention(lowering: Lowering, node: Node, values: Tensor) -> Tensor | None:
             and all(same(x.shape[a], scores.shape[a]) for x in (queries, keys) for a in x.long_axes if a < x.rank - 2)
         ):
             scores = scores.with_term(scores.term.substituted({load: given(scores).term}))
-            return _attend(lowering, queries, keys, values, scores, zero_undefined_rows)
+            return _attend(lowering, job, queries, keys, values, scores, zero_undefined_rows)
     return None
 
 
 def _attend(
-    lowering: Lowering, queries: Tensor, keys: Tensor, values: Tensor, scores: Tensor, zero_undefined_rows: bool
+    lowering: Lowering,
+    job: type[Attention],
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scores: Tensor,
+    zero_undefined_rows: bool,
 ) -> Tensor:
     batch, last = scores.shape[:-2], scores.rank - 1
     keys = keys.transposed([*range(last - 1), last, last - 1])
@@ -56,7 +61,7 @@ def _attend(
     # Laid out like the queries, the heads are usually side by side already when they come to be merged.
     result = lowering.allocate(FLOAT32, [*scores.shape[:-1], values.shape[-1]], queries.order(last))
     labels = scores.labels | queries.labels | keys.labels | values.labels
-    lowering.add(Attention(queries, keys, values, scores, result, zero_undefined_rows, labels=labels))
+    lowering.add(job(queries, keys, values, scores, result, zero_undefined_rows, labels=labels))
     return result
 
 

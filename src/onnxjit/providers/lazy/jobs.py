@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 from onnxjit.graph.dims import Dim
-from onnxjit.providers.cpu import terms
-from onnxjit.providers.cpu.kernel import Kernel
-from onnxjit.providers.cpu.tensor import Tensor
 from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.tensor import Tensor
+from onnxjit.providers.lazy.terms import is_static
 
 
 @dataclass(eq=False)
@@ -23,8 +24,8 @@ class Job(ABC):
     def writes(self) -> list[Buffer]: ...
 
     @abstractmethod
-    def emit(self, k: Kernel) -> Dim:
-        """Write the code for one task, and return the number of tasks."""
+    def emit(self, k: Any) -> Dim:
+        """Write the code for one task into the provider's own kind of kernel, and return the number of tasks."""
 
     def multiply_adds(self) -> Dim:
         return 0
@@ -52,6 +53,36 @@ class Host(Job):
     @abstractmethod
     def vector_axis(self) -> int | None:
         """The axis of `body` along which stores should be contiguous."""
+
+
+@dataclass(eq=False)
+class Loop(Host):
+    """Elementwise work, copies, gathers and reductions, in any combination."""
+
+    def vector_axis(self) -> int | None:
+        strides = self.body.term.args[0].args[1].data.by_axis()
+        return next((axis for axis, stride in strides.items() if is_static(stride, 1)), None)
+
+
+@dataclass(eq=False)
+class Attention(Job):
+    """All tensors begin with the same batch axes, and all but the scores are in memory."""
+
+    queries: Tensor  # [queries, depth]
+    keys: Tensor  # [keys, depth]
+    values: Tensor  # [keys, width]
+    scores: Tensor  # [queries, keys], in terms of the given product
+    result: Tensor  # [queries, width], contiguous along the width
+    zero_undefined_rows: bool  # a row whose softmax is NaN gives zeros
+
+    def inputs(self) -> list[Tensor]:
+        return [self.queries, self.keys, self.values, self.scores]
+
+    def writes(self) -> list[Buffer]:
+        return [buffer_of(self.result)]
+
+    def multiply_adds(self) -> Dim:
+        return self.scores.size * (self.queries.shape[-1] + self.values.shape[-1])
 
 
 def assignment(destination: Tensor, source: Tensor) -> Tensor:

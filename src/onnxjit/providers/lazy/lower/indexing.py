@@ -4,8 +4,8 @@ from onnxjit.graph.dims import Dim, fix, provably_at_most
 from onnxjit.graph.dtypes import INT64
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.lazy.lowering import Lowering, lowers
+from onnxjit.providers.lazy.tensor import Tensor
 
 
 def checked_positions(lowering: Lowering, node: Node, indices: Tensor, size: Dim) -> Tensor:

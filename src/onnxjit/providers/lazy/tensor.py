@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from onnxjit.graph.dims import Dim, Expr, Shape, exact_quotient, present, product, same, simplify
 from onnxjit.graph.dtypes import BOOL, INT64, DType
-from onnxjit.providers.cpu import terms
-from onnxjit.providers.cpu.terms import Affine, Term, is_static
 from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.terms import Affine, Term, is_static
 
 # For each axis of a view: the axes of its source that it moves along, and by how much.
 Moves = Sequence[Sequence[tuple[int, Dim]]]

@@ -6,9 +6,9 @@ import math
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT8, UINT8, DType
 from onnxjit.graph.ir import Node
-from onnxjit.providers.cpu import terms
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Tensor
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.lowering import Lowering, lowers
+from onnxjit.providers.lazy.tensor import Tensor
 
 _TERMS = {
     **{op: op.lower() for op in ("Add", "Sub", "Mul", "Neg", "Abs", "Sign", "Sqrt", "Floor", "Ceil", "Round")},

@@ -10,7 +10,7 @@ of any expression is therefore a change to those terms alone. Equal terms are on
     check(value, is_bad)         `value`, after failing the run where `is_bad`
     given                        a value that the kernel supplies, such as the sum of a product
     store(value, index), all(...)   what a job does
-    anything else                a function in `scalars`
+    anything else                an elementwise function, which each provider's `scalars` defines
 """
 
 from __future__ import annotations

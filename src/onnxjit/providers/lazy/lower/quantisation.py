@@ -4,10 +4,10 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import FLOAT32, INT32, DType
 from onnxjit.graph.ir import Node
 from onnxjit.ops.quantisation import division_dtype, parameter_axis
-from onnxjit.providers.cpu import terms
-from onnxjit.providers.cpu.lower.elementwise import as_number, from_number
-from onnxjit.providers.cpu.lowering import Lowering, lowers
-from onnxjit.providers.cpu.tensor import Sums, Tensor
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.lower.elementwise import as_number, from_number
+from onnxjit.providers.lazy.lowering import Lowering, lowers
+from onnxjit.providers.lazy.tensor import Sums, Tensor
 
 # A scale between this and its inverse has an inverse that is neither infinite nor subnormal.
 _LEAST_INVERTIBLE = 1e-30

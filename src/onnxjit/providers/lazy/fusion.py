@@ -8,13 +8,12 @@ from collections.abc import Sequence
 
 from onnxjit.graph.dims import same
 from onnxjit.graph.operator import OPERATORS
-from onnxjit.providers.cpu import terms
-from onnxjit.providers.cpu.jobs import Host, Job
-from onnxjit.providers.cpu.kernels.loop import Loop
-from onnxjit.providers.cpu.lowering import MAX_TERM_DEPTH, MAX_TERM_SIZE
-from onnxjit.providers.cpu.tensor import Tensor, typical
-from onnxjit.providers.cpu.terms import Term, is_static
 from onnxjit.providers.interface import Buffer, NodeCall
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.jobs import Host, Job, Loop
+from onnxjit.providers.lazy.lowering import MAX_TERM_DEPTH, MAX_TERM_SIZE
+from onnxjit.providers.lazy.tensor import Tensor, typical
+from onnxjit.providers.lazy.terms import Term, is_static
 
 Work = Job | NodeCall
 # Each store is a stream of writes, and a core has few buffers to combine them in.

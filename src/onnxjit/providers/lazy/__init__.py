@@ -1,0 +1,1 @@
+"""What the providers that generate kernels share: lazy tensors, lowering to jobs, and fusion."""
