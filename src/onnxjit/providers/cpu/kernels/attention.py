@@ -89,7 +89,7 @@ class _Head:
         self.job, self.k, self.tile, self.lanes = job, k, tile, tile.columns
         self.queries, self.keys, self.values, self.result = map(matrix, (job.queries, job.keys, job.values, job.result))
         self.depth, self.width = k.argument(job.queries.shape[-1]), k.argument(job.values.shape[-1])
-        self.key_count: Vector = k.argument(job.scores.shape[-1])
+        self.key_count = k.argument(job.scores.shape[-1])
         self.query_axis, self.key_axis = len(batch), len(batch) + 1
         self.place = Evaluator(k).at(dict(enumerate(batch))).hoist(job.scores.term)
         self.panels = k.scratch(F32, _MAX_TASK_PANELS * self.lanes * (job.queries.shape[-1] + job.values.shape[-1] + 2))
@@ -179,7 +179,7 @@ class _Head:
 
     def _normalised(self, sums: Vector, total: Vector) -> Vector:
         # With no keys at all, the product is an empty sum.
-        is_zero = ~(total > 0.0) if self.job.zero_undefined_rows else self.key_count == 0
+        is_zero = ~(total > 0.0) if self.job.zero_undefined_rows else self.key_count < 1
         return where(is_zero, 0.0, sums * (1.0 / total))
 
 
