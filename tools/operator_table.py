@@ -57,6 +57,8 @@ though not to its range. Fused attention keeps them in float32. |
 | AveragePool | Unless the window is dilated, a tap that `ceil_mode` puts beyond the pads does not count as \
 padding, as in onnxruntime. |
 | RNN, GRU, LSTM | As in onnxruntime, a sequence of length zero ends in a state of zeros. |
+| STFT | The first bin of a real signal has an imaginary part of -2^-55 times its real part, not zero. Vocoders take \
+its phase with PyTorch's exported atan2, which would otherwise give -pi where they were trained on +pi. |
 | ZipMap | As in onnxruntime, maps are ordered by key. |
 | Classifiers | As in onnxruntime, no softmax is taken of a single score. |
 | com.microsoft.RotaryEmbedding | As in onnxruntime, `scale` has no effect. |

@@ -1,5 +1,7 @@
 """Quantising and dequantising, as elementwise terms."""
 
+import numpy as np
+
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import FLOAT32, INT32, DType
 from onnxjit.graph.ir import Node
@@ -68,13 +70,8 @@ def quantise(lowering: Lowering, node: Node) -> Tensor | None:
     if not (x and scale and zero):
         return None
     dividend, divisor = (operand.to(FLOAT32).rounded_to(division).widened() for operand in (x, scale))
-    # Rescaling an integer product rounds in its own way already, and a division would be most of its epilogue.
-    if (
-        _follows_integer_product(x)
-        and scale.term.op == "constant"
-        and _LEAST_INVERTIBLE < scale.term.data < 1 / _LEAST_INVERTIBLE
-        and division == FLOAT32
-    ):
+    # A division would be most of the epilogue of an integer product, whose rescaling has rounded already.
+    if division == FLOAT32 and _follows_integer_product(x) and _may_be_inverted(scale):
         quotient = dividend * (1 / scale.term.data)
     else:
         quotient = (dividend / divisor).rounded_to(division).widened()
@@ -86,6 +83,15 @@ def quantise(lowering: Lowering, node: Node) -> Tensor | None:
         for limit in dtypes.integer_range(dtype)
     ]
     return from_number(quotient.apply("round_to_int32", *bounds, dtype=INT32) + zero, dtype)
+
+
+def _may_be_inverted(scale: Tensor) -> bool:
+    """Calibrated scales may. Round numbers give exact ties, which only a division rounds to even."""
+    if scale.term.op != "constant" or not _LEAST_INVERTIBLE < scale.term.data < 1 / _LEAST_INVERTIBLE:
+        return False
+    number = np.float32(scale.term.data)
+    is_short_in_binary = number.view(np.uint32) % 2**12 == 0
+    return not is_short_in_binary and np.float32(f"{number:.3e}") != number
 
 
 def _follows_integer_product(x: Tensor) -> bool:
