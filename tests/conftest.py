@@ -29,3 +29,20 @@ def compilations(monkeypatch):
     regions, plan = [], compiler.plan
     monkeypatch.setattr(compiler, "plan", lambda region, *others: regions.append(region) or plan(region, *others))
     return regions
+
+
+@pytest.fixture
+def mock(empty_cache):
+    """The module of the mock provider, which is registered under two names."""
+    import mock_provider
+
+    from onnxjit.providers import registry
+
+    names = mock_provider.MOCK, mock_provider.OTHER
+    mock_provider.counts.clear()
+    mock_provider.pieces.clear()
+    for name in names:
+        registry.register(name, mock_provider)
+    yield mock_provider
+    for name in names:
+        registry.unregister(name)

@@ -58,13 +58,13 @@ def test_config_entries(runtime):
 
 def test_options_reach_the_engine():
     options = onnxjit.SessionOptions()
-    assert engine_settings(options, [CPU], []) == Settings()
+    assert engine_settings(options, {CPU: {}}, []) == Settings()
     options.intra_op_num_threads = 3
     options.graph_optimization_level = onnxjit.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_free_dimension_override_by_name("n", 2)
     options.add_session_config_entry("onnxjit.target", "baseline")
     options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding;a_rule, GeluFusion")
-    assert engine_settings(pickle.loads(pickle.dumps(options)), [CPU], ["CommonSubexpressionElimination"]) == Settings(
+    assert engine_settings(pickle.loads(pickle.dumps(options)), {CPU: {}}, ["CommonSubexpressionElimination"]) == Settings(
         optimise=False,
         disabled_rules=frozenset({"fold_constants", "merge_common_subexpressions", "a_rule", "GeluFusion"}),
         threads=3,

@@ -8,8 +8,6 @@ from api_models import TWO_OUTPUTS, X, errors_of, save_scaling, start
 from support import assert_same, parse
 
 import onnxjit
-from onnxjit.engine.engine import Engine
-from onnxjit.providers import registry
 
 CPU = "CPUExecutionProvider"
 
@@ -105,29 +103,6 @@ def test_an_unavailable_provider_warns_and_is_skipped(runtime):
 def test_malformed_providers_are_refused(runtime, providers, options):
     with pytest.raises(ValueError, match="provider"):
         start(runtime, providers=providers, provider_options=options, enable_fallback=0)
-
-
-def test_a_failing_provider_gives_way_to_the_cpu(monkeypatch):
-    class FlakyEngine(Engine):
-        def __init__(self, source, settings):
-            super().__init__(source, type(settings)())
-            self.is_flaky = "Flaky" in settings.providers
-
-        def run(self, *arguments):
-            if self.is_flaky:
-                raise onnxjit.EPFail("the device is gone")
-            return super().run(*arguments)
-
-    monkeypatch.setattr(registry, "available", lambda: ["Flaky", CPU])
-    monkeypatch.setattr("onnxjit.engine.engine.Engine", FlakyEngine)
-    session = start(onnxjit, providers=["Flaky"])
-    session.disable_fallback()
-    with pytest.raises(onnxjit.EPFail):
-        session.run(None, {"x": X})
-    session.enable_fallback()
-    with pytest.warns(UserWarning, match="the device is gone"):
-        assert_same(session.run(["negated"], {"x": X}), [-X])
-    assert session.get_providers() == [CPU]
 
 
 def test_run_async(runtime):

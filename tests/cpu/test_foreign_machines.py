@@ -12,7 +12,6 @@ from support import loaded, parse
 from onnxjit.codegen import llvm
 from onnxjit.engine import compiler
 from onnxjit.engine.settings import Settings
-from onnxjit.providers import partition
 from onnxjit.providers.cpu.provider import CpuProvider
 from onnxjit.providers.interface import Buffer
 from onnxjit.runtime import runner
@@ -58,7 +57,7 @@ def test_kernels_compile_to_the_intended_instructions(target):
     model = parse(MODEL, w=normal(16, 32), integers=full_range(np.int8, 64, 32), scale=np.float32(3))
     types = [("f4", (5, 16)), ("u1", (5, 64)), ("f2", (5, 16)), ("i8", 5), ("f8", 5)]
     graph = compiler.first_region(loaded(model).graph, [np.ones(shape, t) for t, shape in types], Settings()).graph
-    steps, _ = partition.lower(graph, [*map(Buffer.holding, graph.inputs)], [CpuProvider(target, lambda _: True)])
+    steps, _ = CpuProvider(target, lambda _: True).lower(graph, [*map(Buffer.holding, graph.inputs)])
     routines = {*runner.routines(target), *(routine for step in steps for routine in step.routine.with_callees())}
 
     for routine in routines:

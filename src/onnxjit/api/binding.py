@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxjit.api import values
 from onnxjit.api.misuse import Misuse
 from onnxjit.api.values import OrtValue
+from onnxjit.errors import InvalidArgument
+from onnxjit.providers.interface import Device, DeviceArray
 
 if TYPE_CHECKING:
     from onnxjit.api.options import RunOptions
@@ -21,8 +23,8 @@ class IOBinding:
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
         self._inputs: dict[str, Any] = {}
-        # Both are in binding order. None stands for an output that the run allocates.
-        self._buffers: dict[str, OrtValue | None] = {}
+        # Both are in binding order. A device, or None for the host, stands for an output that the run allocates.
+        self._buffers: dict[str, OrtValue | Device | None] = {}
         self._outputs: dict[str, OrtValue] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
@@ -37,8 +39,8 @@ class IOBinding:
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
-        values.require_host(device_type)
-        self.bind_ortvalue_input(name, values.at_address(buffer_ptr, element_type, shape))
+        device = values.find_device(device_type, device_id)
+        self.bind_ortvalue_input(name, values.at_address(buffer_ptr, element_type, shape, device))
 
     def bind_output(
         self,
@@ -49,15 +51,18 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Without `buffer_ptr`, each run allocates the output in host memory."""
+        """Without `buffer_ptr`, each run allocates the output on the device, or on the host if there is none."""
         if buffer_ptr is None:
-            self._buffers[name] = None
+            try:
+                self._buffers[name] = values.find_device(device_type, device_id)
+            except InvalidArgument:
+                self._buffers[name] = None  # a program that was written for a GPU goes on, as its session did
             self._outputs[name] = OrtValue(None, "an output that has not been computed")
             return
         if element_type is None or shape is None:
             raise ValueError(f"binding {name!r} to a buffer needs its element_type and shape")
-        values.require_host(device_type)
-        self.bind_ortvalue_output(name, values.at_address(buffer_ptr, element_type, shape))
+        device = values.find_device(device_type, device_id)
+        self.bind_ortvalue_output(name, values.at_address(buffer_ptr, element_type, shape, device))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._buffers[name] = self._outputs[name] = ortvalue
@@ -66,7 +71,7 @@ class IOBinding:
         return list(self._outputs.values())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [copy.deepcopy(output.contents) for output in self._outputs.values()]
+        return [x.on_host() if _device_of(x) else copy.deepcopy(x.contents) for x in self._outputs.values()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -76,10 +81,10 @@ class IOBinding:
         self._outputs.clear()
 
     def synchronize_inputs(self) -> None:
-        """Host memory is always in step."""
+        _synchronize(self._inputs.values())
 
     def synchronize_outputs(self) -> None:
-        """Host memory is always in step."""
+        _synchronize(self._outputs.values())
 
     def _run(self, session: InferenceSession, run_options: RunOptions | None) -> None:
         if session is not self._session:
@@ -88,16 +93,30 @@ class IOBinding:
             raise Misuse("no output is bound")
         if missing := session._feeds.missing(self._inputs):
             raise Misuse(f"the inputs {missing} are not bound")
-        results = session.run_with_ort_values(list(self._buffers), self._inputs, run_options)
+        kept = [name for name, buffer in self._buffers.items() if _device_of(buffer)]
+        results = session._run_bound(list(self._buffers), self._inputs, kept, run_options)
         for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
-            if buffer is None:
-                self._outputs[name] = result
-            else:
+            if isinstance(buffer, OrtValue):
                 _store(name, result, buffer)
+            else:
+                result.contents = values.moved(result.contents, buffer)
+                self._outputs[name] = result
+
+
+def _device_of(bound: Any) -> Device | None:
+    contents = bound.contents if isinstance(bound, OrtValue) else bound
+    if isinstance(contents, DeviceArray):
+        return contents.device
+    return contents if isinstance(contents, Device) else None
+
+
+def _synchronize(bound: Iterable[Any]) -> None:
+    for device in filter(None, set(map(_device_of, bound))):
+        device.synchronize()
 
 
 def _store(name: str, result: OrtValue, buffer: OrtValue) -> None:
-    source, target = result.numpy(), buffer.numpy()
+    source, target = result.tensor(), buffer.tensor()
     if (source.dtype, source.shape) != (target.dtype, target.shape):
         raise Misuse(f"the output {name!r} is {values.describe(source)}, but is bound to {values.describe(target)}")
     values.fill(target, source)

@@ -12,13 +12,15 @@ from onnxjit.errors import InvalidArgument
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.model.manifest import Manifest, Port
+from onnxjit.providers.interface import DeviceArray
 
 _NUMPY_NAMES = {element.onnx_name: element.numpy_name for element in dtypes.ELEMENTS}
 _NO_OVERRIDES: Mapping[str, Any] = {}
 
 
 class FeedReader:
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, *, takes_device_arrays: bool = False) -> None:
+        self._takes_device_arrays = takes_device_arrays
         self.ports = {port.name: port for port in (*manifest.inputs, *manifest.overridable)}
         self._inputs = manifest.inputs
         self._overridable = manifest.overridable
@@ -46,8 +48,15 @@ class FeedReader:
             raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(given)}).")
         if unknown := [name for name in given if name not in self.ports]:
             raise InvalidArgument(f"Invalid input name: {unknown[0]}. The model's inputs are {list(self.ports)}")
-        inputs = [_convert(port, given.get(port.name)) for port in self._inputs]
-        return inputs, {port.name: _convert(port, given[port.name]) for port in self._overridable if port.name in given}
+        inputs = [self._read(port, given.get(port.name)) for port in self._inputs]
+        return inputs, {x.name: self._read(x, given[x.name]) for x in self._overridable if x.name in given}
+
+    def _read(self, port: Port, value: Any) -> Any:
+        contents = value.contents if isinstance(value, OrtValue) else value
+        if not isinstance(contents, DeviceArray):
+            return _convert(port, value)
+        fits = contents.dtype.name == port.dtype and port.type.startswith("tensor") and port.shape != []
+        return contents if fits and self._takes_device_arrays else _convert(port, contents.numpy())
 
 
 def _numeric_dtype(port: Port) -> DType | None:
@@ -68,7 +77,7 @@ def _convert(port: Port, value: Any) -> Any:
 
 def _as_type(onnx_type: str, value: Any) -> Any:
     if isinstance(value, OrtValue):
-        value = value.contents
+        value = value.on_host()
     kind, _, inner = onnx_type.removesuffix(")").partition("(")
     if kind == "optional":
         return None if value is None else _as_type(inner, value)

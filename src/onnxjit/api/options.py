@@ -4,16 +4,18 @@ import enum
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from onnxjit import errors
 from onnxjit.api.misuse import Misuse
 from onnxjit.engine.settings import Control, Settings
+from onnxjit.providers import registry
 
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 TARGET = "onnxjit.target"
 
 # onnxruntime's optimisers that are one of our rules.
@@ -87,6 +89,16 @@ class SessionOptions(_Checked):
 
     _config: dict[str, str] = field(default_factory=dict, init=False)
     _fixed_dims: dict[str, int] = field(default_factory=dict, init=False)
+    _providers: list[tuple[str, dict[str, str]]] = field(default_factory=list, init=False)
+
+    def add_provider(self, provider_name: str, options: Mapping[str, str]) -> None:
+        """Ask for a provider, for sessions that are not given any. Earlier ones are preferred."""
+        if provider_name not in registry.known():
+            raise errors.InvalidArgument(f"there is no provider {provider_name!r}, only {registry.known()}")
+        self._providers.append((provider_name, dict(options)))
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         _add_entry(self._config, key, value)
@@ -140,16 +152,30 @@ def _get_entry(config: dict[str, str], key: str) -> str:
     return config[key]
 
 
-def engine_settings(options: SessionOptions, providers: Iterable[str], disabled_optimizers: Iterable[str]) -> Settings:
+def engine_settings(
+    options: SessionOptions, providers: Mapping[str, Mapping[str, str]], disabled_optimizers: Iterable[str]
+) -> Settings:
     disabled = [*disabled_optimizers, *re.findall(r"[^,;\s]+", options._config.get(DISABLED_OPTIMIZERS, ""))]
     return Settings(
         optimise=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
         disabled_rules=frozenset(_RULE_NAMES.get(name, name) for name in disabled),
         providers=tuple(providers),
+        provider_options=tuple((name, *item) for name, given in providers.items() for item in sorted(given.items())),
+        cpu_fallback=allows_cpu_fallback(options),
         threads=max(options.intra_op_num_threads, 0),
         fixed_dims=tuple(sorted(options._fixed_dims.items())),
         target=options._config.get(TARGET) or None,
     )
+
+
+def allows_cpu_fallback(options: SessionOptions) -> bool:
+    return options._config.get(NO_CPU_FALLBACK) != "1"
+
+
+def provider_config(options: SessionOptions, provider: str) -> dict[str, str]:
+    """A provider's options from config entries such as `ep.qnnexecutionprovider.soc_model`."""
+    prefix = f"ep.{provider.lower()}."
+    return {key.removeprefix(prefix): value for key, value in options._config.items() if key.startswith(prefix)}
 
 
 def weights_folder(options: SessionOptions) -> str | None:

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxjit import forking
+from onnxjit.api.assignment import OrtEpAssignedSubgraph, assignment
 from onnxjit.api.binding import IOBinding
 from onnxjit.api.feeds import FeedReader
 from onnxjit.api.metadata import ModelMetadata, NodeArg
-from onnxjit.api.options import RunOptions, SessionOptions, engine_settings, weights_folder
-from onnxjit.api.providers import CPU, ProviderOptions, Providers, choose_providers
+from onnxjit.api.options import RunOptions, SessionOptions, allows_cpu_fallback, engine_settings, weights_folder
+from onnxjit.api.providers import CPU, Choice, ProviderOptions, Providers, choose_providers
 from onnxjit.api.saving import save_model
 from onnxjit.api.trace import Trace
 from onnxjit.api.values import OrtValue
@@ -61,7 +62,7 @@ class InferenceSession:
         self._source = ModelSource(path_or_bytes, folder)
         # Absolute, for a pickle that is opened in another working directory.
         self._origin = (self._model_bytes or _absolute(self._model_path), _absolute(folder))
-        self._open(choose_providers(providers, provider_options))
+        self._open(choose_providers(providers, provider_options, self._sess_options))
         if destination := self._sess_options.optimized_model_filepath:
             save_model(self._source, self._engine.manifest.external_files, Path(destination))
 
@@ -93,6 +94,23 @@ class InferenceSession:
         ports = self._engine.manifest.outputs
         positions = self._positions(output_names) if output_names else range(len(ports))
         return [OrtValue(output, ports[position].type) for output, position in zip(outputs, positions, strict=True)]
+
+    def _run_bound(
+        self, output_names: Sequence[str], feed: Mapping[str, Any], kept: Sequence[str], run_options: RunOptions | None
+    ) -> list[OrtValue]:
+        """As `run_with_ort_values`, but the outputs that are `kept` stay on the device that computes them."""
+        if not kept:
+            return self.run_with_ort_values(output_names, feed, run_options)
+        positions, trace = self._positions(output_names), self._trace
+        inputs, overrides = self._feeds.read(feed)
+        try:
+            with trace.span("model_run") if trace else contextlib.nullcontext():
+                control = trace.watching(run_options) if trace else run_options
+                outputs = self._engine.run(inputs, overrides, control, self._positions(kept))
+        except EPFail as error:
+            self._fall_back(error)
+            return self.run_with_ort_values(output_names, feed, run_options)
+        return [OrtValue(outputs[position], self._engine.manifest.outputs[position].type) for position in positions]
 
     def run_async(
         self,
@@ -143,10 +161,14 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return copy.deepcopy(self._provider_options)
 
+    def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
+        """Which nodes run on which provider, and why any were declined, for the inputs of the latest run."""
+        return assignment(self._engine)
+
     def set_providers(
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
-        self._start_engine(choose_providers(providers, provider_options))
+        self._start_engine(choose_providers(providers, provider_options, self._sess_options))
 
     def enable_fallback(self) -> None:
         """Move to the CPU when another provider fails. This is the default."""
@@ -177,15 +199,17 @@ class InferenceSession:
         self._source = ModelSource(*self._origin)
         if _fingerprint(self._source, weights) != fingerprint:
             raise Fail(f"cannot restore the session: {self._source.name} or its weights changed after it was made")
-        self._open(choose_providers(list(self._provider_options.items()), None))
+        options = copy.copy(self._sess_options)
+        options._providers = [x for x in self._provider_options.items() if x[0] != CPU or allows_cpu_fallback(options)]
+        self._open(choose_providers(None, None, options))
 
-    def _open(self, providers: dict[str, dict[str, str]]) -> None:
+    def _open(self, providers: Choice) -> None:
         trace = Trace() if self._sess_options.enable_profiling else None
         with trace.span("session_initialization") if trace else contextlib.nullcontext():
             try:
                 self._start_engine(providers)
             except EPFail as error:
-                self._providers = list(providers)
+                self._providers = list(providers.options)
                 self._fall_back(error)
         self._trace = trace
         self._profiling_start_time_ns = trace.start_time_ns if trace else 0
@@ -195,24 +219,25 @@ class InferenceSession:
             self._unended_profile = weakref.finalize(self, _write_last_profile, trace, prefix)
 
     @forking.postponed()
-    def _start_engine(self, providers: dict[str, dict[str, str]]) -> None:
+    def _start_engine(self, providers: Choice) -> None:
         # Imported here, so that importing the package does not load the compiler.
         from onnxjit.engine.engine import Engine
 
-        self._engine = Engine(self._source, engine_settings(self._sess_options, providers, self._disabled_optimizers))
-        self._providers = list(providers)
-        self._provider_options = providers
+        settings = engine_settings(self._sess_options, providers.options, self._disabled_optimizers)
+        self._engine = Engine(self._source, settings, providers.preferred)
+        self._providers = list(providers.options)
+        self._provider_options = providers.options
         manifest = self._engine.manifest
-        self._feeds = FeedReader(manifest)
+        self._feeds = FeedReader(manifest, takes_device_arrays=bool(providers.preferred))
         self._inputs_meta = [NodeArg.of(port) for port in manifest.inputs]
         self._outputs_meta = [NodeArg.of(port) for port in manifest.outputs]
         self._output_positions = {port.name: position for position, port in enumerate(manifest.outputs)}
 
     def _fall_back(self, error: EPFail) -> None:
-        if not self._enable_fallback or self._providers == [CPU]:
+        if not self._enable_fallback or self._providers == [CPU] or not allows_cpu_fallback(self._sess_options):
             raise error
         warnings.warn(f"falling back from {self._providers} to the CPU: {error}", stacklevel=3)
-        self._start_engine({CPU: {}})
+        self._start_engine(Choice({CPU: {}}, []))
 
     def _positions(self, output_names: Sequence[str]) -> list[int]:
         if isinstance(output_names, str):

@@ -1,4 +1,4 @@
-"""`OrtValue`: a tensor, sequence, map or absent optional in host memory."""
+"""`OrtValue`: a tensor in the host's or a device's memory, or a sequence, map or absent optional."""
 
 import ctypes
 import math
@@ -12,12 +12,15 @@ from onnxjit import limits
 from onnxjit.api.misuse import Misuse
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array, DType
+from onnxjit.providers import registry
+from onnxjit.providers.interface import Device, DeviceArray, Unusable, failures_of
 
 _DLPACK_CPU = (1, 0)
+_DLPACK_CUDA = 2
 
 
 class OrtValue:
-    """It shares its memory with the array that it is made from, and with the array that `numpy` gives."""
+    """On the host it shares its memory with the array that it is made from, and with the array that `numpy` gives."""
 
     def __init__(self, contents: Any, data_type: str | None = None) -> None:
         """`contents` are as `run` returns them. `data_type` is needed for anything but a tensor."""
@@ -28,10 +31,10 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
-        require_host(device_type)
+        device = find_device(device_type, device_id)
         if not isinstance(numpy_obj, np.ndarray):
             raise TypeError(f"an OrtValue is made from a NumPy array, not from {type(numpy_obj).__name__}")
-        return cls(np.asarray(numpy_obj, _element_dtype(numpy_obj.dtype), order="C"))
+        return cls(moved(np.asarray(numpy_obj, _element_dtype(numpy_obj.dtype), order="C"), device))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> Self:
@@ -46,57 +49,69 @@ class OrtValue:
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
         """A tensor of zeros. `element_type` is a NumPy type or a code from `onnx.TensorProto`."""
-        require_host(device_type)
-        dtype = _element_dtype(element_type)
+        device, dtype = find_device(device_type, device_id), _element_dtype(element_type)
         _byte_count(dtype, shape)
+        if device:
+            with failures_of(device.kind):
+                return cls(device.zeros(tuple(map(operator.index, shape)), _device_dtype(dtype)))
         return cls(np.full(shape, "", dtype) if dtype.hasobject else np.zeros(shape, dtype))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> Self:
         """From an object with `__dlpack__`, or from the capsule that this method gives."""
+        kind, index = data.__dlpack_device__() if hasattr(data, "__dlpack_device__") else _DLPACK_CPU
+        if kind == _DLPACK_CUDA and (device := find_device("cuda", index)):
+            return cls(device.from_dlpack(data))
         try:
             array = np.from_dlpack(data if hasattr(data, "__dlpack__") else _Capsule(data))
         except (BufferError, RuntimeError, ValueError) as error:
             raise Misuse(f"cannot share {type(data).__name__} through DLPack: {error}") from error
         return cls.ortvalue_from_numpy(array)
 
-    def numpy(self) -> Array:
-        if not isinstance(self.contents, np.ndarray):
+    def tensor(self) -> Array | DeviceArray:
+        if not self.is_tensor():
             raise Misuse(f"this OrtValue is {self._data_type}, and holds no tensor")
         return self.contents
 
+    def on_host(self) -> Any:
+        return moved(self.contents, None)
+
+    def numpy(self) -> Array:
+        return moved(self.tensor(), None)
+
     def update_inplace(self, data: "Array | OrtValue") -> None:
         """Copy in as many elements as this tensor has, of its own type."""
-        target, source = self.numpy(), np.asarray(data)
-        if source.size != target.size or _element_dtype(source.dtype) != target.dtype:
+        target, source = self.tensor(), data.tensor() if isinstance(data, OrtValue) else np.asarray(data)
+        if math.prod(source.shape) != math.prod(target.shape) or _element_dtype(source.dtype) != target.dtype:
             raise Misuse(f"cannot update {describe(target)} from {describe(source)}")
-        fill(target, source.reshape(target.shape))
+        fill(target, source if source.shape == target.shape else moved(source, None).reshape(target.shape))
 
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list(self.tensor().shape)
 
     def data_type(self) -> str:
         if self._data_type and not self.is_tensor():
             return self._data_type
-        return f"tensor({dtypes.element(self.numpy().dtype).onnx_name})"
+        return f"tensor({dtypes.element(self.tensor().dtype).onnx_name})"
 
     def element_type(self) -> int:
-        return dtypes.element(self.numpy().dtype).code
+        return dtypes.element(self.tensor().dtype).code
 
     def tensor_size_in_bytes(self) -> int:
-        return self.numpy().nbytes
+        return _byte_count(self.tensor().dtype, self.shape())
 
     def data_ptr(self) -> int:
-        return self.numpy().ctypes.data
+        tensor = self.tensor()
+        return tensor.address() if isinstance(tensor, DeviceArray) else tensor.ctypes.data
 
     def device_name(self) -> str:
-        return "cpu"
+        return self.contents.device.kind if isinstance(self.contents, DeviceArray) else "cpu"
 
     def has_value(self) -> bool:
         return self.contents is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self.contents, np.ndarray)
+        return isinstance(self.contents, np.ndarray | DeviceArray)
 
     def is_tensor_sequence(self) -> bool:
         return self.has_value() and "seq(tensor" in self.data_type()
@@ -108,10 +123,15 @@ class OrtValue:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return self._shareable().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        return self._shareable().__dlpack_device__()
+
+    def _shareable(self) -> Any:
+        if not hasattr(self.tensor(), "__dlpack__"):
+            raise Misuse(f"{self.device_name()} memory cannot be shared through DLPack")
+        return self.contents
 
 
 class _Capsule:
@@ -127,7 +147,7 @@ class _Capsule:
         return _DLPACK_CPU
 
 
-def at_address(address: int, element_type: Any, shape: Sequence[int]) -> OrtValue:
+def at_address(address: int, element_type: Any, shape: Sequence[int], device: Device | None) -> OrtValue:
     """A tensor in memory that the caller owns, and must keep alive."""
     dtype = _unpacked_dtype(element_type)
     size = _byte_count(dtype, shape)
@@ -135,23 +155,53 @@ def at_address(address: int, element_type: Any, shape: Sequence[int]) -> OrtValu
         return OrtValue(np.empty(shape, dtype))
     if operator.index(address) <= 0:
         raise Misuse(f"{address} is not the address of a buffer")
+    if device:
+        return OrtValue(device.at_address(operator.index(address), tuple(map(operator.index, shape)), dtype))
     memory = (ctypes.c_char * size).from_address(operator.index(address))
     return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))
 
 
-def fill(target: Array, source: Array) -> None:
-    if not target.flags.writeable:
+def fill(target: Array | DeviceArray, source: Array | DeviceArray) -> None:
+    if isinstance(target, DeviceArray):
+        if not (isinstance(source, DeviceArray) and source.device is target.device):
+            source = np.asarray(moved(source, None), target.dtype, order="C")
+        with failures_of(target.device.kind):
+            target.update(source)
+    elif target.flags.writeable:
+        np.copyto(target, moved(source, None))
+    else:
         raise Misuse(f"cannot write to {describe(target)}: its memory is read-only")
-    np.copyto(target, source)
 
 
-def describe(array: Array) -> str:
+def moved(contents: Any, device: Device | None) -> Any:
+    """A tensor on this device, or on the host for None. Anything else stays as it is."""
+    if isinstance(contents, DeviceArray) and contents.device is not device:
+        with failures_of(contents.device.kind):
+            contents = contents.numpy()
+    if device and isinstance(contents, np.ndarray):
+        _device_dtype(contents.dtype)
+        with failures_of(device.kind):
+            return device.upload(contents)
+    return contents
+
+
+def describe(array: Array | DeviceArray) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
-def require_host(device_type: str) -> None:
-    if device_type.lower() != "cpu":
-        raise Misuse(f"values live in host memory, so the device must be 'cpu', not {device_type!r}")
+def find_device(device_type: str, device_id: int) -> Device | None:
+    """None for the host."""
+    kind = device_type.lower()
+    try:
+        return None if kind == "cpu" else registry.device("cuda" if kind == "gpu" else kind, device_id)
+    except Unusable as error:
+        raise Misuse(f"the device {device_type!r} cannot be used, though 'cpu' can: {error}") from error
+
+
+def _device_dtype(dtype: DType) -> DType:
+    if dtype.hasobject:
+        raise Misuse("strings can only be held on the device 'cpu'")
+    return dtype
 
 
 def _element_dtype(element_type: Any) -> DType:

@@ -3,18 +3,20 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
 
 from onnxjit import RunOptions
+from onnxjit.api.assignment import OrtEpAssignedSubgraph
 from onnxjit.api.providers import CPU
 from onnxjit.api.trace import Trace
 from onnxjit.cli import display, options
 from onnxjit.cli.display import Report
 from onnxjit.cli.feeds import FeedRecipe
 from onnxjit.engine.settings import StepEvent
+from onnxjit.graph import ir
 from onnxjit.runtime import threads
 
 _NUMPY = "numpy"
@@ -69,11 +71,14 @@ def explain(
     peak_rate = peak.multiply_adds_per_second(target) * min(recipe.threads or cores, cores)
     median = sorted(watched, key=_seconds)[runs // 2]
     steps = _steps(median, peak_rate)
+    pieces = session.get_provider_graph_assignment_info()
     report = {
         "target": target.name,
         "threads": recipe.threads or cores,
         "peak_multiply_adds_per_second": peak_rate,
         **_totals(median, peak_rate),
+        "providers": _providers(median, pieces, peak_rate),
+        "declined": _declined(pieces),
         "kinds": _kinds(median, peak_rate),
         "numpy_operators": Counter(_operator(step["nodes"][0]) for step in steps if step["kernel"] == _NUMPY),
         "steps": _slowest_first(steps)[:top] if top else steps,
@@ -112,6 +117,21 @@ def _kinds(events: Sequence[StepEvent], peak_rate: float) -> list[Report]:
     )
 
 
+def _providers(events: Sequence[StepEvent], pieces: Sequence[OrtEpAssignedSubgraph], peak_rate: float) -> list[Report]:
+    return [
+        {"provider": name, "pieces": count, **_totals([x for x in events if x.provider == name], peak_rate)}
+        for name, count in Counter(piece.ep_name for piece in pieces).items()
+    ]
+
+
+def _declined(pieces: Sequence[OrtEpAssignedSubgraph]) -> list[Report]:
+    labels: dict[tuple[str, str], dict[str, None]] = {}
+    for node in (node for piece in pieces for node in piece.get_nodes()):
+        for refusal in node.declined.items():
+            labels.setdefault(refusal, {})[ir.label(node.op_type, node.name)] = None
+    return [{"provider": provider, "reason": why, "nodes": list(nodes)} for (provider, why), nodes in labels.items()]
+
+
 def _slowest_first(entries: list[Report]) -> list[Report]:
     return sorted(entries, key=lambda entry: -entry["seconds"])
 
@@ -143,12 +163,29 @@ def _show(report: Report, all_nodes: bool) -> None:
         ]
 
     headings = ["Kernel", "On", ">Calls", ">Time", ">Of run", ">Of peak"]
-    name = ", ".join if all_nodes else _brief
+    name: Callable[[Sequence[str]], str] = ", ".join if all_nodes else _brief
     display.table([">#", *headings, "Nodes"], ([x["step"], *cells(x), name(x["nodes"])] for x in report["steps"]))
     display.table(headings, map(cells, report["kinds"]))
+    if report["declined"] or any(entry["provider"] != CPU for entry in report["providers"]):
+        _show_placement(report, name)
     through_numpy = ", ".join(f"{count} {op}" for op, count in report["numpy_operators"].items())
     display.line(f"Through NumPy: {through_numpy or 'nothing'}.")
     display.line(
         f"The steps took {display.duration(report['seconds'])}. The peak for {report['target']} with "
         f"{report['threads']} thread(s) is {2 * report['peak_multiply_adds_per_second'] / 1e9:.0f} GFLOP/s."
     )
+
+
+def _show_placement(report: Report, name: Callable[[Sequence[str]], str]) -> None:
+    total = report["multiply_adds"] or 1
+    display.table(
+        ["Provider", ">Pieces", ">Time", ">Of multiply-adds"],
+        (
+            [x["provider"], x["pieces"], display.duration(x["seconds"]), f"{x['multiply_adds'] / total:.1%}"]
+            for x in report["providers"]
+        ),
+    )
+    if declined := report["declined"]:
+        display.table(
+            ["Declined by", "Because", "Nodes"], ([x["provider"], x["reason"], name(x["nodes"])] for x in declined)
+        )

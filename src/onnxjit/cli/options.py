@@ -13,6 +13,7 @@ import onnxjit
 from onnxjit.api.options import TARGET
 from onnxjit.cli.feeds import FeedRecipe
 from onnxjit.model.source import ModelSource
+from onnxjit.providers import registry
 
 Command: TypeAlias = Callable[..., Any]
 
@@ -41,9 +42,19 @@ class SessionRecipe:
 
     def open(self, runtime: ModuleType = onnxjit) -> onnxjit.InferenceSession:
         """`runtime` is any package with onnxruntime's API."""
+        providers = [_provider(text) for text in self.providers]
         return runtime.InferenceSession(
-            str(self.model), self.options(runtime), list(self.providers), disabled_optimizers=list(self.disabled_rules)
+            str(self.model), self.options(runtime), providers, disabled_optimizers=list(self.disabled_rules)
         )
+
+
+def _provider(text: str) -> tuple[str, dict[str, str]]:
+    name, _, given = text.partition(":")
+    pairs = [option.partition("=") for option in given.split(",") if option]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise click.BadParameter(f"{text!r} is not of the form NAME:KEY=VALUE,...", param_hint="--provider")
+    spellings = {registry.short_name(known): known for known in registry.known()}
+    return spellings.get(name.lower(), name), {key: value for key, _, value in pairs}
 
 
 def _assignment(flag: str, name: str, metavar: str, convert: Callable[[str], Any], meaning: str) -> Command:
@@ -95,8 +106,8 @@ session_options = _gathered(
         "providers",
         multiple=True,
         default=["CPUExecutionProvider"],
-        metavar="NAME",
-        help="An execution provider; repeat it, best first.",
+        metavar="NAME[:KEY=VALUE,...]",
+        help="An execution provider, such as webgpu, with its options; repeat it, best first.",
     ),
     click.option("--optimise/--no-optimise", default=True, help="Whether to rewrite and fuse."),
     click.option("--disable", "disabled_rules", multiple=True, metavar="RULE", help="Turn off a rewrite, or 'fuse'."),

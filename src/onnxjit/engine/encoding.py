@@ -25,6 +25,8 @@ def encode(value: Any, arrays: list[Array], subgraphs: Mapping[Graph, int]) -> A
             return {"strings": value.ravel().tolist(), "shape": value.shape}
         arrays.append(value)
         return {"weight": len(arrays) - 1, "dtype": value.dtype.name, "shape": value.shape}
+    if isinstance(value, Mapping):
+        return {"items": {key: encode(item, arrays, subgraphs) for key, item in value.items()}}
     if isinstance(value, list | tuple):
         return [encode(item, arrays, subgraphs) for item in value]
     return value.item() if isinstance(value, np.generic) else value
@@ -35,6 +37,8 @@ def decode(value: Any, weights: Sequence[Array]) -> Any:
         return [decode(item, weights) for item in value]
     if not isinstance(value, dict):
         return value
+    if "items" in value:
+        return {key: decode(item, weights) for key, item in value["items"].items()}
     if "graph" in value:
         declared = [
             Declared(name and dtypes.from_name(name), None if shape is None else tuple(shape))

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,10 @@ from onnxjit.graph.ir import Graph
 from onnxjit.graph.operator import CUSTOM
 from onnxjit.model.manifest import Manifest
 from onnxjit.model.source import ModelSource
+from onnxjit.providers.interface import Provider
 from onnxjit.runtime import threads
 from onnxjit.runtime.cache import Cache
+from onnxjit.runtime.plan import Plan
 from onnxjit.runtime.weights import Weights
 
 _UNATTENDED = Control()
@@ -61,15 +63,20 @@ class _Model:
 
 
 class Engine:
-    def __init__(self, source: ModelSource, settings: Settings) -> None:
+    def __init__(self, source: ModelSource, settings: Settings, providers: Sequence[Provider] = ()) -> None:
+        """`providers` are those that are preferred to the CPU, best first."""
         if settings.target:  # so that the constructor refuses an unknown one
             importlib.import_module("onnxjit.codegen.targets").select(settings.target)
-        settings = replace(settings, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
-        cache = Cache(f"{source.digest} {_compiler_digest()} {_describe(settings)}")
+        disabled = settings.disabled_rules.union(*(provider.disabled_rules for provider in providers))
+        settings = replace(settings, disabled_rules=disabled, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
+        cache = Cache(f"{source.digest} {_compiler_digest()} {_describe(settings, providers)}")
         self._model = _Model(source, settings)
         self.manifest = self._manifest(cache)
         self._weights_digest = source.external_digest(self.manifest.external_files)
-        self._context = Context(settings, cache, Weights(cache))
+        self._context = Context(settings, cache, Weights(cache), providers)
+        self._workspace_type = Workspace
+        if providers:
+            self._workspace_type = importlib.import_module("onnxjit.engine.delegating").DelegatingWorkspace
         self._threads = min(settings.threads or threads.default_count(), threads.MAX_THREADS)
         self._programs: dict[tuple[str, ...], Program] = {}
         self._usual = self._program(())
@@ -89,8 +96,13 @@ class Engine:
             self._programs.setdefault(overridden, Program(self._context, path, graph))
         return self._programs[overridden]
 
-    def run(self, inputs: Sequence[Any], overrides: Mapping[str, Any], control: Control | None) -> list[Any]:
-        """`inputs` follow `manifest.inputs`; `overrides` are for `manifest.overridable`. Gives every output."""
+    def run(
+        self, inputs: Sequence[Any], overrides: Mapping[str, Any], control: Control | None, kept: Collection[int] = ()
+    ) -> list[Any]:
+        """`inputs` follow `manifest.inputs`; `overrides` are for `manifest.overridable`. Gives every output.
+
+        If the CPU is not alone, inputs may be device arrays, and so may the outputs whose positions are `kept`.
+        """
         program = self._usual
         if overrides:
             names = tuple(sorted(overrides))
@@ -98,7 +110,9 @@ class Engine:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = Workspace(self._threads)
+            workspace = self._workspace_type(self._threads)
+        if kept:
+            workspace.kept = kept
         try:
             outputs, fresh = workspace.run(program, workspace.bindings, inputs, control or _UNATTENDED)
             return outputs if all(fresh) else [x if own else _copy(x) for x, own in zip(outputs, fresh, strict=True)]
@@ -106,6 +120,17 @@ class Engine:
             raise RuntimeException(f"there is not enough memory for this run: {error}") from error
         finally:
             self._end_run(workspace)
+
+    def plans(self) -> list[Plan]:
+        """Those that the latest runs used."""
+        return [plan for program in list(self._programs.values()) for plan in program.latest_plans()]
+
+    def prepare(self, inputs: Sequence[Any]) -> None:
+        """Make the first region's plan for these inputs without running it."""
+        try:
+            self._usual.select(inputs)
+        finally:
+            self._end_loading()
 
     def _end_run(self, workspace: Workspace) -> None:
         workspace.end_run()
@@ -137,10 +162,10 @@ def _copy(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray | dict) else value
 
 
-def _describe(settings: Settings) -> str:
+def _describe(settings: Settings, providers: Sequence[Provider]) -> str:
     """Whatever else decides what is compiled. The thread count does not."""
     choices = replace(settings, threads=0, disabled_rules=frozenset()), sorted(settings.disabled_rules), sorted(CUSTOM)
-    return repr([*choices, host.identity()])
+    return repr([*choices, host.identity(), [provider.identity for provider in providers]])
 
 
 @functools.cache

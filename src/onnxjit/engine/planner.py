@@ -1,7 +1,7 @@
 """From a region's steps to a plan: where every buffer lives, and which word of the frame holds each number."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,32 @@ from onnxjit.graph.dims import Dim, Expr, maximum, present, simplify
 from onnxjit.graph.dtypes import STRING, Array
 from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import Region
-from onnxjit.providers.interface import Buffer, KernelCall, NodeCall, Step
+from onnxjit.providers.interface import Buffer, DelegateCall, KernelCall, NodeCall, Step
 from onnxjit.runtime import runner
-from onnxjit.runtime.plan import Allocation, Evaluation, Failure, Header, Input, Kernel, Plan, Segment, Slot, Word
+from onnxjit.runtime.plan import (
+    Allocation,
+    Delegation,
+    Evaluation,
+    Failure,
+    Header,
+    Input,
+    Kernel,
+    Plan,
+    Segment,
+    Slot,
+    Word,
+)
 from onnxjit.runtime.weights import Weights
 
 
 def subgraphs_of(region: Region) -> list[Graph]:
     return [subgraph for node in region.graph.nodes for subgraph in node.subgraphs().values()]
+
+
+def _attributes(step: Step) -> Mapping[str, Any]:
+    if isinstance(step, KernelCall):
+        return {}
+    return step.node.attributes if isinstance(step, NodeCall) else step.attributes
 
 
 class Planner:
@@ -32,7 +50,16 @@ class Planner:
         self._last_use = {buffer: index for index, step in enumerate(steps) for buffer in step.buffers()}
         self._last_use |= dict.fromkeys(outputs, len(steps))
 
-        touched_by_python = [*outputs, *(b for step in steps if isinstance(step, NodeCall) for b in step.buffers())]
+        self._read_on_host = {b for step in steps if not isinstance(step, DelegateCall) for b in step.buffers()}
+        self._last_delegated = {
+            (step.provider, buffer): index
+            for index, step in enumerate(steps)
+            if isinstance(step, DelegateCall)
+            for buffer in step.inputs
+        }
+
+        from_python = [step for step in steps if not isinstance(step, KernelCall)]
+        touched_by_python = [*outputs, *(buffer for step in from_python for buffer in step.buffers())]
         self._objects = dict.fromkeys([*inputs, *touched_by_python])
         read_by_kernels = dict.fromkeys(buffer for call in self._calls for buffer in call.buffers())
         constants = {buffer: buffer.contents for buffer in read_by_kernels if buffer.contents is not None}
@@ -49,12 +76,7 @@ class Planner:
         self._stored = [(self._slots[buffer], self._encode(contents)) for buffer, contents in stored]
         self._slot_count = len(self._slots)
         self._allocated: dict[Buffer, None] = {}
-        self._attributes = [
-            {name: self._encode(value) for name, value in step.node.attributes.items()}
-            if isinstance(step, NodeCall)
-            else {}
-            for step in steps
-        ]
+        self._attributes = [{name: self._encode(x) for name, x in _attributes(step).items()} for step in steps]
         self._series = self._assign_slots()
         self._varying: dict[Expr, int] = {}
         self._fixed: dict[int, int] = {}
@@ -64,7 +86,7 @@ class Planner:
 
     def _assign_slots(self) -> list[tuple[list[Buffer], range, list[Slot]]]:
         """For each segment: the arrays to allocate, its steps, and the slots that it is the last to need."""
-        ends = [index + 1 for index, step in enumerate(self._steps) if isinstance(step, NodeCall)]
+        ends = [index + 1 for index, step in enumerate(self._steps) if not isinstance(step, KernelCall)]
         series: list[tuple[list[Buffer], range, list[Slot]]] = []
         free: list[Slot] = []
         for start, end in zip([0, *ends], [*ends, len(self._steps)], strict=True):
@@ -76,15 +98,18 @@ class Planner:
             for buffer in new:
                 self._slots[buffer] = free.pop() if free else self._slot_count
                 self._slot_count = max(self._slot_count, self._slots[buffer] + 1)
-            evaluated = steps[-1].outputs if steps and isinstance(steps[-1], NodeCall) else []
+            last = steps[-1] if steps else None
+            evaluated = last.outputs if isinstance(last, NodeCall | DelegateCall) else []
             allocated = [buffer for buffer in new if buffer not in evaluated]
             released = [self._slots[buffer] for buffer in touched if self._last_use[buffer] < end < len(self._steps)]
             free += released
-            self._allocated |= dict.fromkeys(allocated)
+            self._allocated |= dict.fromkeys(new if isinstance(last, DelegateCall) else allocated)
             series.append((allocated, range(start, end), released))
         return series
 
-    def plan(self, examples: Sequence[Any], target: Target, weights: Weights) -> Plan:
+    def plan(
+        self, examples: Sequence[Any], target: Target, weights: Weights, refusals: list[tuple[str, str, str]]
+    ) -> Plan:
         # The fixed numbers follow the varying ones, so a first pass counts those.
         self._segments()
         self._word(self._arena_bytes), self._word(self._scratch_bytes)
@@ -111,6 +136,8 @@ class Planner:
             segments=segments,
             outputs=[self._slots[buffer] for buffer in self._outputs],
             fresh=[self._allocated.pop(buffer, False) is None for buffer in self._outputs],
+            read_on_host=[slot for slot, buffer in enumerate(self._inputs) if buffer in self._read_on_host],
+            refusals=refusals,
             has_rest=self._region.rest is not None,
             runner=[routine.name for routine in runner_routines],
             objects=[llvm.compile_object(r.source, target.machine) for r in (*runner_routines, *routines.values())],
@@ -122,10 +149,10 @@ class Planner:
             allocations = [self._allocation(buffer) for buffer in allocated]
             steps = [self._steps[index] for index in indices]
             kernels = [self._kernel(step) for step in steps if isinstance(step, KernelCall)]
-            evaluation = None
-            if steps and isinstance(last := steps[-1], NodeCall):
-                evaluation = self._evaluation(last, self._attributes[indices[-1]])
-            segments += [Segment(allocations, kernels, evaluation, released)] * bool(steps or allocations)
+            last = steps[-1] if steps else None
+            evaluation = self._evaluation(last, self._attributes[indices[-1]]) if isinstance(last, NodeCall) else None
+            delegation = self._delegation(last, indices[-1]) if isinstance(last, DelegateCall) else None
+            segments += [Segment(allocations, kernels, evaluation, delegation, released)] * bool(steps or allocations)
         return segments
 
     def _evaluation(self, call: NodeCall, attributes: dict[str, Any]) -> Evaluation:
@@ -134,6 +161,22 @@ class Planner:
         captures, outputs = [slots[b] for b in call.captures], [slots[b] for b in call.outputs]
         promised = [self._allocation(buffer) for buffer in call.outputs if buffer.dtype != STRING]
         return Evaluation(call.node.op, call.node.label, call.provider, attributes, inputs, captures, outputs, promised)
+
+    def _delegation(self, call: DelegateCall, index: int) -> Delegation:
+        slots = self._slots
+        return Delegation(
+            provider=call.provider,
+            kernel=call.kernel,
+            labels=call.labels,
+            attributes=self._attributes[index],
+            inputs=[slots[buffer] for buffer in call.inputs],
+            outputs=[slots[buffer] for buffer in call.outputs],
+            dims=self._words(call.dims),
+            multiply_adds=self._word(call.multiply_adds),
+            read_again=[slots[b] for b in call.buffers() if self._last_delegated.get((call.provider, b), 0) > index],
+            read_on_host=[slots[buffer] for buffer in call.outputs if buffer in self._read_on_host],
+            promised=[self._allocation(buffer) for buffer in call.outputs],
+        )
 
     def _allocation(self, buffer: Buffer) -> Allocation:
         return Allocation(self._slots[buffer], buffer.dtype.name, self._words(buffer.shape or ()))

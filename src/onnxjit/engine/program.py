@@ -12,7 +12,8 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,9 +25,10 @@ from onnxjit.engine.encoding import decode
 from onnxjit.engine.settings import Settings
 from onnxjit.graph import dtypes
 from onnxjit.graph.ir import Graph
+from onnxjit.providers.interface import Delegate, Device, Provider, failures_of
 from onnxjit.runtime.cache import Cache
 from onnxjit.runtime.executable import Binder, Executable
-from onnxjit.runtime.plan import Input, Plan
+from onnxjit.runtime.plan import Delegation, Input, Plan
 from onnxjit.runtime.weights import Weights
 
 if TYPE_CHECKING:
@@ -59,6 +61,7 @@ class Context:
     settings: Settings
     cache: Cache
     weights: Weights
+    providers: Sequence[Provider] = ()  # those that are preferred to the CPU
     # Held while plans are loaded or made.
     lock: threading.RLock = field(default_factory=threading.RLock)
     # By the name of the plan. They hold the unpacked weights, so they are kept only while a run may need them.
@@ -88,14 +91,24 @@ class Program:
         self._context, self._graph, self._regions_before = context, graph, regions_before
         self._prefix = f"plan-{xxhash.xxh3_128_hexdigest(path.encode())}-"
         self._variants: list[Variant] = []
+        self._latest: Variant | None = None
 
     def select(self, inputs: Sequence[Any]) -> tuple[Variant, tuple[int, ...]]:
         """A plan that serves these inputs, and its numbers for them."""
-        if found := self._loaded(inputs):
-            return found
-        with self._context.lock, forking.postponed():
-            # Another thread may have added the plan while this one waited.
-            return self._loaded(inputs) or self._load(inputs)
+        if not (found := self._loaded(inputs)):
+            with self._context.lock, forking.postponed():
+                # Another thread may have added the plan while this one waited.
+                found = self._loaded(inputs) or self._load(inputs)
+        self._latest = found[0]
+        return found
+
+    def latest_plans(self) -> Iterator[Plan]:
+        """The plan that was last selected, and so on for the programs that it leads to."""
+        waiting = [self]
+        while waiting:
+            if variant := waiting.pop()._latest:
+                yield variant.executable.plan
+                waiting += filter(None, [variant.rest, *reversed(list(variant.subprograms.values()))])
 
     def _loaded(self, inputs: Sequence[Any]) -> tuple[Variant, tuple[int, ...]] | None:
         for variant in self._variants:
@@ -124,7 +137,7 @@ class Program:
 
         context = self._context
         region = compiler.first_region(self._graph(), inputs, context.settings)
-        plan = compiler.plan(region, inputs, context.settings, context.weights)
+        plan = compiler.plan(region, inputs, context.settings, context.weights, context.providers)
         data, binder = plan.to_bytes(), Binder(plan, dtypes.from_name)
         numbers, weights = binder(inputs), context.weights.open(plan.weights)
         assert numbers is not None and weights is not None, "a new plan does not serve the inputs that it was made for"
@@ -166,7 +179,7 @@ class Variant:
         plan, weights = executable.plan, executable.weights
         rest = functools.partial(_rest_of, continuations, regions)
         self.rest = Program(context, f"{name}/rest", rest, regions) if plan.has_rest else None
-        self._subprograms: dict[int, Program] = {}
+        self.subprograms: dict[int, Program] = {}
         # The objects of a run, after its inputs.
         self.objects: list[Any] = [None] * (plan.slots - len(plan.inputs))
         for slot, constant in plan.stored:
@@ -177,12 +190,30 @@ class Variant:
             else {}
             for segment in plan.segments
         ]
+        self.delegates = {
+            index: _load_delegate(context, segment.delegation, weights)
+            for index, segment in enumerate(plan.segments)
+            if segment.delegation
+        }
 
     def subprogram(self, number: int) -> Program:
-        if number not in self._subprograms:
+        if number not in self.subprograms:
             graph = functools.partial(_subgraph_of, self._continuations, number)
-            self._subprograms.setdefault(number, Program(self._context, f"{self.name}/{number}", graph))
-        return self._subprograms[number]
+            self.subprograms.setdefault(number, Program(self._context, f"{self.name}/{number}", graph))
+        return self.subprograms[number]
+
+
+class LoadedDelegate(NamedTuple):
+    call: Delegate
+    device: Device | None
+    turn: AbstractContextManager[Any]
+
+
+def _load_delegate(context: Context, step: Delegation, weights: Sequence[dtypes.Array]) -> LoadedDelegate:
+    provider = next(provider for provider in context.providers if provider.name == step.provider)
+    with failures_of(provider.name):
+        delegate = provider.load({key: decode(value, weights) for key, value in step.attributes.items()})
+        return LoadedDelegate(delegate, provider.device, nullcontext() if provider.is_reentrant else threading.Lock())
 
 
 def _continuations_of(

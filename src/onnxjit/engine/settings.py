@@ -10,6 +10,8 @@ class Settings:
     optimise: bool = True  # False turns off every optional rewrite, and fusion
     disabled_rules: frozenset[str] = frozenset()
     providers: tuple[str, ...] = ("CPUExecutionProvider",)
+    provider_options: tuple[tuple[str, str, str], ...] = ()  # a provider, a key and its value
+    cpu_fallback: bool = True  # whether the CPU may run what the other providers decline
     threads: int = 0  # 0: as many as this process may use
     fixed_dims: tuple[tuple[str, int], ...] = ()  # sizes for the inputs' named dims
     target: str | None = None  # a name from `codegen.targets`; None: the host's

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +19,13 @@ from onnxjit.graph.ir import Declared, describe
 from onnxjit.providers.registry import CPU
 from onnxjit.runtime.executable import Frame
 from onnxjit.runtime.memory import Arena
-from onnxjit.runtime.plan import Allocation, Evaluation
+from onnxjit.runtime.plan import Allocation, Delegation, Evaluation
 
 _MAX_RUNS_MISSED = 64
 _ndarray, _asarray, _empty = np.ndarray, np.asarray, np.empty
 
 
-class _Binding:
+class Binding:
     """A plan set up for the inputs that it last saw. While they keep their types, a run skips the guards."""
 
     def __init__(self, variant: Variant, threads: int) -> None:
@@ -33,14 +33,15 @@ class _Binding:
         self.frame = Frame(variant.executable, threads)
         self.types: list[Any] | None = None
         # Those of the rest and of the subgraphs. They are held here so that they go when the plan does.
-        self.followers: dict[Program, _Binding] = {}
+        self.followers: dict[Program, Binding] = {}
 
     def bind(self, numbers: tuple[int, ...], inputs: Sequence[Any], types: list[Any]) -> None:
         self.types = None  # so that a binding that is interrupted here is never taken for valid
         self.frame.bind(numbers)
         segments = self.variant.executable.plan.segments
         self.allocations = [self._sized(segment.allocations) for segment in segments]
-        self.promised = [self._sized(segment.evaluation.promised) if segment.evaluation else [] for segment in segments]
+        steps = (segment.evaluation or segment.delegation for segment in segments)
+        self.promised = [self._sized(step.promised) if step else [] for step in steps]
         self.elements = [(index, inputs[index].tolist()) for index in self.variant.binder.read]
         self.types = types
 
@@ -52,14 +53,16 @@ class _Binding:
 class Workspace:
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self.bindings: dict[Program, _Binding] = {}
+        self.bindings: dict[Program, Binding] = {}
         self.arena = Arena()
         # A subgraph runs while its parent's values are still in this arena.
         self._inner: Workspace | None = None
         self._runs_missed = 0
+        # The outputs of the next run that may stay on a device.
+        self.kept: Collection[int] = ()
 
     def run(
-        self, program: Program, bindings: dict[Program, _Binding], inputs: Sequence[Any], control: Control
+        self, program: Program, bindings: dict[Program, Binding], inputs: Sequence[Any], control: Control
     ) -> tuple[list[Any], list[bool]]:
         """The outputs, and for each whether it is memory that nothing else refers to."""
         while True:
@@ -80,7 +83,7 @@ class Workspace:
         if self._inner:
             self._inner.end_run()
 
-    def _bind(self, program: Program, bindings: dict[Program, _Binding], inputs: Sequence[Any]) -> _Binding:
+    def _bind(self, program: Program, bindings: dict[Program, Binding], inputs: Sequence[Any]) -> Binding:
         types = [(x.dtype, x.shape) if type(x) is _ndarray else None for x in inputs]
         binding = bindings.get(program)
         if binding is not None and binding.types == types:
@@ -91,39 +94,44 @@ class Workspace:
                 return binding
         variant, numbers = program.select(inputs)
         if binding is None or binding.variant is not variant:
-            binding = bindings[program] = _Binding(variant, self._threads)
+            binding = bindings[program] = Binding(variant, self._threads)
         binding.bind(numbers, inputs, types)
         return binding
 
-    def _run_region(self, binding: _Binding, inputs: Sequence[Any], control: Control) -> list[Any]:
+    def _run_region(self, binding: Binding, inputs: Sequence[Any], control: Control) -> list[Any]:
         variant, frame = binding.variant, binding.frame
         plan = variant.executable.plan
         objects = [_asarray(x, order="C") if type(x) is _ndarray else x for x in inputs] + variant.objects
         frame.prepare(self.arena)
         if control.terminate:
-            raise _terminated()
+            raise terminated()
         step = 0
-        for index, (_, kernels, evaluation, releases) in enumerate(plan.segments):
+        for index, (_, kernels, evaluation, delegation, releases) in enumerate(plan.segments):
             for slot, shape, dtype in binding.allocations[index]:
                 objects[slot] = _empty(shape, dtype)
             stop = step + len(kernels)
             while step < stop:
                 step = _observed(frame, objects, step, control) if control.observe else frame.run(objects, step, stop)
                 if control.terminate:
-                    raise _terminated()
+                    raise terminated()
             if evaluation:
                 self._evaluate(binding, index, evaluation, objects, control)
+            elif delegation:
+                self._delegate(binding, index, delegation, objects, control)
             for slot in releases:
                 objects[slot] = None
         return [objects[slot] for slot in plan.outputs]
 
-    def _evaluate(self, binding: _Binding, index: int, step: Evaluation, objects: list[Any], control: Control) -> None:
+    def _delegate(self, binding: Binding, index: int, step: Delegation, objects: list[Any], control: Control) -> None:
+        raise SystemError("a plan with delegate steps needs a DelegatingWorkspace")
+
+    def _evaluate(self, binding: Binding, index: int, step: Evaluation, objects: list[Any], control: Control) -> None:
         variant = binding.variant
         attributes = variant.attributes[index]
         bodies = {}
         for name, reference in attributes.items():
             if isinstance(reference, SubgraphReference):
-                self._inner = self._inner or Workspace(self._threads)
+                self._inner = self._inner or type(self)(self._threads)
                 program, captured = variant.subprogram(reference.number), [objects[slot] for slot in step.captures]
                 bodies[name] = _Body(
                     self._inner, program, binding.followers, captured, control, reference.declared_outputs
@@ -141,14 +149,14 @@ class Workspace:
         if control.observe and not bodies:
             control.observe(StepEvent("numpy", step.provider, [step.label], start, time.perf_counter() - start, 0))
         if control.terminate:
-            raise _terminated()
+            raise terminated()
 
 
 @dataclass
 class _Body:
     workspace: Workspace
     program: Program
-    bindings: dict[Program, _Binding]
+    bindings: dict[Program, Binding]
     captured: list[Any]
     control: Control
     declared_outputs: list[Declared]
@@ -169,7 +177,7 @@ def _observed(frame: Frame, objects: list[Any], step: int, control: Control) -> 
     start = time.perf_counter()
     while frame.run(objects, step, step + 1) == step:
         if control.terminate:
-            raise _terminated()
+            raise terminated()
     seconds = time.perf_counter() - start
     kernel = frame.executable.kernels[step]
     assert control.observe is not None
@@ -177,5 +185,5 @@ def _observed(frame: Frame, objects: list[Any], step: int, control: Control) -> 
     return step + 1
 
 
-def _terminated() -> Fail:
+def terminated() -> Fail:
     return Fail("the run was stopped because its terminate flag was set")

@@ -7,12 +7,13 @@ which on a warm start is all that happens, it has the provider `load` the plan's
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-from onnxjit.errors import EPFail, InvalidArgument
+from onnxjit.errors import EPFail, Error, InvalidArgument
 from onnxjit.graph.dims import Dim, Shape, product
 from onnxjit.graph.dtypes import STRING, Array, DType
 from onnxjit.graph.ir import Graph, Node, TensorType, Value
@@ -165,6 +166,10 @@ class Form(NamedTuple):
     dtype: DType | None = None
     axes: tuple[int, ...] | None = None
 
+    def type_of(self, value: Value) -> TensorType:
+        shape = value.shape if self.axes is None else tuple(value.shape[axis] for axis in self.axes)
+        return TensorType(value.dtype if self.dtype is None else self.dtype, shape)
+
 
 class Provider(ABC):
     """Its methods, other than delegates, are called by one thread at a time."""
@@ -202,6 +207,17 @@ class Provider(ABC):
     def load(self, attributes: dict[str, Any]) -> Delegate:
         """Called once for each delegate step of a plan. The delegate is dropped with the plan."""
         raise EPFail(f"{self.name} has no delegates")
+
+
+@contextlib.contextmanager
+def failures_of(provider: str, *, exempt: bool = False) -> Iterator[None]:
+    """Turns whatever a provider raises, other than onnxjit's own errors, into `EPFail`."""
+    try:
+        yield
+    except Exception as error:
+        if exempt or isinstance(error, Error):
+            raise
+        raise EPFail(f"{provider} failed with {type(error).__name__}: {error}") from error
 
 
 class Unusable(EPFail):

@@ -1,35 +1,111 @@
-"""Dividing a graph among providers."""
+"""Dividing a graph among providers: who gets each node, and in which pieces."""
 
-import itertools
-from collections.abc import Sequence
+import heapq
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from onnxjit.graph.builder import DIMS
+from onnxjit.graph.dtypes import STRING
 from onnxjit.graph.ir import Graph, Node
-from onnxjit.providers.interface import Buffer, Provider, Step
+from onnxjit.graph.operator import OPERATORS
+from onnxjit.providers.interface import Provider, failures_of
 
 
-def lower(graph: Graph, inputs: Sequence[Buffer], providers: Sequence[Provider]) -> tuple[list[Step], list[Buffer]]:
-    """Give each node to the first provider that takes it, and lower each unbroken series as one piece."""
-    buffers = dict(zip(graph.inputs, inputs, strict=True))
-    uses = graph.uses()
-    steps: list[Step] = []
-    for provider, series in itertools.groupby(graph.nodes, lambda node: _owner(node, providers)):
-        nodes = list(series)
-        inside = set(nodes)
-        piece = Graph(
-            inputs=list(dict.fromkeys(value for node in nodes for value in node.reads() if value in buffers)),
-            outputs=[v for node in nodes for v in node.outputs if not inside.issuperset(uses.get(v, ()))],
-            nodes=nodes,
+class Piece(NamedTuple):
+    provider: Provider
+    nodes: list[Node]  # in the graph's order, without the floating ones that they need
+
+
+class Partition:
+    """Each node goes to the first provider that takes it. The last provider is the CPU's, which takes any."""
+
+    def __init__(self, graph: Graph, providers: Sequence[Provider]) -> None:
+        self.graph, self.providers = graph, providers
+        self.order = {node: position for position, node in enumerate(graph.nodes)}
+        self.declined = {provider: _declined(graph, provider) for provider in providers[:-1]} | {providers[-1]: {}}
+        # These depend on no data, so they tie no pieces together: whichever needs one works it out itself.
+        self.floating = _floating(graph)
+        results = {value.producer for value in graph.outputs if not value.is_constant}
+        self.owners = {node: self._owner(node) for node in graph.nodes if node not in self.floating or node in results}
+        # Work that waits gathers into larger pieces, so the least preferred provider goes first. Starting
+        # with another may save one of its pieces at no cost to the others.
+        self.pieces = min(map(self._pieces, reversed(providers)), key=self._piece_counts)
+
+    def _owner(self, node: Node) -> Provider:
+        if node.op == DIMS:
+            return self.providers[-1]
+        return next(provider for provider in self.providers if node not in self.declined[provider])
+
+    def refusals(self) -> list[tuple[str, str, str]]:
+        """A node's label, a provider that was preferred to its owner, and why that did not take it."""
+        refusals = (
+            (node.label, provider.name, self.declined[provider][node])
+            for node, owner in self.owners.items()
+            for provider in self.providers[: self.providers.index(owner)]
+            if node.op != DIMS
         )
-        piece_steps, results = provider.lower(piece, [buffers[value] for value in piece.inputs])
-        steps += piece_steps
-        buffers.update(zip(piece.outputs, results, strict=True))
-    return steps, [buffers.get(value) or Buffer.holding(value) for value in graph.outputs]
+        return list(dict.fromkeys(refusals))
+
+    def fallbacks(self) -> list[str]:
+        """The labels of the nodes whose work the CPU does. Driving a subgraph is not work, nor are known shapes."""
+        labels = (
+            node.label
+            for node, owner in self.owners.items()
+            if owner is self.providers[-1] and not node.subgraphs() and node.output.contents is None
+        )
+        return list(dict.fromkeys(labels))
+
+    def _pieces(self, provider: Provider) -> list[Piece]:
+        """Providers take turns, starting with this one, and each goes on until none of its nodes is ready."""
+        readers: dict[Node, list[Node]] = {node: [] for node in self.owners}
+        awaited = Counter[Node]()
+        for node in self.owners:
+            for value in node.reads():
+                if value.producer in readers and value.producer not in self.floating:
+                    readers[value.producer].append(node)
+                    awaited[node] += 1
+        ready: dict[Provider, list[int]] = {provider: [] for provider in self.providers}  # heaps of positions
+        for node, owner in self.owners.items():
+            if not awaited[node]:
+                ready[owner].append(self.order[node])
+
+        pieces = []
+        while any(ready.values()):
+            if not ready[provider]:
+                provider = next(other for other in reversed(self.providers) if ready[other])
+            nodes = []
+            while ready[provider]:
+                nodes.append(self.graph.nodes[heapq.heappop(ready[provider])])
+                for reader in readers[nodes[-1]]:
+                    awaited[reader] -= 1
+                    if not awaited[reader]:
+                        heapq.heappush(ready[self.owners[reader]], self.order[reader])
+            pieces.append(Piece(provider, nodes))
+        return pieces
+
+    def _piece_counts(self, pieces: list[Piece]) -> list[int]:
+        counts = Counter(piece.provider for piece in pieces)
+        return [counts[provider] for provider in self.providers]
 
 
-def _owner(node: Node, providers: Sequence[Provider]) -> Provider:
-    reasons = []
-    for provider in providers:
-        if (reason := provider.declined(Graph([], [], [node])).get(node)) is None:
-            return provider
-        reasons.append(f"{provider.name}: {reason}")
-    raise NotImplementedError(f"no provider runs {node.label} ({'; '.join(reasons)})")
+def _declined(graph: Graph, provider: Provider) -> Mapping[Node, str]:
+    with failures_of(provider.name):
+        declined = dict(provider.declined(graph))
+    for node in graph.nodes:
+        if node.subgraphs():
+            declined[node] = "the host drives subgraphs, whose own nodes are placed separately"
+        elif any(value.type is None or value.dtype == STRING for value in (*node.reads(), *node.outputs)):
+            declined[node] = "it works on strings, sequences, maps or tensors whose shape depends on data"
+    return declined
+
+
+def _floating(graph: Graph) -> set[Node]:
+    """The nodes that give dims, and those that constants alone decide."""
+    from_constants: set[Node] = set()
+    for node in graph.nodes:
+        is_pure = node.op != DIMS and OPERATORS[node.op].pure and not node.subgraphs()
+        is_typed = all(value.type for value in node.outputs)
+        if is_pure and is_typed and all(v.is_constant or v.producer in from_constants for v in node.reads()):
+            from_constants.add(node)
+    return from_constants | {node for node in graph.nodes if node.op == DIMS}

@@ -68,10 +68,14 @@ def create(name: str, options: Mapping[str, str]) -> Provider:
     return provider
 
 
+def short_name(name: str) -> str:
+    return name.lower().removesuffix("executionprovider")
+
+
 def device(kind: str, index: int) -> Device:
     """The memory that `OrtValue` calls, for instance, "cuda"."""
     for name in known()[:-1]:
-        if name.lower().removesuffix("executionprovider") == kind and (find := getattr(factory(name), "device", None)):
+        if short_name(name) == kind and (find := getattr(factory(name), "device", None)):
             return find(index)
     raise Unusable("no provider has such a device")
 

@@ -79,12 +79,29 @@ class Evaluation(NamedTuple):
     promised: list[Allocation]  # the outputs whose types the plan relies on
 
 
+class Delegation(NamedTuple):
+    """A step that another provider runs."""
+
+    provider: str
+    kernel: str
+    labels: list[str]
+    attributes: dict[str, Any]  # see `encoding`
+    inputs: list[Slot]
+    outputs: list[Slot]
+    dims: list[Word]
+    multiply_adds: Word
+    read_again: list[Slot]  # the inputs and outputs that a later step of this provider reads
+    read_on_host: list[Slot]  # the outputs that a kernel or a NumPy step reads
+    promised: list[Allocation]
+
+
 class Segment(NamedTuple):
-    """Kernels that one native call runs, and the NumPy step that interrupts them."""
+    """Kernels that one native call runs, and the NumPy or delegate step that interrupts them."""
 
     allocations: list[Allocation]
     kernels: list[Kernel]
     evaluation: Evaluation | None
+    delegation: Delegation | None
     releases: list[Slot]
 
 
@@ -102,6 +119,8 @@ class Plan(NamedTuple):
     segments: list[Segment]
     outputs: list[Slot]
     fresh: list[bool]  # for each output, whether nothing else refers to its memory
+    read_on_host: list[Slot]  # the inputs that a kernel or a NumPy step reads
+    refusals: list[tuple[str, str, str]]  # a node's label, a provider that declined it, and why
     has_rest: bool  # whether the outputs go on to another region
     runner: list[str]  # the names of the step runner and the worker loop
     objects: list[bytes]  # their object code, in that order, and then the kernels'
@@ -126,11 +145,14 @@ class Plan(NamedTuple):
         )
 
 
-def _segment(allocations: list[Any], kernels: list[Any], evaluation: Any, releases: list[Slot]) -> Segment:
+def _segment(
+    allocations: list[Any], kernels: list[Any], evaluation: Any, delegation: Any, releases: list[Slot]
+) -> Segment:
     kernels = [Kernel(*kernel) for kernel in kernels]
     return Segment(
         [Allocation(*allocation) for allocation in allocations],
         [kernel._replace(failures=[Failure(*failure) for failure in kernel.failures]) for kernel in kernels],
         evaluation and Evaluation._make([*evaluation[:-1], [Allocation(*entry) for entry in evaluation[-1]]]),
+        delegation and Delegation._make([*delegation[:-1], [Allocation(*entry) for entry in delegation[-1]]]),
         releases,
     )
