@@ -1,0 +1,22 @@
+"""`OpenVINOExecutionProvider`, through the `openvino` package.
+
+Intel's onnxruntime plugin is not used, since it offers no device on an AMD processor.
+"""
+
+import importlib.util
+from collections.abc import Mapping
+
+from onnxjit.providers.interface import Provider, Unusable
+
+
+def is_available() -> bool:
+    return importlib.util.find_spec("openvino") is not None
+
+
+def create(options: Mapping[str, str]) -> Provider:
+    if not is_available():
+        raise Unusable("it is not installed: pip install 'onnxjit[openvino]'")
+    from onnxjit.providers.plugin.openvino_backend import OpenVinoBackend
+    from onnxjit.providers.plugin.provider import BackendProvider
+
+    return BackendProvider(OpenVinoBackend, options)

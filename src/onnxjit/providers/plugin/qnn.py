@@ -1,0 +1,59 @@
+"""`QNNExecutionProvider`: Qualcomm's NPU, through the plugin in the `onnxruntime-qnn` package."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxjit.providers.interface import Provider, Unusable
+
+if TYPE_CHECKING:
+    from onnxjit.providers.plugin.library import Device
+
+NAME = "QNNExecutionProvider"
+_PACKAGE = "onnxruntime_qnn"
+_EMULATED_CHIP = "57"  # Snapdragon 8 Gen 3. The emulator's own default has no floats.
+
+
+def _is_emulated() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+def is_available() -> bool:
+    """The emulator is far slower than the CPU, so it has to be asked for by name."""
+    return not _is_emulated() and importlib.util.find_spec(_PACKAGE) is not None
+
+
+def create(options: Mapping[str, str]) -> Provider:
+    from onnxjit.providers.plugin import hosted
+
+    return hosted.provider(_installed_device(), options)
+
+
+def _installed_device() -> Device:
+    from onnxjit.providers.plugin import library
+
+    try:
+        package = importlib.import_module(_PACKAGE)
+    except ImportError as error:
+        raise Unusable("its plugin is not installed: pip install --no-deps onnxruntime-qnn") from error
+    devices = library.load(package.get_library_path(), NAME)
+    if not devices:
+        raise Unusable("its plugin found no device to run on")
+    return max(devices, key=lambda device: device.type == "NPU")
+
+
+def with_defaults(options: Mapping[str, str], folder: Path) -> dict[str, str]:
+    # The plugin would leave the first QuantizeLinear and the last DequantizeLinear to the host.
+    defaults = {"offload_graph_io_quantization": "0"}
+    if _is_emulated() and "htp_arch" not in options:
+        defaults["soc_model"] = _EMULATED_CHIP
+    completed = defaults | dict(options)
+    if "backend_type" not in completed:
+        backend = completed.get("backend_path", "QnnHtp.dll" if platform.system() == "Windows" else "libQnnHtp.so")
+        completed["backend_path"] = str(folder / backend) if (folder / backend).is_file() else backend
+    return completed
