@@ -15,16 +15,16 @@ ATTENTION_WEIGHT_ERROR = 2e-7
 # Adding this to a float32 of under 2**22 rounds it to a whole number, which then sits in the low bits.
 ROUNDER = 1.5 * 2**23
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
-_LN2_HIGH = 0.693359375
-_LN2_LOW = math.log(2) - _LN2_HIGH
+LN2_HIGH = 0.693359375
+LN2_LOW = math.log(2) - LN2_HIGH
 
 _EXP = (1, 1, 0.499999934, 0.166665201, 0.0416683942, 0.00836878071, 0.00138144664)
 _EXP2 = (1, 0.693146978, 0.240222421, 0.0555073375, 0.0096715131, 0.00132647264)
 _ATANH = (0.333333885, 0.199887216, 0.149373004)
 _SIN = (-0.166666594, 0.00833306206, -0.000198092756, 2.6050169e-06)
 _TANH = (-0.333331484, 0.133259872, -0.0530529459, 0.0172569805)
-_ERF_ABOVE = (1.12837915, 0.189667386, 0.0526681593, 0.00373837073, 0.000285062848, 2.06647025e-06)
-_ERF_BELOW = (1, 0.501421126, 0.113819192, 0.0149143264, 0.00115738232, 3.82700234e-05)
+ERF_ABOVE = (1.12837915, 0.189667386, 0.0526681593, 0.00373837073, 0.000285062848, 2.06647025e-06)
+ERF_BELOW = (1, 0.501421126, 0.113819192, 0.0149143264, 0.00115738232, 3.82700234e-05)
 
 
 def library(name: str, *operands: Vector) -> Vector:
@@ -56,7 +56,7 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     """`exp(x)` as a fraction near 1, and `ROUNDER` plus a power of two."""
     shifted = fma(x, 1 / math.log(2), ROUNDER)
     power = shifted - ROUNDER
-    return _polynomial(fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x)), _EXP), shifted
+    return _polynomial(fma(power, -LN2_LOW, fma(power, -LN2_HIGH, x)), _EXP), shifted
 
 
 @_for_float32
@@ -95,7 +95,7 @@ def log(x: Vector) -> Vector:
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     twice, square = ratio + ratio, ratio * ratio
     result = fma(twice * square, _polynomial(square, _ATANH), twice)
-    result = fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, result))
+    result = fma(exponent, LN2_HIGH, fma(exponent, LN2_LOW, result))
     result = where(x < math.inf, result, x)
     return where(x <= 0.0, where(x == 0.0, -math.inf, x * 0.0 + math.nan), result)
 
@@ -121,7 +121,7 @@ def erf(x: Vector) -> Vector:
     # By 5 the quotient has passed 1, so the ends are exactly -1 and 1.
     x = x.clamp(-5.0, 5.0)
     square = x * x
-    return (x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)).clamp(-1.0, 1.0)
+    return (x * _polynomial(square, ERF_ABOVE) / _polynomial(square, ERF_BELOW)).clamp(-1.0, 1.0)
 
 
 def sigmoid(x: Vector) -> Vector:

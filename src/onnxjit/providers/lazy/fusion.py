@@ -41,7 +41,8 @@ def without_dead_work(jobs: Sequence[Work], outputs: Sequence[Buffer]) -> list[W
     return kept[::-1]
 
 
-def fused(jobs: Sequence[Work], outputs: Sequence[Buffer]) -> list[Work]:
+def fused(jobs: Sequence[Work], outputs: Sequence[Buffer], max_buffers: int | None = None) -> list[Work]:
+    """`max_buffers` limits how many one job may touch."""
     positions: dict[Work, int] = {}
     writers: defaultdict[Buffer, list[Work]] = defaultdict(list)
     readers: defaultdict[Buffer, set[Work]] = defaultdict(set)
@@ -52,6 +53,8 @@ def fused(jobs: Sequence[Work], outputs: Sequence[Buffer]) -> list[Work]:
         for host in reversed(sources[-4:]) if isinstance(work, Loop) else ():
             is_latest = host is sources[-1]
             if not isinstance(host, Host) or not (is_latest or all(readers[b] <= {host} for b in host.writes())):
+                continue
+            if max_buffers and len({*host.reads(), *host.writes(), *reads, *_writes(work)}) > max_buffers:
                 continue
             is_overwritten = any(not isinstance(other, Host) for b in host.writes() for other in writers[b])
             assert isinstance(work, Loop)

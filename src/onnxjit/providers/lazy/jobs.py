@@ -9,8 +9,8 @@ from typing import Any
 from onnxjit.graph.dims import Dim
 from onnxjit.providers.interface import Buffer
 from onnxjit.providers.lazy import terms
-from onnxjit.providers.lazy.tensor import Tensor
-from onnxjit.providers.lazy.terms import is_static
+from onnxjit.providers.lazy.tensor import Tensor, typical
+from onnxjit.providers.lazy.terms import Term, is_static
 
 
 @dataclass(eq=False)
@@ -63,6 +63,11 @@ class Loop(Host):
         strides = self.body.term.args[0].args[1].data.by_axis()
         return next((axis for axis, stride in strides.items() if is_static(stride, 1)), None)
 
+    def written_order(self) -> list[int]:
+        """The axes that are longer than 1, in the order of the first store's memory."""
+        written = self.body.term.args[0].args[1].data.strides
+        return sorted(self.body.long_axes, key=lambda axis: -typical(written[axis]))
+
 
 @dataclass(eq=False)
 class Attention(Job):
@@ -83,6 +88,15 @@ class Attention(Job):
 
     def multiply_adds(self) -> Dim:
         return self.scores.size * (self.queries.shape[-1] + self.values.shape[-1])
+
+
+def contiguous_axis(reduction: Term) -> int | None:
+    """The axis, visible or bound, along which a reduction's largest operand lies closest together."""
+    loads = [load.args[0].data.by_axis() for load in reduction.find("load")]
+    strides: dict[int, Dim] = max(loads, key=len, default={})
+    # Of equals, a long visible axis is better than a short window, and a long reduced axis is better still.
+    is_short = typical(reduction.data.extents[-1]) < 8
+    return min(strides, key=lambda axis: (typical(strides[axis]), (axis < 0) == is_short), default=None)
 
 
 def assignment(destination: Tensor, source: Tensor) -> Tensor:

@@ -91,11 +91,13 @@ class Lowering:
             for value, result in zip(node.outputs, results, strict=False):
                 assert result.dtype == value.dtype, f"{node} was lowered to {result.dtype}"
                 tensor = replace(result.broadcast(value.shape), labels=result.labels | {node.label})
-                must_store = not self.fuse or tensor.term.size > MAX_TERM_SIZE or tensor.term.depth > MAX_TERM_DEPTH
-                if must_store or (value in shared and not _is_cheap(tensor)):
+                if not self.fuse or self.is_too_large(tensor.term) or (value in shared and not _is_cheap(tensor)):
                     tensor = self.stored(tensor)
                 self._tensors[value] = tensor
         return [self._exposed(value) for value in self.graph.outputs]
+
+    def is_too_large(self, term: Term) -> bool:
+        return term.size > MAX_TERM_SIZE or term.depth > MAX_TERM_DEPTH
 
     def _lower(self, node: Node) -> Sequence[Tensor] | None:
         values = [*node.reads(), *node.outputs]

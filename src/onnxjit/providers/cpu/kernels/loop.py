@@ -15,7 +15,7 @@ from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 from onnxjit.providers.cpu.evaluator import Evaluator
 from onnxjit.providers.cpu.kernel import Kernel, Odometer, vector_widths
 from onnxjit.providers.lazy import jobs, terms
-from onnxjit.providers.lazy.tensor import Tensor, typical
+from onnxjit.providers.lazy.tensor import Tensor
 from onnxjit.providers.lazy.terms import Term
 
 # In operations on one element: a few microseconds, against under one for handing a task to another core.
@@ -76,9 +76,7 @@ class Loop(jobs.Loop):
 
     def _arranged(self) -> tuple[Tensor, int, bool]:
         """The body with its axes in loop order, how many are outer, and whether the last of those has the lanes."""
-        body = self.body
-        written = body.term.args[0].args[1].data.strides
-        order = sorted(body.long_axes, key=lambda axis: -typical(written[axis]))
+        body, order = self.body, self.written_order()
         reductions = body.term.find("reduce")
         if not reductions:
             body, (count,) = body.coalesced(order)
@@ -87,7 +85,7 @@ class Loop(jobs.Loop):
             return body, count - is_short, not is_short
         outer = [axis for axis in order if any(axis in reduction.axes for reduction in reductions)]
         inner = [axis for axis in order if axis not in outer]
-        contiguous = _contiguous_axis(reductions[-1])
+        contiguous = jobs.contiguous_axis(reductions[-1])
         if contiguous in outer:
             outer = [*(axis for axis in outer if axis != contiguous), contiguous]
         body, (count, _) = body.coalesced(outer, inner)
@@ -101,12 +99,3 @@ def _cost_of_reduction(reduction: Term) -> Dim:
 def reduced_only(body: Tensor) -> bool:
     """Whether the reductions are most of the work, so that more lanes hide their latency at little cost in code."""
     return any(terms.cost(term) < 12 for term in body.term.find("reduce"))
-
-
-def _contiguous_axis(reduction: Term) -> int | None:
-    """The axis, visible or bound, along which a reduction's largest operand lies closest together."""
-    loads = [load.args[0].data.by_axis() for load in reduction.find("load")]
-    strides: dict[int, Dim] = max(loads, key=len, default={})
-    # Of equals, a long visible axis is better than a short window, and a long reduced axis is better still.
-    is_short = typical(reduction.data.extents[-1]) < 8
-    return min(strides, key=lambda axis: (typical(strides[axis]), (axis < 0) == is_short), default=None)
