@@ -9,8 +9,17 @@ outputs = session.run(None, {"input": array})
 import importlib
 from types import ModuleType
 
+from onnxjit.api.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
 from onnxjit.api.binding import IOBinding
 from onnxjit.api.custom import register_operator
+from onnxjit.api.devices import (
+    OrtEpDevice,
+    OrtHardwareDevice,
+    OrtHardwareDeviceType,
+    get_ep_devices,
+    register_execution_provider_library,
+    unregister_execution_provider_library,
+)
 from onnxjit.api.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
@@ -58,6 +67,11 @@ __all__ = [
     "ModelMetadata",
     "NoSuchFile",
     "NodeArg",
+    "OrtEpAssignedNode",
+    "OrtEpAssignedSubgraph",
+    "OrtEpDevice",
+    "OrtHardwareDevice",
+    "OrtHardwareDeviceType",
     "OrtValue",
     "RunOptions",
     "RuntimeException",
@@ -67,13 +81,16 @@ __all__ = [
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "get_ep_devices",
     "get_version_string",
     "preload_dlls",
+    "register_execution_provider_library",
     "register_operator",
     "replace_onnxruntime",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_seed",
+    "unregister_execution_provider_library",
 ]
 
 # Imported on first use: some of them need `onnx`, which is slow to load.

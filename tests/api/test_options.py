@@ -64,7 +64,9 @@ def test_options_reach_the_engine():
     options.add_free_dimension_override_by_name("n", 2)
     options.add_session_config_entry("onnxjit.target", "baseline")
     options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding;a_rule, GeluFusion")
-    assert engine_settings(pickle.loads(pickle.dumps(options)), {CPU: {}}, ["CommonSubexpressionElimination"]) == Settings(
+    assert engine_settings(
+        pickle.loads(pickle.dumps(options)), {CPU: {}}, ["CommonSubexpressionElimination"]
+    ) == Settings(
         optimise=False,
         disabled_rules=frozenset({"fold_constants", "merge_common_subexpressions", "a_rule", "GeluFusion"}),
         threads=3,

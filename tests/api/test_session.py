@@ -91,8 +91,8 @@ def test_the_cpu_is_always_a_provider(runtime, providers):
 
 
 def test_an_unavailable_provider_warns_and_is_skipped(runtime):
-    with pytest.warns(UserWarning, match="'QNNExecutionProvider' is not in available provider names"):
-        session = start(runtime, providers=["QNNExecutionProvider", CPU], provider_options=[{"a": 1}, {}])
+    with pytest.warns(UserWarning, match="'CoreMLExecutionProvider' is not in available provider names"):
+        session = start(runtime, providers=["CoreMLExecutionProvider", CPU], provider_options=[{"a": 1}, {}])
     assert session.get_providers() == [CPU]
     with pytest.warns(UserWarning, match="Duplicate provider"):
         session.set_providers([CPU, CPU])

@@ -100,7 +100,7 @@ def test_weights_are_not_sent_on_every_run(mock, takes_them):
         q=np.random.default_rng(0).integers(-9, 9, (64, 64), np.int8),
         s=np.float32(0.01),
     )
-    session = on_mock(model, "MatMul" + " DequantizeLinear" * takes_them, off="fold_constants")
+    session = on_mock(model, "MatMul" + " DequantizeLinear" * takes_them, off="fold_small_dequantised_operand")
     check(model, session, x=np.ones((2, 64), np.float32))
     assert [operators(piece) for piece in mock.pieces] == [["DequantizeLinear"] * takes_them + ["MatMul"]] * 2
     assert [len(piece.inputs) for piece in mock.pieces] == [1, 1]

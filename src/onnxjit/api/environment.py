@@ -3,7 +3,6 @@
 from typing import Any
 
 from onnxjit.api.misuse import Misuse
-from onnxjit.api.providers import CPU
 from onnxjit.providers import registry
 
 # The release of onnxruntime whose Python API this package matches.
@@ -20,7 +19,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_device() -> str:
-    return "CPU" if registry.available() == [CPU] else "GPU"
+    return "GPU" if any(map(registry.is_available, (registry.CUDA, registry.WEBGPU))) else "CPU"
 
 
 def get_version_string() -> str:

@@ -4,11 +4,12 @@ import enum
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from onnxjit import errors
+from onnxjit.api.devices import OrtEpDevice, first_of_one_provider
 from onnxjit.api.misuse import Misuse
 from onnxjit.engine.settings import Control, Settings
 from onnxjit.providers import registry
@@ -96,6 +97,11 @@ class SessionOptions(_Checked):
         if provider_name not in registry.known():
             raise errors.InvalidArgument(f"there is no provider {provider_name!r}, only {registry.known()}")
         self._providers.append((provider_name, dict(options)))
+
+    def add_provider_for_devices(self, ep_devices: Sequence[OrtEpDevice], options: Mapping[str, str]) -> None:
+        """As `add_provider`, on the first of these devices from `get_ep_devices`."""
+        device = first_of_one_provider(ep_devices)
+        self.add_provider(device.ep_name, {**options, **device.selection})
 
     def has_providers(self) -> bool:
         return bool(self._providers)

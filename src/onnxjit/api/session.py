@@ -206,11 +206,7 @@ class InferenceSession:
     def _open(self, providers: Choice) -> None:
         trace = Trace() if self._sess_options.enable_profiling else None
         with trace.span("session_initialization") if trace else contextlib.nullcontext():
-            try:
-                self._start_engine(providers)
-            except EPFail as error:
-                self._providers = list(providers.options)
-                self._fall_back(error)
+            self._start_engine(providers)
         self._trace = trace
         self._profiling_start_time_ns = trace.start_time_ns if trace else 0
         if trace:

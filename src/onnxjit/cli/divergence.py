@@ -2,8 +2,6 @@
 
 import bisect
 import functools
-import os
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,21 +10,14 @@ import click
 
 from onnxjit import InferenceSession, set_seed
 from onnxjit.api.feeds import FeedReader
-from onnxjit.api.options import engine_settings
 from onnxjit.cli import comparison
 from onnxjit.cli.display import Report
 from onnxjit.cli.feeds import Feed
 from onnxjit.cli.options import SessionRecipe
-from onnxjit.engine.program import Context, Program
-from onnxjit.engine.settings import Control
-from onnxjit.engine.workspace import Workspace
 from onnxjit.graph.interpreter import interpret
 from onnxjit.graph.ir import Graph, Node, Value, describe
 from onnxjit.model.load import load
 from onnxjit.model.source import ModelSource
-from onnxjit.runtime import threads
-from onnxjit.runtime.cache import Cache
-from onnxjit.runtime.weights import Weights
 
 # Every run starts from this, so that random operators draw the same numbers.
 _SEED = 0
@@ -37,7 +28,6 @@ class Reference:
 
     def __init__(self, recipe: SessionRecipe, session: InferenceSession, feed: Feed, tolerance: float) -> None:
         self._session, self._tolerance = session, tolerance
-        self._settings = engine_settings(recipe.options(), session.get_providers(), recipe.disabled_rules)
         set_seed(_SEED)
         # First, because the session is what refuses a feed that does not fit.
         self._compiled_outputs = session.run(None, feed)
@@ -79,15 +69,8 @@ class Reference:
         return {"name": name, "type": describe(expected), "error": error, "agrees": agrees}
 
     def _run_compiled(self, graph: Graph) -> Sequence[Any]:
-        # No later run could use these plans, so they get a folder of their own that is then removed.
-        cache = Cache(os.urandom(16).hex())
-        context = Context(self._settings, cache, Weights(cache))
-        workspace = Workspace(min(self._settings.threads or threads.default_count(), threads.MAX_THREADS))
         set_seed(_SEED)
-        try:
-            return workspace.run(Program(context, "", lambda: graph), workspace.bindings, self._inputs, Control())[0]
-        finally:
-            shutil.rmtree(cache.folder, ignore_errors=True)
+        return self._session._engine.run_graph(graph, self._inputs)
 
 
 def _start_of(graph: Graph, count: int) -> Graph:

@@ -121,6 +121,18 @@ class Engine:
         finally:
             self._end_run(workspace)
 
+    def run_graph(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        """Compile and run another graph as this model is, keeping nothing."""
+        import shutil
+
+        cache = Cache(os.urandom(16).hex())
+        context = Context(self._context.settings, cache, Weights(cache), self._context.providers)
+        workspace = self._workspace_type(self._threads)
+        try:
+            return workspace.run(Program(context, "", lambda: graph), workspace.bindings, inputs, _UNATTENDED)[0]
+        finally:
+            shutil.rmtree(cache.folder, ignore_errors=True)
+
     def plans(self) -> list[Plan]:
         """Those that the latest runs used."""
         return [plan for program in list(self._programs.values()) for plan in program.latest_plans()]

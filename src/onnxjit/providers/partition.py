@@ -23,7 +23,8 @@ class Partition:
     def __init__(self, graph: Graph, providers: Sequence[Provider]) -> None:
         self.graph, self.providers = graph, providers
         self.order = {node: position for position, node in enumerate(graph.nodes)}
-        self.declined = {provider: _declined(graph, provider) for provider in providers[:-1]} | {providers[-1]: {}}
+        self.declined = {provider: _declined(graph, provider) for provider in providers[:-1]}
+        self.declined[providers[-1]] = {}
         # These depend on no data, so they tie no pieces together: whichever needs one works it out itself.
         self.floating = _floating(graph)
         results = {value.producer for value in graph.outputs if not value.is_constant}

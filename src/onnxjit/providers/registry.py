@@ -10,13 +10,14 @@ from onnxjit.errors import Error
 from onnxjit.providers.interface import Device, Factory, Provider, Unusable
 
 CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
 DIRECTML = "DmlExecutionProvider"
 ENTRY_POINT_GROUP = "onnxjit.providers"
 
 # Best first. Each is a `Factory`, as "module" or "module:attribute".
 _BUILT_IN = {
-    "CUDAExecutionProvider": "onnxjit.providers.gpu.cuda",
+    CUDA: "onnxjit.providers.gpu.cuda",
     "QNNExecutionProvider": "onnxjit.providers.plugin.qnn",
     "OpenVINOExecutionProvider": "onnxjit.providers.plugin.openvino",
     DIRECTML: "onnxjit.providers.directml",
@@ -40,7 +41,7 @@ def known() -> list[str]:
 
 def available() -> list[str]:
     """Those that a program may be steered onto, best first."""
-    return [name for name in known() if name == CPU or _is_available(name)]
+    return [name for name in known() if name == CPU or is_available(name)]
 
 
 @forking.postponed()
@@ -80,7 +81,7 @@ def device(kind: str, index: int) -> Device:
     raise Unusable("no provider has such a device")
 
 
-def _is_available(name: str) -> bool:
+def is_available(name: str) -> bool:
     try:
         return factory(name).is_available()
     except Exception:  # asking for it by name gives the reason
