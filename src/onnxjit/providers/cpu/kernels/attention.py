@@ -179,7 +179,7 @@ class _Head:
 
     def _normalised(self, sums: Vector, total: Vector) -> Vector:
         # With no keys at all, the product is an empty sum.
-        is_zero = ~(total > 0.0) if self.job.zero_undefined_rows else self.key_count < 1
+        is_zero = ~(total > 0.0) if self.job.zero_undefined_rows else self.key_count == 0
         return where(is_zero, 0.0, sums * (1.0 / total))
 
 
@@ -194,7 +194,7 @@ def _packing(tile: Tile) -> Routine:
     matrix, rows, depth, panel = _matrix_parameter(f), f.parameter(), f.parameter(), f.pointer_parameter(F32)
     for first in f.range(0, tile.columns, tile.lanes):
         starts = [matrix.from_row((first + lane).at_most(rows - 1)).start for lane in range(tile.lanes)]
-        in_squares = where(matrix.column_stride == 1, depth - depth % tile.lanes, 0)
+        in_squares = where(f.index(matrix.column_stride) == 1, depth - depth % tile.lanes, 0)
         for step in f.range(0, in_squares, tile.lanes):
             for offset, vector in enumerate(transposed([start.load(step, tile.lanes) for start in starts])):
                 panel[(step + offset) * tile.columns + first] = vector
