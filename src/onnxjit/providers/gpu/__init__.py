@@ -1,0 +1,1 @@
+"""The GPU providers. Kernels are described once, and printed as WGSL or CUDA C."""

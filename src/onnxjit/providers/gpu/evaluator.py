@@ -1,0 +1,184 @@
+"""Writing the code for terms, at one thread's coordinates."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from onnxjit.graph import dtypes
+from onnxjit.graph.dims import Dim, maximum, product
+from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
+from onnxjit.providers.gpu import scalars, storage
+from onnxjit.providers.gpu.dialects import THREADS
+from onnxjit.providers.gpu.language import Cells, Kernel, Unsupported, Value, Variable
+from onnxjit.providers.lazy import terms
+from onnxjit.providers.lazy.terms import Term
+
+# The magnitude of these is at most the sum of their int64 operands' magnitudes.
+_BOUNDED_BY_SUM = {"add", "sub", "neg", "abs", "min", "max", "at_least", "at_most", "select", "div", "remainder"}
+
+
+class Evaluator:
+    """Knows the coordinates so far, and the values that have been worked out from them.
+
+    Neighbouring threads make teams, which share the work of each reduction. With teams of more than
+    one, all threads of a workgroup must evaluate a reduction together.
+    """
+
+    def __init__(self, k: Kernel, shape: Sequence[Dim], team: int = 1) -> None:
+        self.k, self._team = k, team
+        self._extents = dict(enumerate(shape))
+        self._coordinates: dict[int, Value] = {}
+        self._known: dict[Term, Value] = {}
+        self._magnitudes: dict[Term, Dim | None] = {}
+        self._exchanges: dict[object, Cells] = {}
+
+    def at(self, coordinates: Mapping[int, Value]) -> Evaluator:
+        inner = copy.copy(self)
+        inner._coordinates, inner._known = {**self._coordinates, **coordinates}, dict(self._known)
+        return inner
+
+    def along(self, axes: Sequence[int], position: Value) -> Evaluator:
+        """At a position among these axes, counted in C order."""
+        return self.at(dict(zip(axes, self.k.unravel(position, [self._extents[a] for a in axes]), strict=True)))
+
+    def given(self, value: Value, term: Term) -> Evaluator:
+        """With this value for the `given` part of a term."""
+        self._known |= dict.fromkeys(term.find("given"), value)
+        return self
+
+    def hoist(self, term: Term) -> Evaluator:
+        """Work out the reductions in a term now, before any loop or condition is entered."""
+        for reduction in term.find("reduce"):
+            self.value(reduction)
+        return self
+
+    def run(self, body: Term) -> None:
+        for store in body.args:
+            value, at = store.args
+            if value.op == "narrow" and value.data == store.data.dtype.name and value.args[0].dtype == FLOAT32:
+                value = value.args[0]  # storing rounds it
+            storage.store(self.k, store.data, self._position(at), self.value(value))
+
+    def value(self, term: Term) -> Value:
+        return self._held(term).to(storage.held_as(term.dtype))
+
+    def _held(self, term: Term) -> Value:
+        """Like `value`, but an int64 that is known to fit is an int32. Masks and positions then need no 64 bits."""
+        if term not in self._known:
+            self._known[term] = self._compute(term)
+        return self._known[term]
+
+    def _compute(self, term: Term) -> Value:
+        k, is_small = self.k, self._is_small(term)
+        match term.op:
+            case "constant":
+                # Scales differ from layer to layer. As parameters, they do not make each layer's kernel a new one.
+                if term.dtype == FLOAT32:
+                    return k.opaque(term.data)
+                return k.constant(term.data, INT32 if is_small else storage.held_as(term.dtype))
+            case "index":
+                return self._position(term) if is_small else self._wide_position(term)
+            case "load":
+                return self._load(term, is_small)
+            case "reduce":
+                return self._reduce(term)
+            case "check":
+                k.fail_if(self.value(term.args[1]), term.data)
+                return self._held(term.args[0])
+            case "convert" if is_small:
+                return self._held(term.args[0]).to(INT32)
+        wide = [arg for arg in term.args if arg.dtype == INT64]
+        stays_small = is_small or (term.dtype != INT64 and all(map(self._is_small, wide)))
+        return scalars.compute(term, [self._held(arg) if stays_small else self.value(arg) for arg in term.args])
+
+    def _is_small(self, term: Term) -> bool:
+        return term.dtype == INT64 and self._magnitude(term) is not None
+
+    def _magnitude(self, term: Term) -> Dim | None:
+        """A bound on an int64 term, if it and its operands fit 32 bits. A symbolic one is guarded."""
+        if term not in self._magnitudes:
+            bound = self._bound(term)
+            self._magnitudes[term] = bound if bound is not None and bound < 1 << 31 else None
+        return self._magnitudes[term]
+
+    def _bound(self, term: Term) -> Dim | None:
+        if term.op == "constant":
+            return abs(term.data)
+        if term.op == "index":
+            spans = (abs(stride) * self._extents[axis] for axis, stride in term.data.by_axis().items())
+            return sum(spans, abs(term.data.offset))
+        if term.op == "load" and term.data.contents is not None:
+            return max(-int(np.min(term.data.contents, initial=0)), int(np.max(term.data.contents, initial=0)))
+        if term.op == "convert" and term.args[0].dtype.itemsize <= 2:
+            return 1 << 16
+        if term.op not in (*_BOUNDED_BY_SUM, "mul", "check"):
+            return None
+        bounds = [self._magnitude(arg) for arg in term.args if arg.dtype == INT64]
+        known = [bound for bound in bounds if bound is not None]
+        if len(known) < len(bounds):
+            return None
+        return product(known) if term.op == "mul" else sum(known)
+
+    def _position(self, index: Term) -> Value:
+        result = self.k.index(index.data.offset)
+        for axis, stride in index.data.by_axis().items():
+            result += self._coordinates[axis] * self.k.size(stride)
+        return result
+
+    def _wide_position(self, index: Term) -> Value:
+        result = self.k.wide_index(index.data.offset)
+        for axis, stride in index.data.by_axis().items():
+            result += self._coordinates[axis].to(INT64) * self.k.wide_index(stride)
+        return result
+
+    def _load(self, term: Term, is_small: bool) -> Value:
+        at, shift, mask = term.args
+        position = self._position(at)
+        if shift is not terms.ZERO:
+            position += self._held(shift).to(INT32)
+        if not terms.is_plain_load(term):
+            # Threads carry on after a failed check, and read before they apply a mask.
+            position = position.to(UINT32).at_most(self.k.parameter(maximum(term.data.size - 1, 0)).to(UINT32))
+        loaded = storage.load(self.k, term.data, position, low_half=is_small)
+        return loaded if mask is terms.TRUE else self.value(mask).select(loaded, 0)
+
+    def _reduce(self, term: Term) -> Value:
+        k, (body,), (name, extents) = self.k, term.args, term.data
+        combine, dtype = scalars.combiner(name), storage.held_as(term.dtype)
+        if product(extents) >= 1 << 30:
+            raise Unsupported("a reduction is too long for 32-bit positions")
+        inner = self.hoist(body).at({})
+        variables = [-1 - variable for variable in range(len(extents))]
+        inner._extents = self._extents | dict(zip(variables, extents, strict=True))
+        inner._magnitudes = {part: bound for part, bound in self._magnitudes.items() if part in self._known}
+        total = Variable(k.constant(_neutral(name, term.dtype), dtype))
+        for position in k.range(k.thread % self._team, k.size(product(extents)), self._team):
+            total.value = combine(total.value, inner.along(variables, position).value(body))
+        result = total.value if self._team == 1 else self._across_team(total.value, name)
+        return scalars.in_range(result, term.dtype)
+
+    def _across_team(self, part: Value, name: str) -> Value:
+        k, combine = self.k, scalars.combiner(name)
+        dtype = UINT32 if part.dtype == BOOL else part.dtype
+        if dtype not in self._exchanges:
+            self._exchanges[dtype] = k.array(dtype, THREADS, is_shared=True)
+        cells, member = self._exchanges[dtype], k.thread % self._team
+        cells[k.thread] = part.to(dtype)
+        k.barrier()
+        for distance in (self._team >> level for level in range(1, self._team.bit_length())):
+            with k.when(member < distance):
+                cells[k.thread] = combine(cells[k.thread], cells[k.thread + distance])
+            k.barrier()
+        result = cells[k.thread - member].to(part.dtype)
+        k.barrier()
+        return result
+
+
+def _neutral(name: str, dtype: dtypes.DType) -> float:
+    if name in ("add", "mul"):
+        return int(name == "mul")
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else dtypes.integer_range(dtype)
+    return low if name == "max" else high

@@ -1,0 +1,1 @@
+"""The jobs that a GPU runs, and their code."""

@@ -1,0 +1,80 @@
+"""Elements in memory, where they lie as on the host, and in registers, which have 32 or 64 bits."""
+
+import functools
+
+from onnxjit.graph import dtypes
+from onnxjit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT32, UINT64, DType
+from onnxjit.providers.gpu.language import Kernel, Unsupported, Value
+from onnxjit.providers.interface import Buffer
+from onnxjit.providers.lazy.terms import register_dtype
+
+
+@functools.cache
+def held_as(dtype: DType) -> DType:
+    """The type of the register that holds a term."""
+    if dtype == FLOAT64:
+        raise Unsupported("float64 is computed on the CPU")
+    return {"i": INT32, "u": UINT32}.get(dtype.kind, dtype) if dtype.itemsize < 4 else dtype
+
+
+def wrapped(x: Value, dtype: DType) -> Value:
+    """An integer, brought into the range of a type that may be narrower than its register."""
+    x, spare = x.to(held_as(dtype)), max(32 - 8 * dtype.itemsize, 0)
+    return x << spare >> spare
+
+
+# WGSL's own conversions leave rounding, overflow and subnormals to the device.
+
+
+def _from_float16(bits: Value) -> Value:
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + (magnitude >= 0x7C00).select(bits.like(224 << 23), 112 << 23)
+    subnormal = (magnitude.to(FLOAT32) * 2.0**-24).view(UINT32)
+    return ((magnitude < 0x400).select(subnormal, normal) | (bits & 0x8000) << 16).view(FLOAT32)
+
+
+def _to_float16(x: Value) -> Value:
+    bits = abs(x).view(UINT32)
+    normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
+    subnormal = (abs(x).at_most(1) * 2.0**24).call("round").to(UINT32)
+    magnitude = (bits < 113 << 23).select(subnormal, normal.at_most(0x7C00))
+    return x.is_nan().select(0x7E00, magnitude) | x.view(UINT32) >> 16 & 0x8000
+
+
+def _from_bfloat16(bits: Value) -> Value:
+    return (bits << 16).view(FLOAT32)
+
+
+def _to_bfloat16(x: Value) -> Value:
+    bits = x.view(UINT32)
+    return x.is_nan().select(0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+
+
+WIDEN = {"float16": _from_float16, "bfloat16": _from_bfloat16}
+NARROW = {"float16": _to_float16, "bfloat16": _to_bfloat16}
+
+
+def load(k: Kernel, buffer: Buffer, position: Value, *, low_half: bool = False) -> Value:
+    """`low_half` reads an int64 that is known to fit int32."""
+    words, size, dtype = k.words(buffer), buffer.dtype.itemsize, register_dtype(buffer.dtype)
+    position, register = position.to(UINT32), held_as(dtype)
+    if size == 8:
+        low = words[position * 2]
+        return low.to(INT32) if low_half else (words[position * 2 + 1].to(UINT64) << 32 | low.to(UINT64)).to(register)
+    if size == 4:
+        return words[position].view(FLOAT32) if dtype == FLOAT32 else words[position].to(register)
+    bits = words[position / (4 // size)] >> position % (4 // size) * (8 * size) & (1 << 8 * size) - 1
+    if dtype == BOOL:
+        return bits.differs(0)
+    return WIDEN[buffer.dtype.name](bits) if dtypes.is_float(dtype) else wrapped(bits, dtype)
+
+
+def store(k: Kernel, buffer: Buffer, position: Value, value: Value) -> None:
+    words, size, position = k.words(buffer, is_written=True), buffer.dtype.itemsize, position.to(UINT32)
+    if size == 8:
+        words[position * 2], words[position * 2 + 1] = value.to(UINT32), (value >> 32).to(UINT32)
+    elif size == 4:
+        words[position] = value.view(UINT32) if value.dtype == FLOAT32 else value.to(UINT32)
+    else:
+        bits = NARROW[buffer.dtype.name](value) if value.dtype == FLOAT32 else value.to(UINT32) & (1 << 8 * size) - 1
+        k.say(k.dialect.store_narrow(words.name, position.text, bits.text, size))
