@@ -14,10 +14,12 @@ from onnxjit.providers.plugin.vetting import Limits
 
 
 class PluginBackend:
-    # Nothing in the interface tells a plugin's precision, and those for NPUs and GPUs default to float16.
-    limits = Limits(half_precision=True)
-
     def __init__(self, device: Device, options: Mapping[str, str]) -> None:
+        # Nothing in the interface tells a plugin's precision, and those for NPUs and GPUs default to float16.
+        self.limits = Limits(half_precision=True)
+        if device.ep_name == qnn.NAME:
+            options = qnn.with_defaults(options, Path(device.library_path).parent)
+            self.limits = self.limits._replace(fault=qnn.fault)
         self._device, self._options = device, options
         file = os.stat(device.library_path)
         self.identity = f"{device.library_path} {file.st_size} {file.st_mtime_ns} {device.type} {device.device_id}"
@@ -33,6 +35,4 @@ class PluginBackend:
 
 
 def provider(device: Device, options: Mapping[str, str]) -> Provider:
-    if device.ep_name == qnn.NAME:
-        options = qnn.with_defaults(options, Path(device.library_path).parent)
     return BackendProvider(lambda remaining: PluginBackend(device, remaining), options)

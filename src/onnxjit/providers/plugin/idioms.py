@@ -128,6 +128,37 @@ def _normal_integral(value: Value, uses: Uses) -> tuple[Value | None, tuple[Node
     return (scaled[0], (add, erf, scale)) if is_root else (None, ())
 
 
+@_for("Mul", "Div")
+def _layer_norm(node: Node, _: Uses) -> Idiom | None:
+    """Spelt out in float16, the squares overflow and the epsilon vanishes."""
+    centred, spread = node.input(0), node.input(1)
+    reciprocal = producer(spread, "Reciprocal")
+    if (node.op == "Mul") != bool(reciprocal):
+        return None
+    root = producer(reciprocal.input(0) if reciprocal else spread, "Sqrt")
+    add = root and producer(root.input(0), "Add")
+    shifted = _with_scalar(add)
+    variance = _row_mean(shifted[0]) if shifted else None
+    square, subtract = variance and producer(variance.input(0), "Mul"), producer(centred, "Sub")
+    mean = subtract and _row_mean(subtract.input(1))
+    if not (root and add and shifted and variance and square and subtract and mean):
+        return None
+    x = subtract.input(0)
+    if mean.input(0) is not x or set(square.reads()) != {centred}:
+        return None
+    absorbed = (mean, subtract, square, variance, add, root, *filter(None, [reciprocal]))
+    ones = Value.of(np.ones([*map(present, x.shape[-1:])], x.dtype))
+    return Idiom("LayerNormalization", [x, ones], {"axis": x.rank - 1, "epsilon": shifted[1]}, absorbed)
+
+
+def _row_mean(value: Value) -> Node | None:
+    mean = producer(value, "ReduceMean")
+    if not mean or not mean.attributes["keepdims"]:
+        return None
+    axes = reduced_axes(value.rank, mean.optional(1), mean.attributes["noop_with_empty_axes"])
+    return mean if axes == [value.rank - 1] else None
+
+
 @_for("Reciprocal")
 def _reciprocal(node: Node, _: Uses) -> Idiom:
     return Idiom("Div", [Value.of(np.ones((), node.output.dtype)), node.input(0)], {})

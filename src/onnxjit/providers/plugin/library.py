@@ -4,8 +4,10 @@
 `hosted.provider(device, options)` makes a provider of one.
 """
 
+import contextlib
 import ctypes
 import os
+import sys
 import threading
 from dataclasses import dataclass, field
 
@@ -73,6 +75,7 @@ def _factories(path: str, name: str) -> list[int]:
     if not os.path.isfile(path):
         raise NoSuchFile(f"there is no provider library at {path}")
     try:
+        _pin_cxx_runtime()
         create = ctypes.cast(ctypes.CDLL(path).CreateEpFactories, ctypes.c_void_p).value
     except (OSError, AttributeError) as error:
         raise EPFail(f"{path} cannot be loaded as a provider library: {error}") from error
@@ -81,6 +84,16 @@ def _factories(path: str, name: str) -> list[int]:
     status = abi.call(create, name.encode(), host.BASE.address, _LOGGER, factories, _MAX_FACTORIES, count)
     abi.check(status, f"{path} did not start")
     return factories[: count[0]]
+
+
+def _pin_cxx_runtime() -> None:
+    """Put GCC's runtime first among the global symbols, as it is in a C++ program.
+
+    Qualcomm's plugin makes LLVM's runtime global. Libraries loaded afterwards would mix the two, and crash on a throw.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libstdc++.so.6", ctypes.RTLD_GLOBAL)
 
 
 def _devices(factory: int, path: str) -> list[Device]:

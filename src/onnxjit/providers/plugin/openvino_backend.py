@@ -2,12 +2,14 @@
 
 import functools
 import json
+import platform
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from onnxjit.codegen import host
 from onnxjit.errors import InvalidArgument
 from onnxjit.graph.dims import present
 from onnxjit.graph.dtypes import Array
@@ -70,6 +72,11 @@ class OpenVinoBackend:
         return run
 
 
+def _byte_products_saturate() -> bool:
+    """OpenVINO's 8-bit products do, on x86 without VNNI."""
+    return platform.machine().lower() in ("x86_64", "amd64") and "vnni" not in host.identity()
+
+
 def _config(device: str, options: Mapping[str, str]) -> dict[str, Any]:
     precision = options.get("precision", "FP16" if device.startswith("NPU") else "FP32")
     if precision not in _PRECISIONS:
@@ -77,6 +84,8 @@ def _config(device: str, options: Mapping[str, str]) -> dict[str, Any]:
     config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": _PRECISIONS[precision]}
     if device == "CPU":
         config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"  # it would quantise the floats that meet quantised weights
+        if _byte_products_saturate():
+            config["LP_TRANSFORMS_MODE"] = False  # quantised operators are then computed in float32
     for option, name in (("num_of_threads", "INFERENCE_NUM_THREADS"), ("num_streams", "NUM_STREAMS")):
         if option in options:
             config[name] = str(positive(option, options[option]))

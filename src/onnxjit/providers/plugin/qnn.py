@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onnxjit.graph.ir import Node
 from onnxjit.providers.interface import Provider, Unusable
 
 if TYPE_CHECKING:
@@ -57,3 +58,15 @@ def with_defaults(options: Mapping[str, str], folder: Path) -> dict[str, str]:
         backend = completed.get("backend_path", "QnnHtp.dll" if platform.system() == "Windows" else "libQnnHtp.so")
         completed["backend_path"] = str(folder / backend) if (folder / backend).is_file() else backend
     return completed
+
+
+def fault(node: Node) -> str | None:
+    """What HTP accepts, and then gets wrong, crashes on or cannot compile."""
+    given = node.attributes
+    if node.op == "AveragePool" and (any(given["pads"] or ()) or given["auto_pad"].startswith("SAME")):
+        return "HTP averages padded windows wrongly"
+    if node.op == "ConvTranspose" and any(given["output_padding"] or ()):
+        return "HTP gets output_padding wrong"
+    if node.op == "ConvTranspose" and any(dilation != 1 for dilation in given["dilations"] or ()):
+        return "HTP has no dilated ConvTranspose"
+    return None

@@ -3,7 +3,7 @@
 Backends are trusted with floats and quantised floats alone. They compute integers in 32 bits or even as floats.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from onnxjit.graph.ir import Graph, NeedsData, Node, Value
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.ops.common import axis_index
 from onnxjit.passes.exactness import exact_values
+from onnxjit.passes.rule import producer
 from onnxjit.providers.plugin.piece import is_settled
 
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
@@ -37,6 +38,7 @@ _HALF_MAX = float(np.finfo(np.float16).max)
 class Limits(NamedTuple):
     half_precision: bool
     max_rank: int = 5
+    fault: Callable[[Node], str | None] = lambda _: None  # what else this backend is known to get wrong
 
 
 def unsafe(graph: Graph, limits: Limits) -> dict[Node, str]:
@@ -47,8 +49,12 @@ def unsafe(graph: Graph, limits: Limits) -> dict[Node, str]:
             reasons[node] = "its types are not known before it runs"
         elif not is_settled(node) and (reason := _objection(node, limits)):
             reasons[node] = reason
+    for node in _without_data(graph):
+        reasons.setdefault(node, "it reads no data")
     for node in _deciding_integers(graph):
         reasons.setdefault(node, "its rounding would decide an integer or a comparison")
+    for node in _normalising_fresh_data(graph, reasons) if limits.half_precision else ():
+        reasons.setdefault(node, "float16 would lose the spread of data that has a large mean")
     return reasons
 
 
@@ -63,7 +69,9 @@ def _objection(node: Node, limits: Limits) -> str | None:
         return "its parameters come from data"
     if limits.half_precision and any(map(_overflows_half, node.reads())):
         return "a constant is beyond the range of float16"
-    return _wrong_form(node)
+    if limits.half_precision and node.op == "Log":
+        return "logarithms are mostly taken of numbers too small or large for float16"
+    return _wrong_form(node) or limits.fault(node)
 
 
 def _wrong_type(node: Node, value: Value) -> str | None:
@@ -124,6 +132,17 @@ def _wrong_form(node: Node) -> str | None:
     return None
 
 
+def _without_data(graph: Graph) -> Iterator[Node]:
+    """A graph without inputs cannot be run. Only quantised weights are left to the backend."""
+    weights: set[Value] = set()
+    for node in graph.nodes:
+        if not is_settled(node) and all(value.contents is not None or value in weights for value in node.reads()):
+            if node.op in (DEQUANTISE, "Transpose") and node.output not in graph.outputs:
+                weights.add(node.output)
+            else:
+                yield node
+
+
 def _deciding_integers(graph: Graph) -> Iterator[Node]:
     """The plain arithmetic before a step function, and the whole last layer before quantised integers that are read."""
     exact, uses = exact_values(graph.nodes), graph.uses()
@@ -138,5 +157,19 @@ def _deciding_integers(graph: Graph) -> Iterator[Node]:
             yield node
             is_inside = is_read or (is_plain and node.op != DEQUANTISE)
             last_layer.update(v for v in node.reads() if is_inside or (v.producer and v.producer.op == DEQUANTISE))
-        elif is_plain and node.output in exact:
+        elif node.output in exact and (is_plain or node.op in ("ReduceMax", "ReduceMin")):
             yield node
+
+
+def _normalising_fresh_data(graph: Graph, declined: Container[Node]) -> set[Node]:
+    """The normalisations of values that no backend has rounded yet. They lie at an edge, so no piece is cut."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        mean = producer(node.input(1), "ReduceMean") if node.op == "Sub" else None
+        if mean and mean.input(0) is (x := node.input(0)) and (x.producer is None or x.producer in declined):
+            found |= {mean, node}
+        elif node.op in (*ELEMENTWISE, *REDUCTIONS):
+            sources = {value.producer for value in node.reads() if not value.is_constant}
+            if sources and sources <= found:
+                found.add(node)
+    return found

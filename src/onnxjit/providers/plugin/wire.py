@@ -13,7 +13,7 @@ from onnxjit.graph.ir import Graph, Node, Value
 from onnxjit.providers.plugin.piece import values_of
 from onnxjit.providers.plugin.spelling import IR_VERSION, OPSET
 
-_INT, _STRING, _INTS = 2, 3, 7  # of AttributeProto.AttributeType
+_FLOAT, _INT, _STRING, _INTS = 1, 2, 3, 7  # of AttributeProto.AttributeType
 
 
 def serialise(graph: Graph) -> bytes:
@@ -39,6 +39,8 @@ def _node(node: Node, names: dict[Value, str]) -> bytes:
 
 
 def _attribute(name: str, value: Any) -> bytes:
+    if isinstance(value, float):
+        return _message((1, name), (2, value), (20, _FLOAT))
     field, kind = (4, _STRING) if isinstance(value, str) else (8, _INTS) if np.ndim(value) else (3, _INT)
     return _message((1, name), (field, value), (20, kind))
 
@@ -53,13 +55,15 @@ def _value_info(value: Value, name: str) -> bytes:
 
 
 def _message(*fields: tuple[int, Any]) -> bytes:
-    """A field is an integer, text or bytes, or a list of one of these."""
+    """A field is a number, text or bytes, or a list of one of these."""
     parts = []
     for number, content in fields:
         for item in content if isinstance(content, list) else [content]:
             if isinstance(item, str | bytes):
                 encoded = item.encode() if isinstance(item, str) else item
                 parts += [_varint(number << 3 | 2), _varint(len(encoded)), encoded]
+            elif isinstance(item, float):
+                parts += [_varint(number << 3 | 5), np.float32(item).tobytes()]
             else:
                 parts += [_varint(number << 3), _varint(int(item) % 2**64)]
     return b"".join(parts)
