@@ -3,8 +3,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_TESTS := $(wildcard tests/codegen tests/cpu)
+VULKAN := $(CURDIR)/.venv/vulkan
 
-.PHONY: demo test lint fuzz bench
+.PHONY: demo test test-gpu gpu lint fuzz bench
 
 # make demo QUERY="how do I bake bread?"
 demo: .venv/has-examples
@@ -14,6 +15,20 @@ demo: .venv/has-examples
 test: .venv/has-test
 	ONNXJIT_CHECKED=1 $(BIN)/pytest -q -n logical --dist worksteal
 	ONNXJIT_CHECKED=0 $(BIN)/pytest -q -n logical --dist worksteal $(KERNEL_TESTS)
+
+# With no GPU: WebGPU on Mesa's software driver, and CUDA C on the host. Needs Linux, micromamba and a C++ compiler.
+test-gpu: .venv/has-test-gpu $(VULKAN)
+	VK_ICD_FILENAMES="$$(echo $(VULKAN)/share/vulkan/icd.d/lvp_icd.*.json)" LD_LIBRARY_PATH=$(VULKAN)/lib \
+		$(BIN)/pytest -q -n logical --dist worksteal tests/gpu
+
+# On a machine with a GPU: the same tests on it, and then timings. Leave CUDA out with GPU_EXTRAS=webgpu.
+GPU_EXTRAS ?= cuda,webgpu
+gpu: .venv/has-test .venv/has-bench .venv/has-$(GPU_EXTRAS)
+	ONNXJIT_TEST_HARDWARE=1 $(BIN)/pytest -q tests/gpu
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+$(VULKAN): | $(BIN)/python
+	micromamba create --yes --quiet --prefix $@ --channel conda-forge 'mesa-lavapipe>=26' libvulkan-loader
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

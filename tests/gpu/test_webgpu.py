@@ -1,0 +1,62 @@
+"""What is particular to WebGPU."""
+
+import numpy as np
+import pytest
+from comparing import whole
+from gpu_support import WEBGPU, check, gpu_of, reasons
+from support import parse
+
+import onnxjit
+from onnxjit.errors import EPFail, InvalidArgument, RuntimeException
+from onnxjit.providers.gpu import webgpu
+from onnxjit.providers.interface import Unusable
+
+
+def test_it_is_listed_only_for_a_real_gpu():
+    has_gpu = any(adapter.info["adapter_type"] != "CPU" for adapter in webgpu._adapters())
+    assert (WEBGPU in onnxjit.get_available_providers()) == has_gpu
+
+
+def test_bad_choices_of_adapter():
+    with pytest.raises(Unusable, match="no adapter 99"):
+        webgpu.create({"device_id": "99"})
+    with pytest.raises(InvalidArgument, match="backend must be"):
+        webgpu.create({"backend": "Glide"})
+
+
+def test_a_device_without_int64_still_pads_and_pools(monkeypatch):
+    gpu = gpu_of(WEBGPU)
+    monkeypatch.setattr(gpu, "traits", gpu.traits._replace(has_int64=False))
+    text = """(float[1,2,h,5] x, int64[2] i) => (y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, w)
+        p = AveragePool<kernel_shape = [2, 2], pads = [1, 1, 0, 0]>(c)
+        y = Gather<axis = 1>(p, i) }"""
+    feeds = {"x": whole(1, 2, 4, 5), "i": np.int64([1, -1])}
+    session = check(WEBGPU, parse(text, w=whole(3, 2, 3, 3)), feeds, strict=False)
+    assert reasons(session) == {"Gather": "this device has no 64-bit integers"}
+
+
+def test_an_inexact_function_is_declined():
+    session = check(WEBGPU, parse("(float[3] x) => (y) { y = Tan(x) }"), {"x": whole(3)}, rtol=1e-6, strict=False)
+    assert reasons(session) == {"Tan": "this device has no accurate tan"}
+
+
+def test_a_grid_may_be_wider_than_one_dimension_allows(monkeypatch):
+    monkeypatch.setattr(webgpu, "_MAX_GRID_WIDTH", 3)
+    check(WEBGPU, parse("(float[n] x) => (y) { y = Neg(x) }"), {"x": whole(7 * 256 - 1)})
+
+
+def test_an_allocation_that_is_too_large():
+    with pytest.raises(RuntimeException, match="out of memory"):
+        gpu_of(WEBGPU).zeros((1 << 60,), np.dtype(np.uint8))
+
+
+def test_a_lost_device(monkeypatch):
+    gpu = webgpu.WebGpu(webgpu._adapters()[0], "webgpu", 0)
+    monkeypatch.setattr(webgpu, "_device", lambda backend, index: gpu)
+    session = check(WEBGPU, parse("(float[4] x) => (y) { y = Neg(x) }"), {"x": whole(4)})
+    array = gpu.upload(whole(4))
+    gpu._device.destroy()
+    for use in (array.numpy, gpu.synchronize, lambda: session.run(None, {"x": whole(4)})):
+        with pytest.raises(EPFail, match="failed or was lost"):
+            use()
