@@ -175,6 +175,35 @@ def test_a_bad_bound_on_shapes_is_refused(provider):
         opened(parse("(float[2] x) => (y) { y = Tanh(x) }"), provider, max_compiled_shapes="0")
 
 
+@pytest.mark.parametrize(
+    ("call", "shape", "weights"),
+    [
+        ('AveragePool<kernel_shape=[2,2], auto_pad="SAME_UPPER">(x)', (1, 3, 32, 32), ()),
+        ("Conv<group=3, pads=[1,0,1,0]>(x, w)", (1, 6, 5, 5), (3, 2, 1, 2)),
+        ("ConvTranspose<strides=[3,2], output_padding=[1,1]>(x, w)", (1, 1, 3, 3), (1, 2, 3, 3)),
+        ("ConvTranspose<dilations=[2,2]>(x, w)", (1, 1, 3, 3), (1, 1, 2, 2)),
+        ("Conv<strides=[1,3], pads=[0,2,1,2]>(x, w)", (1, 1, 6, 7), (1, 1, 1, 2)),
+        ("MaxPool<kernel_shape=[3,1], strides=[2,2]>(x)", (2, 3, 7, 7), ()),
+        ("MatMul(x, w)", (1, 2, 1, 2, 1), (2, 1, 1, 1, 2)),
+    ],
+)
+def test_what_htp_gets_wrong_stays_on_the_cpu(call, shape, weights):
+    model = parse(f"(float{list(shape)} x) => (y) {{ y = {call} }}", w=normal(*weights))
+    session = opened(model, QNN)
+    assert check(session, model, {"x": normal(*shape)}) == 0
+    assert len(declined(session)) == 1
+
+
+def test_a_piece_that_only_dequantises(provider):
+    model = parse("(uint8[3] q) => (y) { y = DequantizeLinear(q, s) }", s=np.float32(0.5))
+    assert check(opened(model, provider), model, {"q": np.uint8([0, 7, 255])}) == 1
+
+
+def test_a_result_that_reads_no_data(provider):
+    model = parse("(float[n] x) => (y) { s = Shape(x)  y = ConstantOfShape(s) }")
+    assert check(opened(model, provider), model, {"x": normal(3)}) == 0
+
+
 def test_what_the_qnn_plugin_declines_is_reported():
     model = parse("(float[4] x) => (y) { t = Tanh(x)  y = Erf(t) }")
     session = opened(model, QNN)

@@ -19,7 +19,7 @@ class PluginBackend:
         self.limits = Limits(half_precision=True)
         if device.ep_name == qnn.NAME:
             options = qnn.with_defaults(options, Path(device.library_path).parent)
-            self.limits = self.limits._replace(fault=qnn.fault)
+            self.limits = self.limits._replace(max_rank=qnn.MAX_RANK, fault=qnn.fault)
         self._device, self._options = device, options
         file = os.stat(device.library_path)
         self.identity = f"{device.library_path} {file.st_size} {file.st_mtime_ns} {device.type} {device.device_id}"

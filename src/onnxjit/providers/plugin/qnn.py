@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from onnxjit.providers.plugin.library import Device
 
 NAME = "QNNExecutionProvider"
+MAX_RANK = 4  # HTP accepts five axes, but several of its operators then crash or give wrong results
 _PACKAGE = "onnxruntime_qnn"
 _EMULATED_CHIP = "57"  # Snapdragon 8 Gen 3. The emulator's own default has no floats.
 
@@ -65,6 +66,14 @@ def fault(node: Node) -> str | None:
     given = node.attributes
     if node.op == "AveragePool" and (any(given["pads"] or ()) or given["auto_pad"].startswith("SAME")):
         return "HTP averages padded windows wrongly"
+    if node.op == "MaxPool":
+        steps = zip(given["strides"] or (), given["kernel_shape"], strict=False)
+        if any(stride > size for stride, size in steps):
+            return "HTP can crash on a pool whose stride is longer than its window"
+    if node.op == "Conv":
+        widths = zip(given["pads"] or (), node.input(1).shape[2:] * 2, strict=False)
+        if any(pad >= size for pad, size in widths):
+            return "HTP gets a convolution wrong if its padding is as wide as its kernel"
     if node.op == "ConvTranspose" and any(given["output_padding"] or ()):
         return "HTP gets output_padding wrong"
     if node.op == "ConvTranspose" and any(dilation != 1 for dilation in given["dilations"] or ()):

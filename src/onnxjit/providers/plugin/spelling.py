@@ -71,6 +71,20 @@ class Spelling:
         for value in source.outputs:
             self._serving = [value.producer] if value.producer else []
             self.graph.outputs.append(self._read(value, last=False))
+        if [node.op for node in self.graph.nodes] in ([QUANTISE], [DEQUANTISE]):
+            self._accompany(self.graph.nodes.pop())
+
+    def _accompany(self, node: Node) -> None:
+        """QNN refuses a graph that is one quantisation node, so the floats get a Reshape that does nothing."""
+
+        def reshaped(value: Value) -> Value:
+            return self._emit("Reshape", [value, ints(value.shape)], {}, _type(value, last=False))
+
+        if node.op == QUANTISE:
+            node.inputs[0] = reshaped(node.input(0))
+        self.graph.nodes.append(node)
+        if node.op == DEQUANTISE:
+            self.graph.outputs = [reshaped(value) if value is node.output else value for value in self.graph.outputs]
 
     def _add(self, node: Node, found: Idiom) -> None:
         op, operands, attributes, _ = found
