@@ -10,11 +10,12 @@ from onnxjit.providers.interface import Provider, Unusable
 
 
 def is_available() -> bool:
-    return importlib.util.find_spec("openvino") is not None
+    """Programs take the first provider listed, and the package may be installed for other reasons."""
+    return False
 
 
 def create(options: Mapping[str, str]) -> Provider:
-    if not is_available():
+    if importlib.util.find_spec("openvino") is None:
         raise Unusable("it is not installed: pip install 'onnxjit[openvino]'")
     from onnxjit.providers.plugin.openvino_backend import OpenVinoBackend
     from onnxjit.providers.plugin.provider import BackendProvider
