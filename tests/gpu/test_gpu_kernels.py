@@ -117,8 +117,20 @@ def test_integers_are_exact(provider, dtype):
     check(provider, parse(text), {"x": x.ravel(), "y": y.ravel()})
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32, np.int64, np.uint64, np.float32])
+def test_casts(provider, dtype):
+    codes = [1, 2, 5, 6, 7, 9, 12, 13]
+    x = np.float32([0, 0.9, 1.5, 127.9]) if dtype == np.float32 else full_range(np.int64, 64).astype(dtype)
+    if dtype != np.float32:
+        x[:2] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    port = "float" if dtype == np.float32 else x.dtype.name
+    casts = " ".join(f"y{code} = Cast<to = {code}>(x)" for code in codes)
+    check(provider, parse(f"({port}[n] x) => ({', '.join(f'y{code}' for code in codes)}) {{ {casts} }}"), {"x": x})
+
+
 def test_counting_beyond_32_bits(provider):
     text = "(float[n] x) => (y) { s = Size(x) big = Mul(s, step) y = Range(zero, big, step) }"
+    check(provider, parse(text, zero=0, step=(1 << 31) + 5), {"x": whole(3)})
     check(provider, parse(text, zero=0, step=1 << 28), {"x": whole(3)}, {"x": whole(40)})
 
 

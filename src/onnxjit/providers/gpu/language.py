@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from onnxjit.graph.dims import Dim, simplify, structure
-from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType
+from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
 from onnxjit.providers.gpu.dialects import Binding, Dialect
 from onnxjit.providers.interface import Buffer, Failure
 
@@ -83,6 +83,9 @@ class Value:
 
     def to(self, dtype: DType) -> Value:
         """Integers wrap round. A float must be in range."""
+        if (self.dtype, dtype) in ((UINT32, INT64), (INT32, UINT64)):
+            # In one step, wgpu would extend it by the sign of the result's type.
+            return self.to(UINT64 if dtype == INT64 else INT64).to(dtype)
         return self if dtype == self.dtype else self.k.let(self.k.dialect.convert(self.text, dtype), dtype)
 
     def view(self, dtype: DType) -> Value:
