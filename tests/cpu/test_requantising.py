@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from support import parse, plain, session
 
+from onnxjit.errors import Fail
+
 TEXT = """(uint8[n,1] a) => (q, y) {
     sums = MatMulInteger(a, b)
     x = Cast<to = 1>(sums)
@@ -27,3 +29,9 @@ def test_a_calibrated_scale_is_at_most_rarely_one_step_off():
     (got, _), (want, _) = both(17.348213)
     difference = np.abs(got.astype(int) - want)
     assert difference.max() <= 1 and difference.mean() < 1e-3
+
+
+def test_an_unknown_precision_is_refused():
+    model = parse("(float[2] x) => (y) { y = QuantizeLinear<precision = -3>(x, s) }", opset=23, s=np.float32(1))
+    with pytest.raises(Fail, match=r"QuantizeLinear .*-3 is not an ONNX element type"):
+        session(model).run(None, {"x": np.ones(2, np.float32)})

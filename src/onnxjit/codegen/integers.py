@@ -1,36 +1,29 @@
 """Exact integer dot products, with the host's instruction where it has one."""
 
-from onnxjit.codegen.vectors import I8, I16, I32, U8, DType, Vector
+from onnxjit.codegen.vectors import I8, I16, I32, U8, U16, DType, Vector, join
 
 
-def _neighbours_summed(products: Vector, group: int) -> Vector:
-    first, *rest = (products.shuffle(range(start, products.lanes, group)) for start in range(group))
-    return sum(rest, first)
-
-
-def _x86_prefix(x: Vector) -> str | None:
-    """How the name of an integer intrinsic for vectors this wide begins, if the host has one."""
-    target = x.function.target
-    bits = 8 * x.dtype.itemsize * x.lanes
-    if bits == 512 and target.has("avx512bw"):
-        return "avx512"
-    return "avx2" if bits == 256 and target.has("avx2") else None
-
-
-def _pairs(left: Vector, right: Vector, dtype: DType, intrinsics: dict[str, str]) -> Vector:
-    if prefix := _x86_prefix(left):
-        return left.function.external(f"llvm.x86.{prefix}.{intrinsics[prefix]}", [left, right], dtype, left.lanes // 2)
-    return _neighbours_summed(left.to(dtype) * right.to(dtype), 2)
+def _pairs(left: Vector, right: Vector, dtype: DType, intrinsics: dict[int, str]) -> Vector:
+    """`intrinsics` has x86's for each width in bits."""
+    target, bits = left.function.target, 8 * left.dtype.itemsize * left.lanes
+    if target.has({128: "ssse3", 256: "avx2", 512: "avx512bw"}[bits]):
+        return left.function.external(f"llvm.x86.{intrinsics[bits]}", [left, right], dtype, left.lanes // 2)
+    if target.has("ssse3"):
+        halves = zip(left.split(2), right.split(2), strict=True)
+        return join([_pairs(*half, dtype, intrinsics) for half in halves])
+    products = left.to(dtype) * right.to(dtype)
+    return products.shuffle(range(0, products.lanes, 2)) + products.shuffle(range(1, products.lanes, 2))
 
 
 def dot_pairs(left: Vector, right: Vector) -> Vector:
     """int16 by int16, each two neighbours summed in int32."""
-    return _pairs(left, right, I32, {"avx2": "pmadd.wd", "avx512": "pmaddw.d.512"})
+    return _pairs(left, right, I32, {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"})
 
 
 def dot_byte_pairs(unsigned: Vector, signed: Vector) -> Vector:
     """uint8 by int8, each two neighbours summed in int16. The caller makes sure that the sums fit."""
-    return _pairs(unsigned, signed, I16, {"avx2": "pmadd.ub.sw", "avx512": "pmaddubs.w.512"})
+    names = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
+    return _pairs(unsigned, signed, I16, names)
 
 
 def dot_quads(sums: Vector, left: Vector, right: Vector) -> Vector:
@@ -41,4 +34,11 @@ def dot_quads(sums: Vector, left: Vector, right: Vector) -> Vector:
         return function.external(f"llvm.x86.avx512.vpdpbusd.{bits}", [sums, left, right], I32, sums.lanes)
     if left.dtype == I8 and bits == 128 and target.has("neon", "dotprod"):
         return function.external("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, left, right], I32, sums.lanes)
-    return sums + _neighbours_summed(left.to(I32) * right.to(I32), 4)
+    evens, odds = zip(_widened_bytes(left), _widened_bytes(right), strict=True)
+    return sums + dot_pairs(*evens) + dot_pairs(*odds)
+
+
+def _widened_bytes(x: Vector) -> tuple[Vector, Vector]:
+    """The even bytes and the odd ones, as int16."""
+    pairs = x.view(U16 if x.dtype == U8 else I16)
+    return (pairs << 8 >> 8).view(I16), (pairs >> 8).view(I16)

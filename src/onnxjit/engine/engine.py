@@ -84,9 +84,12 @@ class Engine:
 
     def _manifest(self, cache: Cache) -> Manifest:
         if (data := cache.read("manifest")) is not None:
-            return Manifest.from_dict(json.loads(data))
+            fields, custom = json.loads(data)
+            if CUSTOM.issuperset(custom):  # otherwise loading names the operators that this process lacks
+                return Manifest.from_dict(fields)
         manifest = self._model.parse()
-        cache.write("manifest", json.dumps(manifest.to_dict()).encode())
+        custom = sorted({node.op for node in self._model.graph(()).walk()} & CUSTOM)
+        cache.write("manifest", json.dumps([manifest.to_dict(), custom]).encode())
         return manifest
 
     def _program(self, overridden: tuple[str, ...]) -> Program:
@@ -176,7 +179,7 @@ def _copy(value: Any) -> Any:
 
 def _describe(settings: Settings, providers: Sequence[Provider]) -> str:
     """Whatever else decides what is compiled. The thread count does not."""
-    choices = replace(settings, threads=0, disabled_rules=frozenset()), sorted(settings.disabled_rules), sorted(CUSTOM)
+    choices = replace(settings, threads=0, disabled_rules=frozenset()), sorted(settings.disabled_rules)
     return repr([*choices, host.identity(), [provider.identity for provider in providers]])
 
 

@@ -314,6 +314,12 @@ def provably_at_most(left: Dim, right: Dim) -> bool:
     return bounds(right - left)[0] >= 0
 
 
+def is_divided(dim: Dim) -> bool:
+    """Whether a quotient of symbols has a part in it, as after a strided convolution."""
+    dim = simplify(dim)
+    return isinstance(dim, Expr) and any(dim.scope.atoms[i].kind == "floordiv" for term in dim.terms for i in term)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:

@@ -105,8 +105,17 @@ def quantize_linear(
 
 @quantize_linear.infer
 def _quantized_type(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int, block_size: int, output_dtype: int, **_: Any
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int,
+    block_size: int,
+    output_dtype: int,
+    precision: int = 0,
+    **_: Any,
 ) -> TensorType:
+    division_dtype(scale.dtype, precision)
     _check_parameters(x, scale, zero, axis, block_size)
     implied = dtypes.UINT8 if zero is None else zero.dtype
     dtype = dtypes.from_code(output_dtype) if output_dtype else implied

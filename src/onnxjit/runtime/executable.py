@@ -114,4 +114,4 @@ class Frame:
             raise SystemError(f"the kernel {kernel.name} for {', '.join(kernel.labels)} reached outside a buffer")
         label, operands, cause = kernel.failures[status - 1]
         types = (f"{dtype}[{','.join(str(self.words[word]) for word in shape)}]" for dtype, shape in operands)
-        return f"{label} cannot run on ({', '.join(types)}): {cause}"
+        return f"{label} cannot run on ({', '.join(types)}): {cause.format(self.words[Header.CULPRIT])}"

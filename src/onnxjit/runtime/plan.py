@@ -26,7 +26,8 @@ class Header(IntEnum):
     SCRATCH_BYTES = 6  # for each thread
     STATUS = 7
     NEXT_TASK = 8  # of a step that the runner left unfinished
-    SIZE = 9
+    CULPRIT = 9  # the number that a kernel failed on, for the `{}` in the cause
+    SIZE = 10
 
 
 class Input(NamedTuple):

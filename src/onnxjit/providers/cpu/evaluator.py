@@ -97,7 +97,7 @@ class Evaluator:
             case "reduce":
                 return self._reduce(term)
             case "check":
-                self.k.require(self.value(term.args[1]), term.data)
+                self.k.require(term.data, *map(self.value, term.args[1:]))
                 return self.value(term.args[0])
         return scalars.compute(term, [self.value(arg) for arg in term.args])
 

@@ -11,6 +11,7 @@ from onnxjit.graph.dims import Dim, simplify
 from onnxjit.providers.interface import Buffer, Failure
 from onnxjit.providers.lazy.tensor import Tensor
 from onnxjit.providers.lazy.terms import register_dtype
+from onnxjit.runtime.plan import Header
 
 _ALIGNMENT = 64
 
@@ -90,9 +91,12 @@ class Kernel(Function):
             previous[0] = key
             yield
 
-    def require(self, is_bad: Vector, failure: Failure) -> None:
+    def require(self, failure: Failure, is_bad: Vector, culprit: Vector | None = None) -> None:
         self.failures.append(failure)
-        self.fail_if(is_bad, len(self.failures))
+        with self.when(is_bad.any(), rarely=True):
+            if culprit is not None:
+                self._frame[Header.CULPRIT] = where(is_bad, culprit, -(2**63)).reduced(Vector.at_least)
+            self.leave(len(self.failures))
 
     def unravel(self, flat: Index, sizes: Sequence[Index]) -> list[Vector]:
         """The coordinates of a position in a nest of these sizes."""

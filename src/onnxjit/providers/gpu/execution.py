@@ -105,7 +105,7 @@ class Execution:
             self._gpu.write(self._slots[STATUS], np.zeros(_STATUS_BYTES, np.uint8))
             label, types, cause = self._program["failures"][~status]
             operands = [Value(type=TensorType(dtype, shape)) for shape, dtype in (_resolved(x, dims) for x in types)]
-            raise Fail(failure(label, operands, cause))
+            raise Fail(failure(label, operands, cause.replace("{} ", "")))
 
 
 def _resolved(type_: Type, dims: Sequence[int]) -> tuple[tuple[int, ...], DType]:

@@ -7,7 +7,7 @@ of any expression is therefore a change to those terms alone. Equal terms are on
     index                        an `Affine`
     load(index, shift, mask)     a buffer's element at `index + shift`, or zero where `mask` is false
     reduce(body)                 `body` combined over the variables that it binds
-    check(value, is_bad)         `value`, after failing the run where `is_bad`
+    check(value, is_bad, shown)  `value`, after failing the run where `is_bad`; the last is optional
     given                        a value that the kernel supplies, such as the sum of a product
     store(value, index), all(...)   what a job does
     anything else                an elementwise function, which each provider's `scalars` defines

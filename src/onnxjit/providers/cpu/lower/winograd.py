@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product
+from onnxjit.graph.dims import Dim, ceil_div, fix, is_divided, maximum, product, same
 from onnxjit.graph.dtypes import FLOAT32, INT16, INT32, Array
 from onnxjit.ops.window import Window
 from onnxjit.providers.cpu.kernels import winograd
@@ -49,7 +49,9 @@ def _applies(lowering: CpuLowering, weights: Array, window: Window, tile: Tile) 
         return False
     if channels < _MIN_CHANNELS or filters < _MIN_FILTERS or channels % winograd.register_lanes(tile.target, tile.left):
         return False
-    return product(window.output) != 1  # as it is in a model that streams one frame at a time
+    # A model that streams divides its input down to one frame. Other sizes are not worth a guard.
+    positions = product(window.output)
+    return not (same(positions, 1) or (is_divided(positions) and positions == 1))
 
 
 def _long_axes(window: Window) -> int:

@@ -14,7 +14,8 @@ def checked_positions(lowering: Lowering, node: Node, indices: Tensor, size: Dim
     limit = indices.size_like(size)
     positions = (indices < 0).select(indices + limit, indices)
     is_outside = (positions < 0) | (positions >= limit)
-    return positions.apply("check", is_outside, dtype=INT64, data=lowering.failure(node, "an index is out of range"))
+    failure = lowering.failure(node, "the index {} is out of range")
+    return positions.apply("check", is_outside, indices, dtype=INT64, data=failure)
 
 
 @lowers("Gather")
