@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
+from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, product, same, same_shape, structure
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.interpreter import run_node
@@ -31,6 +32,8 @@ Lower: TypeAlias = Callable[[L, Node], Tensor | Sequence[Tensor] | None]
 MAX_TERM_SIZE, MAX_TERM_DEPTH = 300, 100
 # Up to this cost, working a term out again is no dearer than storing and loading it.
 _CHEAP = 5
+# Some types are only bits in a register. Besides these, elementwise lowerings and plain moves allow for that.
+_TAKE_BITS = frozenset({"Pad", "QuantizeLinear", "DequantizeLinear"})
 # Above this many elements, a loop is worth sharing out.
 _LARGE_LOOP = 12_500
 
@@ -105,6 +108,9 @@ class Lowering:
             return None
         if all(is_static(value.size, 0) for value in node.outputs):
             return [Tensor.filled(0, value.dtype, value.shape) for value in node.outputs]
+        holds_bits = any(terms.register_dtype(value.dtype) != dtypes.widened(value.dtype) for value in values)
+        if holds_bits and not (node.op in _TAKE_BITS or OPERATORS[node.op].moves or OPERATORS[node.op].elementwise):
+            return None
         results = self.rules[node.op].lower(self, node)
         return [results] if isinstance(results, Tensor) else results
 
