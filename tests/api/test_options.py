@@ -6,7 +6,7 @@ from pathlib import Path
 import onnxruntime
 import pytest
 from api_models import X, errors_of, save_scaling, start
-from support import assert_same
+from support import assert_same, parse
 
 import onnxjit
 from onnxjit.api.options import engine_settings
@@ -63,12 +63,12 @@ def test_options_reach_the_engine():
     options.graph_optimization_level = onnxjit.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_free_dimension_override_by_name("n", 2)
     options.add_session_config_entry("onnxjit.target", "baseline")
-    options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding;a_rule, GeluFusion")
+    options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding;fuse, GeluFusion")
     assert engine_settings(
         pickle.loads(pickle.dumps(options)), {CPU: {}}, ["CommonSubexpressionElimination"]
     ) == Settings(
         optimise=False,
-        disabled_rules=frozenset({"fold_constants", "merge_common_subexpressions", "a_rule", "GeluFusion"}),
+        disabled_rules=frozenset({"fold_constants", "merge_common_subexpressions", "fuse", "GeluFusion"}),
         threads=3,
         fixed_dims=(("n", 2),),
         target="baseline",
@@ -163,3 +163,25 @@ def test_a_trace_follows_the_run_options(tmp_path):
     trace.write(tmp_path / "trace.json")
     (event,) = json.loads((tmp_path / "trace.json").read_text())
     assert (event["name"], event["dur"], event["args"]["nodes"]) == ('a "b"_kernel_time', 2000, step.nodes)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"provider": [CPU]}, "unknown keyword 'provider'; did you mean 'providers'"),
+        ({"disabled_optimizers": ["winogard"]}, "no rewrite 'winogard' to disable; did you mean 'winograd'"),
+        ({"disabled_optimizers": ["ConstantFoldng"]}, "did you mean 'ConstantFolding'"),
+        ({"disabled_optimizers": ["everything"]}, "no rewrite 'everything' to disable$"),
+    ],
+)
+def test_a_misspelt_name_warns(keywords, message):
+    with pytest.warns(UserWarning, match=message):
+        onnxjit.InferenceSession(parse("(float[2] x) => (y) { y = Neg(x) }").SerializeToString(), **keywords)
+
+
+def test_onnx_is_never_saved_under_a_name_of_the_ort_format(tmp_path):
+    options = onnxjit.SessionOptions()
+    options.optimized_model_filepath = tmp_path / "model.ort"
+    with pytest.raises(onnxjit.NotImplemented, match="ORT format"):
+        onnxjit.InferenceSession(parse("(float[2] x) => (y) { y = Neg(x) }").SerializeToString(), options)
+    assert not list(tmp_path.iterdir())

@@ -10,7 +10,7 @@ from support import assert_same, parse, plain, session
 import onnxjit
 from onnxjit.engine import compiler, parts, program
 from onnxjit.graph.operator import OPERATORS
-from onnxjit.runtime.cache import Cache
+from onnxjit.runtime.cache import DiskCache
 
 X = np.arange(-3, 9, dtype=np.float32).reshape(3, 4)
 BRANCH_ON_DATA = """(float[n,4] x) => (y) {
@@ -124,7 +124,7 @@ def test_a_session_survives_ctrl_c_while_it_compiles(empty_cache, monkeypatch, e
     model = parse(BRANCH_ON_DATA, **WEIGHTS)
     compiled = session(model)
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Cache, "write", interrupted)
+        patched.setattr(DiskCache, "write", interrupted)
         compiled.run(None, {"x": X})
     check(model, compiled, x=X)
 

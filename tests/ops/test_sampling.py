@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_same, loaded, plain, single_node
+from support import assert_same, loaded, parse, plain, session, single_node
 
 from onnxjit.errors import Fail
 from onnxjit.graph.specialise import specialise
@@ -75,3 +75,16 @@ def test_dropout_vanishes_outside_training():
 def test_random_nodes_are_not_folded():
     graph = specialise(loaded(single_node("RandomUniform", {}, shape=[2])).graph, []).graph
     assert [node.op for node in graph.nodes] == ["RandomUniform"]
+
+
+@pytest.mark.parametrize("draw", ["RandomUniformLike<seed=1.0>(x)", "Dropout<seed=1>(x, half, go)"])
+def test_a_seed_starts_a_stream_that_each_session_repeats(draw):
+    body = f"b (int64 i, bool on) => (still, row) {{ still = Identity(on) row = {draw} }}"
+    text = f"(float[] x, int64 n, bool go) => (y) {{ y = Loop<body = {body}>(n, go) }}"
+    model = parse(text, half=np.float32(0.5))
+    # The second rank needs another plan, which goes on with the same stream.
+    feeds = [{"x": np.ones(shape, np.float32), "n": np.array(3), "go": np.True_} for shape in (64, 64, (1, 64))]
+    first, second = ([s.run(None, feed)[0].reshape(3, 64) for feed in feeds] for s in (session(model), session(model)))
+    assert_same(first, second)
+    assert len(np.unique(np.concatenate(first), axis=0)) == 9
+    assert_same(plain(model, feeds[0])[0], first[0])

@@ -4,10 +4,13 @@ import shutil
 import stat
 
 import numpy as np
+import onnx
 import pytest
 from runtime.serving import Dense, finish, start
 from support import parse, session
 
+import onnxjit
+from onnxjit.files import write_atomically
 from onnxjit.runtime import cache
 
 # Its packed weights are large enough to be mapped.
@@ -43,7 +46,9 @@ def test_other_weights_are_another_model(empty_cache):
 )
 def test_a_damaged_entry_is_replaced(empty_cache, compilations, entry, damage):
     expected, names = DENSE.check(), files(empty_cache)
-    damage(next(empty_cache.glob(f"*/{entry}*")))
+    path = next(empty_cache.glob(f"*/{entry}*"))
+    path.chmod(0o600)
+    damage(path)
     for _ in range(2):
         assert DENSE.check().tobytes() == expected.tobytes()
     assert len(compilations) == (1 if entry == "manifest" else 2)
@@ -55,7 +60,8 @@ def test_an_entry_of_another_model_is_not_taken(empty_cache):
     (first,) = empty_cache.iterdir()
     Dense(32, 1).check()
     (second,) = set(empty_cache.iterdir()) - {first}
-    shutil.copytree(first, second, dirs_exist_ok=True)
+    shutil.rmtree(second)
+    shutil.copytree(first, second)
     Dense(32, 1).check()
 
 
@@ -95,7 +101,7 @@ def test_it_is_private_whatever_the_umask(empty_cache):
         DENSE.check()
     finally:
         os.umask(previous)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in [empty_cache, *empty_cache.rglob("*")]} == {0o600, 0o700}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in [empty_cache, *empty_cache.rglob("*")]} == {0o400, 0o700}
 
 
 @pytest.mark.parametrize("pattern", ["*", "*/plan*", "*/weights*"])
@@ -109,30 +115,30 @@ def test_nothing_is_loaded_from_where_others_can_write(empty_cache, compilations
 
 
 def test_nothing_is_loaded_from_another_user(empty_cache, monkeypatch):
-    entries = cache.Cache("key")
-    entries.write("entry", b"code")
+    entries = cache.DiskCache("key")
+    entries.write("entry", [b"code"])
     assert entries.read("entry") == b"code"
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     assert entries.read("entry") is None
 
 
 def test_a_link_in_the_place_of_a_folder_is_not_followed(empty_cache, tmp_path):
-    entries, elsewhere = cache.Cache("key"), tmp_path / "elsewhere"
-    entries.write("entry", b"code")
+    entries, elsewhere = cache.DiskCache("key"), tmp_path / "elsewhere"
+    entries.write("entry", [b"code"])
     entries.folder.rename(elsewhere)
     entries.folder.symlink_to(elsewhere)
-    entries.write("other", b"code")
+    entries.write("other", [b"code"])
     assert entries.read("entry") is None
     assert os.listdir(elsewhere) == ["entry"]
 
 
 def test_the_longest_unused_model_is_evicted(empty_cache, monkeypatch):
-    models = [cache.Cache(key) for key in "abc"]
+    models = [cache.DiskCache(key) for key in "abc"]
     for age, entries in enumerate(models):
-        entries.write("entry", bytes(1000))
+        entries.write("entry", [bytes(1000)])
         os.utime(entries.folder, (age, age))
     (empty_cache / "not ours").write_bytes(bytes(5000))
-    cache.Cache("a")
+    cache.DiskCache("a")
     monkeypatch.setenv("ONNXJIT_CACHE_BYTES", "2500")
     models[2].trim()
     assert [entries.folder.exists() for entries in models] == [True, False, True]
@@ -154,3 +160,56 @@ def test_a_session_outlives_its_eviction(empty_cache, monkeypatch):
     check(compiled, x)
     check(compiled, x[:1])  # its new plan refers to weights that the cache no longer has
     check(session(model), x[:1])
+
+
+@pytest.fixture
+def default_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("ONNXJIT_CACHE_DIR")
+    monkeypatch.setattr(cache.platformdirs, "user_cache_dir", lambda *_, **__: tmp_path / "default")
+    return tmp_path / "default"
+
+
+def test_only_a_model_from_a_file_is_cached_by_default(default_cache, tmp_path):
+    DENSE.check()
+    assert not default_cache.exists()
+    onnx.save(DENSE.model, tmp_path / "model.onnx")
+    DENSE.check(onnxjit.InferenceSession(tmp_path / "model.onnx"))
+    assert files(default_cache)
+
+
+def test_it_can_be_turned_off(empty_cache, monkeypatch):
+    options = onnxjit.SessionOptions()
+    options.add_session_config_entry("onnxjit.cache", "0")
+    DENSE.check(onnxjit.InferenceSession(DENSE.model.SerializeToString(), options))
+    monkeypatch.setenv("ONNXJIT_CACHE", "0")
+    DENSE.check()
+    assert not empty_cache.exists()
+
+
+def test_checkpoints_of_one_graph_are_evicted_one_by_one(empty_cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXJIT_CACHE_BYTES", str(1 << 20))
+    for seed in range(8):
+        dense, path = Dense(300, seed), tmp_path / str(seed) / "model.onnx"
+        path.parent.mkdir()
+        onnx.save(dense.model, path, save_as_external_data=True, location="weights")
+        dense.check(onnxjit.InferenceSession(path))
+    assert sum(path.stat().st_size for path in files(empty_cache)) <= 1 << 20
+
+
+@pytest.mark.parametrize("tidy", [lambda: cache.DiskCache("key"), lambda: cache.evict(cache.root(), 1 << 30)])
+def test_only_the_drafts_of_killed_processes_are_removed(empty_cache, tidy):
+    entries = cache.DiskCache("key")
+    entries.write("entry", [b"code"])
+    code = f"""
+        from onnxjit.files import Path, write_atomically
+        write_atomically(Path({str(entries.folder)!r}, "lost"), map(os._exit, [0]))
+    """
+    finish(start(code))
+    assert len(files(empty_cache)) == 2
+
+    def interrupted_by_tidying():
+        tidy()
+        yield b"more"
+
+    write_atomically(entries.folder / "other", interrupted_by_tidying())
+    assert [path.name for path in files(empty_cache)] == ["entry", "other"]

@@ -1,9 +1,11 @@
 """`SessionOptions` and `RunOptions`, and what they mean to the engine."""
 
+import difflib
 import enum
 import operator
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,9 +20,12 @@ DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 TARGET = "onnxjit.target"
+CACHE = "onnxjit.cache"
 
 # onnxruntime's optimisers that are one of our rules.
 _RULE_NAMES = {"ConstantFolding": "fold_constants", "CommonSubexpressionElimination": "merge_common_subexpressions"}
+# What can be switched off in lowering.
+_METHODS = ("fuse", "winograd")
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -162,6 +167,7 @@ def engine_settings(
     options: SessionOptions, providers: Mapping[str, Mapping[str, str]], disabled_optimizers: Iterable[str]
 ) -> Settings:
     disabled = [*disabled_optimizers, *re.findall(r"[^,;\s]+", options._config.get(DISABLED_OPTIMIZERS, ""))]
+    _warn_of_unknown_rules(disabled)
     return Settings(
         optimise=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
         disabled_rules=frozenset(_RULE_NAMES.get(name, name) for name in disabled),
@@ -171,7 +177,22 @@ def engine_settings(
         threads=max(options.intra_op_num_threads, 0),
         fixed_dims=tuple(sorted(options._fixed_dims.items())),
         target=options._config.get(TARGET) or None,
+        cache=options._config.get(CACHE) != "0",
     )
+
+
+def _warn_of_unknown_rules(names: Sequence[str]) -> None:
+    if not set(names) - _RULE_NAMES.keys():
+        return
+    from onnxjit.passes.optimise import rule_names
+
+    known = [*rule_names(), *_METHODS, *_RULE_NAMES]
+    for name in sorted(set(names).difference(known)):
+        meant = difflib.get_close_matches(name, known, 1, cutoff=0.8)
+        # onnxruntime's other optimisers, such as GeluFusion, have nothing to switch off here.
+        if meant or not re.fullmatch("[A-Z][A-Za-z0-9]*", name):
+            hint = f"; did you mean {meant[0]!r}?" if meant else ""
+            warnings.warn(f"there is no rewrite {name!r} to disable{hint}", stacklevel=2)
 
 
 def allows_cpu_fallback(options: SessionOptions) -> bool:

@@ -8,13 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxjit.api.files import write_atomically
+from onnxjit import errors
+from onnxjit.files import write_atomically
 from onnxjit.model.source import Content, ModelSource
 
 _PIECE_BYTES = 4 << 20
 
 
 def save_model(source: ModelSource, external_files: Sequence[str], path: Path) -> None:
+    if path.suffix.lower() == ".ort":
+        raise errors.NotImplemented(f"cannot save {path}: onnxjit does not write the ORT format; use a .onnx name")
     if not external_files:
         write_atomically(path, _pieces(source.main))
         return

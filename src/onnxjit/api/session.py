@@ -29,6 +29,7 @@ from onnxjit.model.source import ModelSource
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
+_KEYWORDS = {"enable_fallback", "disabled_optimizers", "read_config_from_model"}
 # What a pickle leaves out. The rest, a subclass's attributes included, is enough to open the session again.
 _PROCESS_STATE = ("_source", "_engine", "_feeds", "_trace", "_unended_profile")
 
@@ -51,6 +52,9 @@ class InferenceSession:
             raise TypeError(f"Unable to load from type {type(path_or_bytes).__name__!r}; give a path or bytes")
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"sess_options must be SessionOptions, not {type(sess_options).__name__}")
+        for keyword in sorted(kwargs.keys() - _KEYWORDS):
+            hint = "; did you mean 'providers'?" if keyword.startswith("provider") else ""
+            warnings.warn(f"InferenceSession ignores the unknown keyword {keyword!r}{hint}", stacklevel=2)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._sess_options = copy.deepcopy(sess_options) if sess_options else SessionOptions()

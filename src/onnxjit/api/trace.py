@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onnxjit.api.files import write_atomically
 from onnxjit.engine.settings import Control, StepEvent
+from onnxjit.files import write_atomically
 
 # A profile that is never ended must not fill the memory.
 MAX_EVENTS = 1_000_000

@@ -11,7 +11,7 @@ from onnxjit.cli import display, options
 from onnxjit.cli.display import Report
 from onnxjit.cli.feeds import FeedRecipe
 from onnxjit.graph.ir import describe
-from onnxjit.runtime.cache import evict, root, usage
+from onnxjit.runtime.cache import evict, is_used, root, usage
 
 
 @click.command("compile")
@@ -28,6 +28,8 @@ def compile_ahead(recipe: options.SessionRecipe, feeds: FeedRecipe, as_json: boo
     onnxjit compile model.onnx --dim batch_size=1,8 --dim sequence_length=64
     """
     folder = root()
+    if not is_used(for_file=True):
+        raise click.ClickException("ONNXJIT_CACHE turns the cache off, so there is nothing to fill")
     _require_writable(folder)
     runs = []
     with display.progress(f"Reading {recipe.model}") as announce:

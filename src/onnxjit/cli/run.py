@@ -9,10 +9,10 @@ from typing import Any
 import click
 import numpy as np
 
-from onnxjit.api.files import write_atomically
 from onnxjit.cli import display, options
 from onnxjit.cli.display import Report
 from onnxjit.cli.feeds import FeedRecipe
+from onnxjit.files import write_atomically
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import describe

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import xxhash
+from blake3 import blake3
 
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.targets import Target
@@ -66,7 +66,7 @@ class Function:
         declarations = "\n".join(self._declarations)
         attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
         definition = f"({', '.join(self._parameters)}) {attributes} align 64 {{\n{body}\n}}"
-        name = f"{self.kind}_{xxhash.xxh3_64_hexdigest((declarations + definition).encode())}"
+        name = f"{self.kind}_{blake3((declarations + definition).encode()).hexdigest(16)}"
         return Routine(name, f"{declarations}\ndefine i32 @{name}{definition}", tuple(self._callees.values()))
 
     # Values

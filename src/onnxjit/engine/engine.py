@@ -14,7 +14,7 @@ from typing import Any
 
 import llvmlite
 import numpy as np
-import xxhash
+from blake3 import blake3
 
 from onnxjit.codegen import host
 from onnxjit.engine.program import Context, Program
@@ -26,8 +26,9 @@ from onnxjit.graph.operator import CUSTOM
 from onnxjit.model.manifest import Manifest
 from onnxjit.model.source import ModelSource
 from onnxjit.providers.interface import Provider
+from onnxjit.runtime import cache as disk
 from onnxjit.runtime import threads
-from onnxjit.runtime.cache import Cache
+from onnxjit.runtime.cache import Cache, DiskCache
 from onnxjit.runtime.plan import Plan
 from onnxjit.runtime.weights import Weights
 
@@ -69,10 +70,14 @@ class Engine:
             importlib.import_module("onnxjit.codegen.targets").select(settings.target)
         disabled = settings.disabled_rules.union(*(provider.disabled_rules for provider in providers))
         settings = replace(settings, disabled_rules=disabled, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
-        cache = Cache(f"{source.digest} {_compiler_digest()} {_describe(settings, providers)}")
+        is_cached = settings.cache and disk.is_used(for_file=source.path is not None)
+        key = f"{source.digest} {_compiler_digest()} {_describe(settings, providers)}"
+        cache = DiskCache(key) if is_cached else Cache()
         self._model = _Model(source, settings)
         self.manifest = self._manifest(cache)
-        self._weights_digest = source.external_digest(self.manifest.external_files)
+        if is_cached and self.manifest.external_files:
+            # Checkpoints share a graph, but each is evicted by itself.
+            cache = DiskCache(f"{key} {source.external_digest(self.manifest.external_files)}")
         self._context = Context(settings, cache, Weights(cache), providers)
         self._workspace_type = Workspace
         if providers:
@@ -89,12 +94,12 @@ class Engine:
                 return Manifest.from_dict(fields)
         manifest = self._model.parse()
         custom = sorted({node.op for node in self._model.graph(()).walk()} & CUSTOM)
-        cache.write("manifest", json.dumps([manifest.to_dict(), custom]).encode())
+        cache.write("manifest", [json.dumps([manifest.to_dict(), custom]).encode()])
         return manifest
 
     def _program(self, overridden: tuple[str, ...]) -> Program:
         if overridden not in self._programs:
-            path = json.dumps([self._weights_digest, overridden])
+            path = json.dumps(overridden)
             graph = functools.partial(self._model.graph, overridden)
             self._programs.setdefault(overridden, Program(self._context, path, graph))
         return self._programs[overridden]
@@ -126,15 +131,10 @@ class Engine:
 
     def run_graph(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         """Compile and run another graph as this model is, keeping nothing."""
-        import shutil
-
-        cache = Cache(os.urandom(16).hex())
+        cache = Cache()
         context = Context(self._context.settings, cache, Weights(cache), self._context.providers)
         workspace = self._workspace_type(self._threads)
-        try:
-            return workspace.run(Program(context, "", lambda: graph), workspace.bindings, inputs, _UNATTENDED)[0]
-        finally:
-            shutil.rmtree(cache.folder, ignore_errors=True)
+        return workspace.run(Program(context, "", lambda: graph), workspace.bindings, inputs, _UNATTENDED)[0]
 
     def plans(self) -> list[Plan]:
         """Those that the latest runs used."""
@@ -185,7 +185,7 @@ def _describe(settings: Settings, providers: Sequence[Provider]) -> str:
 
 @functools.cache
 def _compiler_digest() -> str:
-    digest = xxhash.xxh3_128(f"{llvmlite.__version__} {object.__basicsize__} {sys.implementation.name}".encode())
+    digest = blake3(f"{llvmlite.__version__} {object.__basicsize__} {sys.implementation.name}".encode())
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -18,13 +18,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import xxhash
+from blake3 import blake3
 
 from onnxjit import forking
 from onnxjit.engine.encoding import decode
 from onnxjit.engine.settings import Settings
 from onnxjit.graph import dtypes
 from onnxjit.graph.ir import Graph
+from onnxjit.graph.streams import Streams, with_stream
 from onnxjit.providers.interface import Delegate, Device, Provider, failures_of
 from onnxjit.runtime.cache import Cache
 from onnxjit.runtime.executable import Binder, Executable
@@ -62,6 +63,7 @@ class Context:
     cache: Cache
     weights: Weights
     providers: Sequence[Provider] = ()  # those that are preferred to the CPU
+    streams: Streams = field(default_factory=dict)
     # Held while plans are loaded or made.
     lock: threading.RLock = field(default_factory=threading.RLock)
     # By the name of the plan. They hold the unpacked weights, so they are kept only while a run may need them.
@@ -89,7 +91,7 @@ if hasattr(os, "register_at_fork"):
 class Program:
     def __init__(self, context: Context, path: str, graph: Callable[[], Graph], regions_before: int = 0) -> None:
         self._context, self._graph, self._regions_before = context, graph, regions_before
-        self._prefix = f"plan-{xxhash.xxh3_128_hexdigest(path.encode())}-"
+        self._prefix = f"plan-{blake3(path.encode()).hexdigest()}-"
         self._variants: list[Variant] = []
         self._latest: Variant | None = None
 
@@ -143,7 +145,7 @@ class Program:
         assert numbers is not None and weights is not None, "a new plan does not serve the inputs that it was made for"
         name = _name_of(self._prefix, data)
         context.continuations[name] = Continuations.of(region)
-        context.cache.write(f"{self._prefix}{number}", data)
+        context.cache.write(f"{self._prefix}{number}", [data])
         return self._add(name, Executable(plan, weights), binder), numbers
 
     def _add(self, name: str, executable: Executable, binder: Binder) -> Variant:
@@ -159,7 +161,7 @@ class Program:
 
 def _name_of(prefix: str, plan: bytes) -> str:
     """It depends on the content, so what follows a plan is never taken for what follows the one that replaced it."""
-    return prefix + xxhash.xxh3_128_hexdigest(plan)
+    return prefix + blake3(plan).hexdigest()
 
 
 class Variant:
@@ -185,7 +187,12 @@ class Variant:
         for slot, constant in plan.stored:
             self.objects[slot - len(plan.inputs)] = decode(constant, weights)
         self.attributes = [
-            {key: decode(value, weights) for key, value in segment.evaluation.attributes.items()}
+            with_stream(
+                segment.evaluation.op,
+                segment.evaluation.label,
+                {key: decode(value, weights) for key, value in segment.evaluation.attributes.items()},
+                context.streams,
+            )
             if segment.evaluation
             else {}
             for segment in plan.segments

@@ -15,6 +15,7 @@ class Settings:
     threads: int = 0  # 0: as many as this process may use
     fixed_dims: tuple[tuple[str, int], ...] = ()  # sizes for the inputs' named dims
     target: str | None = None  # a name from `codegen.targets`; None: the host's
+    cache: bool = True  # whether the disk cache may be used
     checked: bool = False  # whether kernels test every access against its buffer
 
 

@@ -9,6 +9,7 @@ from onnxjit.errors import Fail
 from onnxjit.graph.builder import evaluate
 from onnxjit.graph.ir import Declared, Graph, Node, Value, failure
 from onnxjit.graph.operator import OPERATORS, REJECTIONS
+from onnxjit.graph.streams import Streams, with_stream
 
 
 def interpret(
@@ -16,8 +17,10 @@ def interpret(
     inputs: Sequence[Any],
     outer: Mapping[Value, Any] | None = None,
     observe: Callable[[Node, list[Any]], None] | None = None,
+    streams: Streams | None = None,
 ) -> list[Any]:
     """The graph's outputs. `observe` is shown each node of this graph with its results."""
+    streams = {} if streams is None else streams
     bound = {value: constant.contents for value, constant in graph.bound.items()}
     known = ChainMap(dict(zip(graph.inputs, inputs, strict=True)), bound, dict(outer or {}))
 
@@ -26,9 +29,10 @@ def interpret(
 
     for node in graph.nodes:
         captured = {value: read(value) for value in node.captures}
-        bodies = {name: _Body(subgraph, captured) for name, subgraph in node.subgraphs().items()}
+        bodies = {name: _Body(subgraph, captured, streams) for name, subgraph in node.subgraphs().items()}
         operands = [read(value) for value in node.inputs]
-        results = run_node(node.op, node.label, operands, node.attributes | bodies, len(node.outputs))
+        attributes = with_stream(node.op, node.label, node.attributes | bodies, streams)
+        results = run_node(node.op, node.label, operands, attributes, len(node.outputs))
         known.update(zip(node.outputs, results, strict=True))
         if observe:
             observe(node, results)
@@ -53,10 +57,11 @@ def run_node(op: str, label: str, operands: Sequence[Any], attributes: Mapping[s
 class _Body:
     graph: Graph
     captured: Mapping[Value, Any]
+    streams: Streams
 
     @property
     def declared_outputs(self) -> list[Declared]:
         return [value.declared for value in self.graph.outputs]
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        return interpret(self.graph, inputs, self.captured)
+        return interpret(self.graph, inputs, self.captured, streams=self.streams)

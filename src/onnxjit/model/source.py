@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
-import xxhash
+from blake3 import blake3
 
 from onnxjit.errors import Fail, InvalidGraph, NoSuchFile
 
@@ -24,7 +24,7 @@ class Content:
     def __init__(self, name: str, data: bytes) -> None:
         self.name = name
         self.size = len(data)
-        self.digest = xxhash.xxh3_128_hexdigest(data)
+        self.digest = blake3(data).hexdigest()
         self._data = data
 
     def read(self, offset: int, length: int) -> bytes:
@@ -75,7 +75,7 @@ class _OpenFile(Content):
             return file.readinto(buffer) or 0
 
     def _hash(self) -> str:
-        state, buffer = xxhash.xxh3_128(), memoryview(bytearray(_HASH_BUFFER_BYTES))
+        state, buffer = blake3(), memoryview(bytearray(_HASH_BUFFER_BYTES))
         for offset in range(0, self.size, len(buffer)):
             piece = buffer[: self.size - offset]
             self.read_into(piece, offset)
@@ -137,7 +137,7 @@ class ModelSource:
 
     def external_digest(self, locations: Iterable[str]) -> str:
         digests = "".join(self.external(location).digest for location in locations)
-        return xxhash.xxh3_128_hexdigest(digests.encode())
+        return blake3(digests.encode()).hexdigest()
 
     def verify(self) -> None:
         """Refuse to go on if any file was written to since it was opened."""

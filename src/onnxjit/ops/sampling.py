@@ -1,12 +1,13 @@
 """Random operators.
 
 They draw from one generator for the whole process, which `set_seed` restarts.
-A node with a `seed` attribute draws from a new generator instead, and so gives the same values on every run.
+A node with a `seed` attribute draws from a stream of its own instead, which each session starts afresh.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from onnxjit.graph.dims import fix
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
+from onnxjit.graph.streams import Stream
 from onnxjit.ops.common import item
 
 
@@ -31,10 +33,19 @@ def set_seed(seed: int) -> None:
     _shared_generator().bit_generator.state = np.random.default_rng(seed % 2**64).bit_generator.state
 
 
-def _generator(seed: float | None) -> np.random.Generator:
+def _modern(seed: float) -> np.random.Generator:
+    return np.random.default_rng(int(np.float64(seed).view(np.uint64)))
+
+
+def _legacy(seed: float) -> np.random.RandomState:
+    """It gives the masks of ONNX's own examples of Dropout."""
+    return np.random.RandomState(int(seed) % 2**32)
+
+
+def _generator(seed: Stream | float | None, start: Callable[[float], Any] = _modern) -> Any:
     if seed is None:
         return _shared_generator()
-    return np.random.default_rng(int(np.float64(seed).view(np.uint64)))
+    return seed.generator(start) if isinstance(seed, Stream) else start(seed)
 
 
 def _floats(result: TensorType) -> TensorType:
@@ -133,9 +144,7 @@ def dropout(
         return x, np.ones(x.shape, bool)
     share = 0.5 if ratio is None else float(item(ratio, "ratio"))
     require(0 <= share < 1, f"the ratio must be at least 0 and under 1, not {share}")
-    # With a seed, the legacy generator gives the masks of ONNX's own examples.
-    generator = _shared_generator() if seed is None else np.random.RandomState(seed % 2**32)
-    kept = generator.random(x.shape) >= share
+    kept = _generator(seed, _legacy).random(x.shape) >= share
     return (x.astype(dtypes.widened(x.dtype)) * kept / (1 - share)).astype(x.dtype), kept
 
 

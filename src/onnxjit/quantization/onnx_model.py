@@ -12,8 +12,8 @@ import xxhash
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from onnxjit.api.files import write_atomically
 from onnxjit.errors import Fail, InvalidArgument, InvalidGraph
+from onnxjit.files import write_atomically
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
 from onnxjit.model import protobuf

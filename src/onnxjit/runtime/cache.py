@@ -1,7 +1,7 @@
 """The disk cache. It holds executable code, so it is private; it is disposable, so no fault in it stops a run.
 
-Each model has a folder of entries. An entry ends with a checksum of its name and content, is
-written under a temporary name, and is only ever removed by unlinking.
+Each model has a folder of entries, named by a cryptographic hash so that no model can pass for another. An entry ends
+with a checksum of its name and content, which finds damage. It is written once, and only ever removed by unlinking.
 """
 
 import contextlib
@@ -10,21 +10,33 @@ import os
 import random
 import shutil
 import stat
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import platformdirs
 import xxhash
+from blake3 import blake3
+
+from onnxjit.errors import Fail
+from onnxjit.files import remove_abandoned_drafts, write_atomically
 
 DEFAULT_LIMIT_BYTES = 20 << 30
 _CHECKSUM_BYTES = 16
 _FOLDER_PREFIX = "model-"
+# Entries are mapped, so a copy over one would change running code. Windows refuses that by itself, and would also
+# refuse to remove a read-only file.
+_ENTRY_MODE = 0o600 if os.name == "nt" else 0o400
 
 
 def root() -> Path:
     return Path(os.environ.get("ONNXJIT_CACHE_DIR") or platformdirs.user_cache_dir("onnxjit", appauthor=False))
+
+
+def is_used(*, for_file: bool) -> bool:
+    """A model that is given as bytes may have been decrypted, so it stays off the disk unless a folder is named."""
+    is_off = os.environ.get("ONNXJIT_CACHE", "").lower() in ("0", "off", "false", "no")
+    return not is_off and (for_file or bool(os.environ.get("ONNXJIT_CACHE_DIR")))
 
 
 class Usage(NamedTuple):
@@ -36,7 +48,7 @@ class Usage(NamedTuple):
 def usage(folder: Path) -> list[Usage]:
     """Each model's folder, the longest unused first."""
     found = []
-    for model in folder.glob(f"{_FOLDER_PREFIX}{'[0-9a-f]' * 32}"):
+    for model in folder.glob(f"{_FOLDER_PREFIX}{'[0-9a-f]' * 32}*"):
         with contextlib.suppress(OSError):
             found.append(Usage(model.stat().st_mtime, sum(entry.stat().st_size for entry in model.iterdir()), model))
     return sorted(found)
@@ -44,6 +56,10 @@ def usage(folder: Path) -> list[Usage]:
 
 def evict(folder: Path, limit: int, spare: Path | None = None) -> None:
     """Remove models, the longest unused first, until at most `limit` bytes are left."""
+    for model in usage(folder):
+        remove_abandoned_drafts(model.folder)
+        with contextlib.suppress(OSError):
+            os.utime(model.folder, (model.last_used, model.last_used))
     models = usage(folder)
     total = sum(model.size for model in models)
     for model in models:
@@ -53,15 +69,33 @@ def evict(folder: Path, limit: int, spare: Path | None = None) -> None:
 
 
 class Cache:
+    """A cache that keeps nothing, for sessions that do without one."""
+
+    def read(self, name: str) -> bytes | None:
+        return None
+
+    def map(self, name: str) -> mmap.mmap | None:
+        """An entry as shared, read-only memory."""
+        return None
+
+    def write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        pass
+
+    def trim(self) -> None:
+        """Hold the whole cache to its limit, sparing these entries."""
+
+
+class DiskCache(Cache):
     """One model's entries."""
 
     def __init__(self, key: str) -> None:
         # The user is part of the name, so that several can share one root.
         user = os.geteuid() if hasattr(os, "geteuid") else 0
-        self.folder = root().absolute() / f"{_FOLDER_PREFIX}{xxhash.xxh3_128_hexdigest(f'{user} {key}'.encode())}"
+        self.folder = root().absolute() / f"{_FOLDER_PREFIX}{blake3(f'{user} {key}'.encode()).hexdigest()}"
         self._written = 0
         with contextlib.suppress(OSError):
             _require_private(self.folder.lstat())
+            remove_abandoned_drafts(self.folder)
             os.utime(self.folder)
 
     def read(self, name: str) -> bytes | None:
@@ -75,7 +109,6 @@ class Cache:
         return None
 
     def map(self, name: str) -> mmap.mmap | None:
-        """An entry as shared, read-only memory."""
         with contextlib.suppress(OSError), self._open(name) as file:
             # Checked through a small buffer: pages read through the mapping would count as this process's memory.
             left, checksum = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES, self._checksum(name)
@@ -86,18 +119,23 @@ class Cache:
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return None
 
-    def write(self, name: str, content: bytes | memoryview) -> None:
-        checksum = self._checksum(name)
-        checksum.update(content)
-        with contextlib.suppress(OSError):
+    def write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        def with_checksum() -> Iterator[bytes | memoryview]:
+            checksum = self._checksum(name)
+            for piece in pieces:
+                checksum.update(piece)
+                self._written += len(piece)
+                yield piece
+            yield checksum.digest()
+
+        with contextlib.suppress(OSError, Fail):
             self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.folder.mkdir(0o700, exist_ok=True)
             _require_private(self.folder.lstat())
-            _write_atomically(self.folder / name, [content, checksum.digest()])
-            self._written += len(content)
+            write_atomically(self.folder / name, with_checksum(), _ENTRY_MODE)
 
     def trim(self) -> None:
-        """Listing every model is slow, so it is done about once for each thousandth of the limit that is written."""
+        # Listing every model is slow, so it is done about once for each thousandth of the limit that is written.
         setting = os.environ.get("ONNXJIT_CACHE_BYTES", "")
         limit = int(setting) if setting.isdecimal() else DEFAULT_LIMIT_BYTES
         written, self._written = self._written, 0
@@ -122,13 +160,3 @@ def _require_private(status: os.stat_result) -> None:
         raise PermissionError("others can write here")
     if stat.S_ISLNK(status.st_mode):
         raise PermissionError("a link could lead anywhere")
-
-
-def _write_atomically(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
-    try:
-        with open(descriptor, "wb") as file:
-            file.writelines(chunks)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)

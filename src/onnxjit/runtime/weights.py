@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import xxhash
+from blake3 import blake3
 
 from onnxjit.runtime.cache import Cache
 from onnxjit.runtime.memory import ALIGNMENT, Bytes, aligned
@@ -29,7 +29,7 @@ class Weights:
     def store(self, arrays: Sequence[npt.NDArray[Any]]) -> list[Weight]:
         """Put those that are new into one file, in order."""
         contents = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
-        digests = [xxhash.xxh3_128_hexdigest(content.data) for content in contents]
+        digests = [blake3(content.data).hexdigest() for content in contents]
         self._unopened, new = [], {}
         for digest, content in zip(digests, contents, strict=True):
             known = self._by_digest.get(digest)
@@ -57,7 +57,7 @@ class Weights:
         self._by_digest = {digest: weight for digest, weight in self._by_digest.items() if weight.file in self._files}
 
     def _write(self, contents: dict[str, Bytes]) -> None:
-        name = f"weights-{xxhash.xxh3_128_hexdigest(' '.join(contents).encode())}"
+        name = f"weights-{blake3(' '.join(contents).encode()).hexdigest()}"
         sizes = [-(-content.size // ALIGNMENT) * ALIGNMENT for content in contents.values()]
         block, offset, weights = aligned(sum(sizes)), 0, {}
         for (digest, content), size in zip(contents.items(), sizes, strict=True):
@@ -65,7 +65,7 @@ class Weights:
             block[offset + content.size : offset + size] = 0
             weights[digest] = Weight(digest, name, offset, content.size)
             offset += size
-        self._cache.write(name, block.data)
+        self._cache.write(name, [block.data])
         file = self._load(name)
         self._unopened.append(self._hold(name, block.data) if file is None else file)
         self._by_digest |= weights
