@@ -179,3 +179,11 @@ def test_random_graphs(provider, seed):
     for feeds in map(graph.feeds, range(FEEDS)):
         for value, got, want in zip(graph.outputs, session.run(None, feeds), plain(model, feeds), strict=True):
             assert_same(got, want, rtol=0, atol=value.tolerance * graph.magnitude)
+
+
+@pytest.mark.parametrize("attributes", [{"strides": [2, 4]}, {"dilations": [2, 3]}], ids=["strided", "dilated"])
+def test_a_nan_stays_in_its_transposed_window(provider, attributes):
+    x = whole(1, 2, 6, 6)
+    x[0, 0, 2, 2] = np.nan
+    operands = {"x": x, "w": whole(2, 5, 3, 3), "b": whole(5)}
+    check(provider, single_node("ConvTranspose", operands, constants=["w", "b"], **attributes), {"x": x})

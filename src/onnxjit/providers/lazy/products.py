@@ -1,7 +1,9 @@
 """The parts of lowering matrix products and convolutions that do not depend on the kernel."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,37 +73,67 @@ def as_image(lowering: Lowering, sums: Tensor) -> Tensor:
     )
 
 
+class _Phases(NamedTuple):
+    """Along one axis of a ConvTranspose: neighbouring remainders by the stride, whose outputs read the same inputs."""
+
+    first: int
+    # For each remainder, the kernel's taps that it meets, in the order of the inputs that they multiply.
+    taps: list[list[int]]
+    reach: int  # how far back the first of those inputs lies
+
+
+def _phases(size: int, stride: int, dilation: int) -> Iterator[_Phases]:
+    met: list[list[int]] = [[] for _ in range(stride)]
+    for tap in reversed(range(size)):
+        met[tap * dilation % stride].append(tap)
+    first = 0
+    for distances, alike in itertools.groupby(met, lambda taps: [tap * dilation // stride for tap in taps]):
+        phases = _Phases(first, list(alike), max(distances, default=0))
+        yield phases
+        first += len(phases.taps)
+
+
 def by_phases(
     lowering: L, node: Node, convolve: Callable[[L, Tensor, Tensor | Array, Window, int], Tensor]
 ) -> Tensor | None:
-    """ConvTranspose. Outputs with one remainder by the stride meet one subset of the taps: a convolution each."""
+    """ConvTranspose. Outputs with one remainder by the stride meet one subset of the taps: a convolution each.
+
+    Those that read the same inputs share a convolution. Filling the others out with zero taps would spread a NaN.
+    """
     x, known, groups = (
         lowering.read(node.input(0)).widened(),
         lowering.constant(node.input(1)),
         node.attributes["group"],
     )
-    if known is None or not known.size:
+    # The convolutions pad the input with zeros, which an infinite weight would turn into NaN.
+    if known is None or not known.size or not np.isfinite(known).all():
         return None
     window = transposed_window(x.shape, known.shape, **node.attributes)
-    spatial, strides = x.rank - 2, window.strides
-    by_phase = _weights_by_phase(known, window, groups)
-    taps = list(by_phase.shape[-spatial:])
+    spatial, strides, batch, filters = x.rank - 2, window.strides, x.shape[0], known.shape[1]
     # Enough positions to reach the end of the output, before it is cropped.
     counts = [
         ceil_div(begin + size, stride)
         for begin, size, stride in zip(window.pads_begin, window.output, strides, strict=True)
     ]
-    ends = [maximum(count - size, 0) for count, size in zip(counts, x.shape[2:], strict=True)]
-    inner = Window(taps, [1] * spatial, [1] * spatial, [count - 1 for count in taps], ends, counts)
+    interleaved = [size for pair in zip(counts, strides, strict=True) for size in pair]
+    order = [0, *range(3, 3 + 2 * spatial), 1, 2]
+    spread = lowering.allocate(node.output.dtype, [batch, groups, filters, *interleaved], order)
 
-    batch, filters = x.shape[0], known.shape[1]
-    sums = convolve(lowering, x, by_phase.reshape(-1, *by_phase.shape[-spatial - 1 :]), inner, groups)
-    sums = sums.split([batch, groups, *strides, filters, *counts])
-    interleaved = [axis for position in range(spatial) for axis in (3 + spatial + position, 2 + position)]
-    spread = sums.transposed([0, 1, 2 + spatial, *interleaved])
-    if bias := node.optional(2):
-        spread += lowering.read(bias).widened().split([groups, filters, *[1] * (2 * spatial)]).broadcast(spread.shape)
-    spread = lowering.dense(spread.rounded_to(node.output.dtype), [0, *range(3, spread.rank), 1, 2])
+    for phases in itertools.product(*map(_phases, window.kernel, strides, window.dilations)):
+        part = spread
+        for axis, (first, taps, _) in enumerate(phases):
+            part = part.narrowed(4 + 2 * axis, first, len(taps))
+        sums = Tensor.filled(0, x.dtype, part.shape)
+        if all(along.taps[0] for along in phases):
+            weights = _weights_by_phase(known, phases, groups)
+            sums = convolve(lowering, x, weights, _window_of(phases, window, x.shape[2:], counts), groups)
+            sums = sums.split([batch, groups, *(len(along.taps) for along in phases), filters, *counts])
+            pairs = [axis for position in range(spatial) for axis in (3 + spatial + position, 2 + position)]
+            sums = sums.transposed([0, 1, 2 + spatial, *pairs])
+        if bias := node.optional(2):
+            sums += lowering.read(bias).widened().split([groups, filters, *[1] * (2 * spatial)]).broadcast(sums.shape)
+        lowering.assign(part, sums.rounded_to(node.output.dtype))
+
     result = spread.split(
         [batch, groups * filters, *(count * stride for count, stride in zip(counts, strides, strict=True))]
     )
@@ -110,15 +142,19 @@ def by_phases(
     return result
 
 
-def _weights_by_phase(weights: Array, window: Window, groups: int) -> Array:
-    """[channels, filters, *kernel] as [groups, *phases, filters, channels of a group, *taps]."""
-    channels, filters = weights.shape[:2]
-    spatial = weights.ndim - 2
-    taps = [math.ceil(extent / stride) for extent, stride in zip(window.extents, window.strides, strict=True)]
-    dilated = np.zeros([channels, filters, *np.multiply(taps, window.strides)], weights.dtype)
-    dilated[:, :, *(slice(0, extent, step) for extent, step in zip(window.extents, window.dilations, strict=True))] = (
-        weights
-    )
-    split = dilated.reshape(groups, channels // groups, filters, *np.ravel([taps, window.strides], "F"))
-    tap_axes = range(3, 3 + 2 * spatial, 2)
-    return np.flip(split, tuple(tap_axes)).transpose(0, *(axis + 1 for axis in tap_axes), 2, 1, *tap_axes)
+def _window_of(phases: Sequence[_Phases], transposed: Window, sizes: Sequence[Dim], counts: list[Dim]) -> Window:
+    kernel = [len(along.taps[0]) for along in phases]
+    steps = zip(transposed.dilations, transposed.strides, strict=True)
+    dilations = [dilation // math.gcd(dilation, stride) for dilation, stride in steps]
+    ends = [maximum(count - size, 0) for count, size in zip(counts, sizes, strict=True)]
+    return Window(kernel, [1] * len(phases), dilations, [along.reach for along in phases], ends, counts)
+
+
+def _weights_by_phase(weights: Array, phases: Sequence[_Phases], groups: int) -> Array:
+    """[channels, filters, *kernel] as [groups * phases * filters, channels of a group, *taps]."""
+    chosen = weights.reshape(groups, -1, *weights.shape[1:])
+    for axis, along in enumerate(phases):
+        chosen = chosen.take(along.taps, 3 + 2 * axis)
+    phase_axes, tap_axes = range(3, chosen.ndim, 2), range(4, chosen.ndim, 2)
+    by_phase = chosen.transpose(0, *phase_axes, 2, 1, *tap_axes)
+    return by_phase.reshape(-1, *by_phase.shape[-len(phases) - 1 :])
