@@ -92,3 +92,12 @@ def test_integer_sums_too_large_to_recover_are_left_to_the_plain_product():
     inputs = {"x": np.full((1, 128, 16, 16), 255, np.uint8), "w": np.full((16, 128, 3, 3), 127, np.int8)}
     (got,) = session(single_node("ConvInteger", inputs, constants="w")).run(None, {"x": inputs["x"]})
     assert (got == 255 * 127 * 128 * 9).all()
+
+
+def test_the_untransformed_weights_are_stored_after_those_that_every_run_reads(empty_cache):
+    w, v = np.random.default_rng(0).standard_normal((2, 32, 32, 3, 3), np.float32)
+    compiled = session(parse("(float[1,32,20,20] x) => (y) { h = Conv(x, w) y = Conv(h, v) }", w=w, v=v))
+    compiled.run(None, {"x": np.ones((1, 32, 20, 20), np.float32)})
+    (plan,) = compiled._engine.plans()
+    sizes = [weight.size for weight in sorted(plan.weights, key=lambda weight: weight.offset)]
+    assert sizes == [4 * w.nbytes, 4 * w.nbytes, w.nbytes, w.nbytes]

@@ -62,7 +62,8 @@ class Planner:
         touched_by_python = [*outputs, *(buffer for step in from_python for buffer in step.buffers())]
         self._objects = dict.fromkeys([*inputs, *touched_by_python])
         read_by_kernels = dict.fromkeys(buffer for call in self._calls for buffer in call.buffers())
-        constants = {buffer: buffer.contents for buffer in read_by_kernels if buffer.contents is not None}
+        in_stored_order = sorted(read_by_kernels, key=lambda buffer: buffer.is_rarely_read)
+        constants = {buffer: buffer.contents for buffer in in_stored_order if buffer.contents is not None}
         self._weight_numbers = {buffer: number for number, buffer in enumerate(constants)}
         self._arrays: list[Array] = list(constants.values())
         in_arena = read_by_kernels.keys() - constants.keys() - self._objects.keys()

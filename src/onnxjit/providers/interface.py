@@ -31,6 +31,8 @@ class Buffer:
     contents: Array | None = None  # of a constant
     # Set once the buffer crosses to Python, where it is a C-ordered array of this shape.
     shape: Shape | None = None
+    # Of a constant. Such ones are stored together, so that their pages stay on disk until they are wanted.
+    is_rarely_read: bool = False
 
     @classmethod
     def holding(cls, value: Value) -> Buffer:

@@ -4,9 +4,9 @@ A tile of `n` inputs gives `n - taps + 1` outputs from `n` products: inputs and 
 polynomials, evaluated at `n - 1` points and at infinity, multiplied there, and interpolated back.
 
     for each block of tiles and block of filters:   # one task
-        transform the tiles' inputs, unless this thread has just done so
+        transform the tiles' inputs and find their doubtful outputs, unless this thread has just done so
         for each point: multiply, with the ordinary tile routine
-        for each tile: transform back, and run the epilogue
+        for each tile: transform back, work out the doubtful outputs directly, and run the epilogue
 """
 
 import functools
@@ -20,12 +20,13 @@ import numpy as np
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import F32, I64, U8, DType, Vector, fma
+from onnxjit.codegen.vectors import F32, I32, I64, U8, DType, Vector, fma
 from onnxjit.graph.dims import Dim, ceil_div, maximum, product
 from onnxjit.graph.dtypes import Array
 from onnxjit.providers.cpu.evaluator import Evaluator
 from onnxjit.providers.cpu.kernel import Kernel, Odometer, vector_widths
 from onnxjit.providers.cpu.kernels.tiles import Strip, Tile
+from onnxjit.providers.cpu.kernels.winograd_repair import Span, convolve_directly, find_doubtful, magnitude
 from onnxjit.providers.lazy.jobs import Host
 from onnxjit.providers.lazy.tensor import Tensor
 
@@ -146,22 +147,40 @@ class Winograd(Host):
     weights: Tensor  # from `pack`
     axes: list[Axis]
     tile: Tile
-    # A long kernel on one axis is cut into this many, which read shifted copies of the channels.
-    segments: int
+    # The kernel's taps along its first long axis. More than that axis has are cut into segments, which read
+    # shifted copies of the channels. The last overlaps the one before it, so that none reads beyond the window.
+    length: int
+    # The untransformed weights as ordinary panels, which only doubtful outputs read. Integers are exact, and have none.
+    direct_weights: Tensor | None
+
+    @property
+    def _long_axes(self) -> list[tuple[int, Axis]]:
+        """Those with several taps, and their positions in the source."""
+        return [(position, axis) for position, axis in enumerate(self.axes, 1) if axis.taps > 1]
+
+    @property
+    def _segments(self) -> int:
+        return -(-self.length // self._long_axes[0][1].taps)
+
+    @property
+    def _spans(self) -> list[Span]:
+        """A tile's rows and columns. Along one axis, it is one row."""
+        return [Span(1, 1), *(Span(axis.taps, axis.inputs) for _, axis in self._long_axes)][-2:]
 
     def inputs(self) -> list[Tensor]:
-        return [self.body, self.source, self.weights]
+        return [x for x in (self.body, self.source, self.weights, self.direct_weights) if x is not None]
 
     def vector_axis(self) -> int:
         return self.body.rank - 1
 
     def multiply_adds(self) -> Dim:
         """Those of the plain convolution."""
-        return self.body.size * self.segments * self.source.shape[-1] * product(axis.taps for axis in self.axes)
+        taps = self.length * math.prod(axis.taps for _, axis in self._long_axes[1:])
+        return self.body.size * self.source.shape[-1] * taps
 
     def emit(self, k: Kernel) -> Dim:
         tile, axes = self.tile, self.axes
-        (batch, *sizes, filters), channels = self.body.shape, self.segments * self.source.shape[-1]
+        (batch, *sizes, filters), channels = self.body.shape, self._segments * self.source.shape[-1]
         assert isinstance(filters, int) and isinstance(channels, int)
         columns, points = block_columns(tile, axes, filters), math.prod(axis.inputs for axis in axes)
         # A dilated axis is as many interleaved undilated ones.
@@ -195,9 +214,12 @@ class Winograd(Host):
         )
         inputs, products = k.scratch(tile.left, most * input_size), k.scratch(tile.sums, most * product_size)
         input_stride, product_stride, depth = k.argument(input_size), k.argument(product_size), k.argument(channels)
+        peaks, doubtful = k.stack(I32, points * k.target.lanes), k.scratch(I64, 2 * most)
         with k.unless_repeated(tile_block):
             for number, origin in tiles():
-                self._transform_input(k, origin, inputs + number * input_stride, depth)
+                self._transform_input(k, origin, inputs + number * input_stride, depth, peaks)
+                if self.direct_weights:
+                    self._find_doubtful(k, origin, peaks, doubtful + 2 * number)
 
         width, row_offsets, no_offset = k.argument(columns), k.stack(I64, tile.rows), k.stack(I64, 1)
         no_offset[0] = 0
@@ -219,26 +241,42 @@ class Winograd(Host):
                 k.call(tile.routine(), *Strip(height, *operands, result, product_stride, ahead, step))
 
         for number, origin in tiles():
-            self._finish(k, origin, products + number * product_stride, filter_block * width, width)
+            outputs = products + number * product_stride
+            self._transform_output(k, outputs, width)
+            if self.direct_weights:
+                with k.when(doubtful[2 * number] != 0, rarely=True):
+                    self._repair(k, origin, doubtful + 2 * number, outputs, filter_block * width, columns)
+            self._finish(k, origin, outputs, filter_block * width, width)
         return tile_blocks * filter_blocks
 
-    def _transform_input(self, k: Kernel, origin: Sequence[Vector], result: Pointer, depth: Vector) -> None:
-        """Into [*points, channels]. The first pass reads the source, and the second works in place."""
+    def _transform_input(
+        self, k: Kernel, origin: Sequence[Vector], result: Pointer, depth: Vector, peaks: Pointer
+    ) -> None:
+        """Into [*points, channels]. The first pass reads the source, and the second works in place.
+
+        For floats, `peaks` gets a vector for each pixel, of the largest magnitudes that each lane has seen there.
+        """
         term, last = self.source.term, self.source.rank - 1
-        (position, axis), *others = [(i, axis) for i, axis in enumerate(self.axes, 1) if axis.taps > 1]
-        across = math.prod(other.inputs for _, other in others)
+        (position, axis), *others = self._long_axes
+        across, lanes = math.prod(other.inputs for _, other in others), register_lanes(k.target, self.tile.left)
         channels, step = k.argument(self.source.shape[-1]), k.count(axis.dilation)
         for column in k.range(across):
             coordinates = dict(enumerate(origin))
             coordinates |= {i: origin[i] + column * k.count(other.dilation) for i, other in others}
-            for segment in k.range(self.segments):
-                first, row = origin[position] + segment * axis.taps * step, result + column * depth + segment * channels
+            largest = [k.variable(k.constant(0, I32, lanes)) for _ in range(axis.inputs if self.direct_weights else 0)]
+            for segment in k.range(self._segments):
+                first = origin[position] + (segment * axis.taps).at_most(self.length - axis.taps) * step
+                row = result + column * depth + segment * channels
                 starts = (coordinates | {position: first + step * offset} for offset in range(axis.inputs))
                 places = [Evaluator(k).at(start).hoist(term) for start in starts]
-                for channel, lanes in k.strips(0, channels, [register_lanes(k.target, self.tile.left)]):
+                for channel in k.range(0, channels, lanes):
                     values = [place.at({last: channel}, lanes).value(term).splat(lanes) for place in places]
+                    for peak, value in zip(largest, values, strict=False):
+                        peak.value = peak.value.at_least(magnitude(value))
                     for point, value in enumerate(axis.evaluate(values)):
                         row[depth * (point * across) + channel] = value
+            for offset, peak in enumerate(largest):
+                peaks[(column + offset * across) * lanes] = peak.value
         for _, other in others:
             k.call(
                 _transform(k.target, self.tile.left, other._replace(dilation=1), Axis.evaluate),
@@ -248,18 +286,53 @@ class Winograd(Host):
                 depth,
             )
 
-    def _finish(
-        self, k: Kernel, origin: Sequence[Vector], products: Pointer, first_filter: Vector, width: Vector
+    def _find_doubtful(self, k: Kernel, origin: Sequence[Vector], peaks: Pointer, found: Pointer) -> None:
+        limits = [(k.argument(self.body.shape[i]) - origin[i], k.count(axis.dilation)) for i, axis in self._long_axes]
+        rows, columns = limits[0] if len(limits) > 1 else (1, 1), limits[-1]
+        k.call(find_doubtful(k.target, *self._spans), peaks, found, *rows, *columns)
+
+    def _repair(
+        self, k: Kernel, origin: Sequence[Vector], found: Pointer, outputs: Pointer, first_filter: Vector, width: int
     ) -> None:
-        """Transform in place, which leaves each output where the input with its coordinates was."""
-        strides = [width * math.prod(axis.inputs for axis in self.axes[i + 1 :]) for i in range(len(self.axes))]
+        """Copy the tile's pixels as they are, since the source may be lazy, and convolve those."""
+        assert self.direct_weights
+        term, last, lanes = self.source.term, self.source.rank - 1, k.target.lanes
+        (position, axis), *others = self._long_axes
+        along, across = axis.outputs + self.length - 1, math.prod(other.inputs for _, other in others)
+        channels, pixels = k.argument(self.source.shape[-1]), k.scratch(F32, along * across * self.source.shape[-1])
+        with k.when(found[1] != 0):
+            for offset in k.range(along):
+                for column in k.range(across):
+                    coordinates = dict(enumerate(origin))
+                    coordinates[position] += offset * k.count(axis.dilation)
+                    coordinates |= {i: origin[i] + column * k.count(other.dilation) for i, other in others}
+                    place, pixel = Evaluator(k).at(coordinates).hoist(term), offset * across + column
+                    for channel in k.range(0, channels, lanes):
+                        pixels[pixel * channels + channel] = place.at({last: channel}, lanes).value(term).splat(lanes)
+        rows, columns = self._spans
+        run = channels * (columns.taps if others else self.length)
+        weights = k.start_of(self.direct_weights) + first_filter * run * rows.taps
+        operands = pixels, channels, run, weights, k.argument(width)
+        sums = k.scratch(F32, self.tile.rows * width)
+        k.call(convolve_directly(self.tile, rows, columns), found, *operands, sums, outputs)
+
+    def _strides(self, width: Vector) -> list[Vector]:
+        """Of a tile's products, which are [*points, width]."""
+        return [width * math.prod(axis.inputs for axis in self.axes[i + 1 :]) for i in range(len(self.axes))]
+
+    def _transform_output(self, k: Kernel, products: Pointer, width: Vector) -> None:
+        """In place, which leaves each output where the input with its coordinates was."""
         outer = 1
-        for axis, stride in zip(self.axes, strides, strict=True):
+        for axis, stride in zip(self.axes, self._strides(width), strict=True):
             if axis.taps > 1:
                 routine = _transform(k.target, self.tile.sums, axis._replace(dilation=1), Axis.interpolate)
                 k.call(routine, products, outer, stride * axis.inputs, stride)
                 outer *= axis.outputs
-        body, filters = self.body.term, self.body.shape[-1]
+
+    def _finish(
+        self, k: Kernel, origin: Sequence[Vector], products: Pointer, first_filter: Vector, width: Vector
+    ) -> None:
+        body, filters, strides = self.body.term, self.body.shape[-1], self._strides(width)
         count = (k.argument(filters) - first_filter).at_most(width)
 
         def visit(place: Evaluator, sums: Pointer, position: int) -> None:

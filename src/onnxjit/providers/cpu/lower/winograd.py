@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.graph.dims import Dim, ceil_div, fix, is_divided, maximum, product, same
+from onnxjit.graph.dims import Dim, ceil_div, is_divided, maximum, product, same
 from onnxjit.graph.dtypes import FLOAT32, INT16, INT32, Array
 from onnxjit.ops.window import Window
 from onnxjit.providers.cpu.kernels import winograd
 from onnxjit.providers.cpu.kernels.integer_tiles import IntegerTile
 from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.providers.cpu.kernels.winograd import Axis, Winograd
+from onnxjit.providers.cpu.kernels.winograd_repair import MAX_WEIGHT
 from onnxjit.providers.cpu.lowering import CpuLowering
+from onnxjit.providers.interface import Buffer
 from onnxjit.providers.lazy import terms
 from onnxjit.providers.lazy.jobs import assignment, given
 from onnxjit.providers.lazy.lower.movement import padded
@@ -63,23 +65,26 @@ def by_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: Window
     tile = float_tile(lowering.target, FLOAT32, len(weights))
     if x.dtype != FLOAT32 or not _applies(lowering, weights, window, tile):
         return None
-    if _long_axes(window) == 1 and max(window.kernel) > _MAX_TAPS:
-        weights, window = _in_segments(weights, window)
+    if not float(np.abs(weights).max()) <= MAX_WEIGHT:  # nor is a NaN
+        return None
+    segment, length = window, max(window.kernel)
+    if _long_axes(window) == 1 and length > _MAX_TAPS:
+        taps = math.ceil(length / math.ceil(length / _SEGMENT_TAPS))
+        segment = replace(window, kernel=[min(size, taps) for size in window.kernel])
     # Errors grow with the tile, and multiply across axes.
-    largest = 8 if _long_axes(window) == 1 and max(window.kernel) > 3 else 6
-    axes = _tiling(window, largest) or _tiling(window, 4)
+    largest = 8 if _long_axes(segment) == 1 and max(segment.kernel) > 3 else 6
+    axes = _tiling(segment, largest) or _tiling(segment, 4)
     return _convolve(lowering, tile, axes, x, weights, window) if axes else None
 
 
-def _in_segments(weights: Array, window: Window) -> tuple[Array, Window]:
-    """A long kernel as several short ones, side by side along the channels."""
-    filters, channels, length = *weights.shape[:2], max(window.kernel)
-    segments = -(-length // _SEGMENT_TAPS)
-    taps = -(-length // segments)
-    whole = np.pad(weights.reshape(filters, channels, length), [(0, 0), (0, 0), (0, segments * taps - length)])
-    kernel = [min(size, taps) for size in window.kernel]
-    cut = whole.reshape(filters, channels, segments, taps).swapaxes(1, 2).reshape(filters, -1, *kernel)
-    return cut, replace(window, kernel=kernel)
+def _in_segments(weights: Array, kernel: list[int]) -> Array:
+    """A long kernel as several short ones, side by side along the channels. The last ends where the long one does."""
+    if list(weights.shape[2:]) == kernel:
+        return weights
+    filters, channels, length, taps = *weights.shape[:2], max(weights.shape[2:]), max(kernel)
+    last_start, overlap = (length - 1) // taps * taps, -length % taps
+    whole = np.insert(weights.reshape(filters, channels, length), [last_start] * overlap, 0, axis=2)
+    return whole.reshape(filters, channels, -1, taps).swapaxes(1, 2).reshape(filters, -1, *kernel)
 
 
 def by_exact_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
@@ -101,15 +106,21 @@ def _convolve(lowering: CpuLowering, tile: Tile, axes: list[Axis], x: Tensor, we
     is_cheap = len(loads) == 1 and terms.cost(x.term) <= _MAX_SOURCE_COST and not reads_sums(x)
     if not (is_cheap and terms.is_plain_load(loads[0]) and terms.is_static(loads[0].args[0].data.strides[1], 1)):
         x = lowering.stored(x, 1)
-    segments = weights.shape[1] // fix(x.shape[1])
     padding: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
-    for axis, begin, size, count in zip(axes, window.pads_begin, x.shape[2:], window.output, strict=True):
+    geometry = zip(axes, window.pads_begin, x.shape[2:], window.output, window.extents, strict=True)
+    for axis, begin, size, count, extent in geometry:
         covered = ceil_div(count, axis.outputs * axis.dilation) * axis.outputs * axis.dilation
-        taps = axis.taps * segments if axis.taps > 1 else 1
-        padding.append((begin, maximum(covered + (taps - 1) * axis.dilation - begin - size, 0)))
+        padding.append((begin, maximum(covered + extent - 1 - begin - size, 0)))
     order = [0, *range(2, x.rank), 1]
     source = padded(lowering, x, padding, Tensor.filled(0, x.dtype)).transposed(order)
     sums = lowering.allocate_sums(tile.sums, [x.shape[0], *window.output, len(weights)])
-    packed = lowering.table(winograd.pack(tile, axes, weights))
-    lowering.add(Winograd(assignment(sums, given(sums)), source, packed, axes, tile, segments, labels=x.labels))
+    packed = lowering.table(winograd.pack(tile, axes, _in_segments(weights, [axis.taps for axis in axes])))
+    direct = _direct_weights(tile, weights) if x.dtype == FLOAT32 else None
+    length = next(taps for taps in window.kernel if taps > 1)
+    lowering.add(Winograd(assignment(sums, given(sums)), source, packed, axes, tile, length, direct, labels=x.labels))
     return sums.untransposed(order)
+
+
+def _direct_weights(tile: Tile, weights: Array) -> Tensor:
+    panels = tile.pack(weights.reshape(*weights.shape[:2], -1).T)
+    return Tensor.of(Buffer(panels.dtype, panels.size, panels, is_rarely_read=True), panels.shape)
