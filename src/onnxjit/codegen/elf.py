@@ -9,6 +9,8 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from onnxjit.codegen import execution_denied
+
 _ALLOCATED, _RELOCATIONS, _SYMBOLS = 2, 4, 2  # SHF_ALLOC, SHT_RELA, SHT_SYMTAB
 _GLOBAL = 1
 _RELATIVE_32 = (2, 4)  # R_X86_64_PC32 and R_X86_64_PLT32
@@ -59,7 +61,7 @@ class Image:
         self._memory.write(image)
         self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         if _process.mprotect(self._start, len(image), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise MemoryError(f"the system refuses executable memory (error {ctypes.get_errno()})")
+            raise execution_denied(ctypes.get_errno())
 
     def _append(self, image: bytearray, code: bytes) -> Iterator[tuple[int, int | str, int]]:
         sections, starts = list(_sections(code)), {}

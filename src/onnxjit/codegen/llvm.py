@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llvmlite import binding
 
 from onnxjit import forking
+from onnxjit.codegen import execution_denied
 
 # Generated code sleeps and wakes with CPython's portable locks, which work without the GIL.
 _PYTHON_SYMBOLS = ("PyThread_acquire_lock", "PyThread_acquire_lock_timed", "PyThread_release_lock")
@@ -40,9 +41,9 @@ def host() -> Machine:
 def _target_machine(machine: Machine) -> binding.TargetMachine:
     features = [*(f"-{name}" for name in sorted(machine.lacks)), *(f"+{name}" for name in sorted(machine.features))]
     target = binding.Target.from_triple(machine.triple)
-    return target.create_target_machine(
-        machine.cpu, ",".join(features), opt=2, codemodel="small", reloc="pic", jit=True
-    )
+    # A call reaches 128 MiB on Arm. For Mach-O alone, the linker adds no stub to reach a library that lies further off.
+    model = "large" if "apple" in machine.triple else "small"
+    return target.create_target_machine(machine.cpu, ",".join(features), opt=2, codemodel=model, reloc="pic", jit=True)
 
 
 _shared_target_machine = functools.cache(_target_machine)
@@ -69,7 +70,12 @@ class Engine:
     """Object code loaded with MCJIT."""
 
     def __init__(self, objects: Iterable[bytes]) -> None:
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(host()))
+        try:
+            binding.check_jit_execution()  # MCJIT ignores a refusal, and the first call into the code then faults
+        except OSError as error:
+            raise execution_denied(error.errno) from None
+        # llvmlite's memory manager keeps an object's code and constants together. LLVM's may put them out of reach.
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(host()), use_lmm=True)
         for code in objects:
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
