@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from comparing import whole
 from gpu_support import check, gpu_of, on_gpu, reasons, spy
-from support import assert_same, parse
+from support import assert_same, parse, plain
 
-from onnxjit import OrtValue
+from onnxjit import GraphOptimizationLevel, InferenceSession, OrtValue, SessionOptions
 from onnxjit.errors import EPFail, RuntimeException
 
 SCALE = whole(6)
@@ -113,3 +113,17 @@ def test_a_failed_allocation_is_reported_and_survived(provider, monkeypatch, rai
         with pytest.raises(reported, match=message):
             session.run(None, {"x": whole(90, 6)})
     assert_same(session.run(None, {"x": whole(9, 6)}), [expected(whole(9, 6))])
+
+
+@pytest.mark.parametrize(
+    ("level", "disabled", "kernels"),
+    [("ORT_ENABLE_ALL", [], 1), ("ORT_DISABLE_ALL", [], 3), ("ORT_ENABLE_ALL", ["fuse"], 3)],
+)
+def test_fusion_can_be_switched_off(provider, monkeypatch, level, disabled, kernels):
+    model = parse("(float[9,8] x) => (y) { p = MatMul(x, w) q = Relu(p) y = Neg(q) }", w=whole(8, 8))
+    options, feed = SessionOptions(), {"x": whole(9, 8)}
+    options.graph_optimization_level = getattr(GraphOptimizationLevel, level)
+    session = InferenceSession(model.SerializeToString(), options, [provider], disabled_optimizers=disabled)
+    launches = spy(monkeypatch, gpu_of(provider), "bind")
+    assert_same(session.run(None, feed), plain(model, feed))
+    assert len(launches) == kernels

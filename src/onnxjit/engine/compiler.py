@@ -34,6 +34,8 @@ def plan(
     target = targets.select(settings.target, checked=settings.checked)
     cpu = CpuProvider(target, lambda name: settings.optimise and name not in settings.disabled_rules)
     inputs = [Buffer.holding(value) for value in region.graph.inputs]
+    for provider in others:
+        provider.allows = cpu.allows
     if others:
         partition = Partition(region.graph, [*others, cpu])
         refusals = partition.refusals()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -181,6 +181,8 @@ class Provider(ABC):
     identity: str = ""
     # Rewrites that are switched off in its sessions. See `passes.optimise.rule_names`.
     disabled_rules: frozenset[str] = frozenset()
+    # Whether the session lets it use an optional method, such as "fuse". The engine sets this before it compiles.
+    allows: Callable[[str], bool] = staticmethod(lambda _: True)
     device: Device | None = None
     # Whether one delegate may be called by several threads at once. If not, the engine makes them take turns.
     is_reentrant: bool = False

@@ -20,13 +20,13 @@ class CpuProvider(Provider):
 
     def __init__(self, target: Target, allows: Callable[[str], bool]) -> None:
         """`allows` says whether an optional method is switched on: "fuse" or "winograd"."""
-        self._target, self._allows = target, allows
+        self._target, self.allows = target, allows
 
     def declined(self, graph: Graph) -> dict[Node, str]:
         return {}  # what has no kernel is evaluated by NumPy
 
     def lower(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
-        lowering = CpuLowering(graph, inputs, self._target, self._allows)
+        lowering = CpuLowering(graph, inputs, self._target, self.allows)
         outputs = lowering.run()
         jobs = fusion.without_dead_work(lowering.jobs, outputs)
         if lowering.fuse:

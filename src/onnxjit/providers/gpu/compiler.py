@@ -25,21 +25,21 @@ class _Call(NamedTuple):
     parameters: list[Dim]
 
 
-def reason_to_decline(node: Node, used: Sequence[bool], traits: Traits) -> str | None:
+def reason_to_decline(node: Node, used: Sequence[bool], traits: Traits, allows: Callable[[str], bool]) -> str | None:
     """Found by compiling the node alone, so that it cannot disagree with what the kernels can do."""
     if node.op not in GpuLowering.rules:
         return f"there is no GPU kernel for {node.op}"
     inputs = [value for value in dict.fromkeys(node.reads()) if not value.is_constant]
     outputs = [value for value, is_used in zip(node.outputs, used, strict=True) if is_used]
     try:
-        Compilation(Graph(inputs, outputs, [node]), traits).check_sizes()
+        Compilation(Graph(inputs, outputs, [node]), traits, allows).check_sizes()
     except Unsupported as reason:
         return str(reason)
     return None
 
 
 class Compilation:
-    def __init__(self, graph: Graph, traits: Traits) -> None:
+    def __init__(self, graph: Graph, traits: Traits, allows: Callable[[str], bool]) -> None:
         self._graph, self._traits = graph, traits
         self._inputs = [Buffer.holding(value) for value in graph.inputs]
         self._status = Buffer(UINT32, 1)
@@ -47,13 +47,13 @@ class Compilation:
         self._dims: list[Dim] = []
         self._numbers: dict[object, Number] = {}
 
-        lowering = GpuLowering(graph, self._inputs, traits)
+        lowering = GpuLowering(graph, self._inputs, traits, allows)
         self._outputs = lowering.run()
         if not all(isinstance(job, Job) for job in lowering.jobs):
             raise Unsupported("there is no GPU kernel for these types and attributes")
-        jobs = fusion.fused(
-            fusion.without_dead_work(lowering.jobs, self._outputs), self._outputs, traits.max_buffers - 1
-        )
+        jobs = fusion.without_dead_work(lowering.jobs, self._outputs)
+        if lowering.fuse:
+            jobs = fusion.fused(jobs, self._outputs, traits.max_buffers - 1)
         self._jobs = [job for job in jobs if isinstance(job, Job)]
         self._calls = [self._call(job) for job in self._jobs]
         self._buffers = dict.fromkeys([*(buffer for call in self._calls for buffer in call.buffers), *self._outputs])

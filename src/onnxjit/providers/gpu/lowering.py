@@ -1,6 +1,6 @@
 """Lowering for a GPU: the shared lowerings, and everything that is a product."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -48,8 +48,8 @@ _LARGE_PRODUCT = 1 << 27
 class GpuLowering(Lowering):
     rules, loop = _TABLE.rules, Loop
 
-    def __init__(self, graph: Graph, inputs: Sequence[Buffer], traits: Traits) -> None:
-        super().__init__(graph, inputs, allows=lambda _: True)
+    def __init__(self, graph: Graph, inputs: Sequence[Buffer], traits: Traits, allows: Callable[[str], bool]) -> None:
+        super().__init__(graph, inputs, allows)
         self.traits = traits
 
     def is_too_large(self, term: Term) -> bool:

@@ -32,13 +32,16 @@ class GpuProvider(Provider):
         from onnxjit.providers.gpu.compiler import reason_to_decline
 
         uses, traits = graph.uses(), self.device.traits
-        reasons = {node: reason_to_decline(node, [v in uses for v in node.outputs], traits) for node in graph.nodes}
+        reasons = {
+            node: reason_to_decline(node, [v in uses for v in node.outputs], traits, self.allows)
+            for node in graph.nodes
+        }
         return {node: reason for node, reason in reasons.items() if reason}
 
     def lower(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
         from onnxjit.providers.gpu.compiler import Compilation
 
-        step = Compilation(graph, self.device.traits).step(self.name, inputs, self.device.build)
+        step = Compilation(graph, self.device.traits, self.allows).step(self.name, inputs, self.device.build)
         return [step], step.outputs
 
     def load(self, attributes: dict[str, Any]) -> Execution:
