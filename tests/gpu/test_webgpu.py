@@ -1,9 +1,13 @@
 """What is particular to WebGPU."""
 
+import itertools
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from comparing import whole
-from gpu_support import WEBGPU, check, gpu_of, reasons
+from gpu_support import WEBGPU, check, gpu_of, on_gpu, reasons
 from support import parse
 
 import onnxjit
@@ -60,3 +64,33 @@ def test_a_lost_device(monkeypatch):
     for use in (array.numpy, gpu.synchronize, lambda: session.run(None, {"x": whole(4)})):
         with pytest.raises(EPFail, match="failed or was lost"):
             use()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="wgpu's abort cannot be caught there")
+@pytest.mark.parametrize("survived", [0, 1], ids=["work", "mapping"])
+def test_a_device_that_is_lost_just_before_a_submit(monkeypatch, survived):
+    gpu = webgpu.WebGpu(webgpu._adapters()[0], "webgpu", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(webgpu, "_device", lambda backend, index: gpu)
+        session = on_gpu(WEBGPU, model := parse("(float[4] x) => (y) { y = Neg(x) }"))
+    submit, numbers = gpu._device.queue.submit, itertools.count()
+
+    def lose_and_submit(commands):
+        if next(numbers) == survived:
+            gpu._device.destroy()
+        submit(commands)
+
+    monkeypatch.setattr(gpu._device.queue, "submit", lose_and_submit)
+    for _ in range(2):
+        with pytest.raises(EPFail, match="failed or was lost"):
+            session.run(None, {"x": whole(4)})
+    check(WEBGPU, model, {"x": whole(4)})  # on another device
+
+
+def test_other_aborts_still_end_the_process():
+    script = """if True:
+        import os, threading
+        from onnxjit.providers.gpu.aborts import survive
+        survive(lambda: threading.Thread(target=os.abort).start() or threading.Event().wait())"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60, check=False)
+    assert done.returncode not in (0, 1)

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxjit.errors import InvalidArgument, RuntimeException
 from onnxjit.graph.dtypes import UINT8, Array
+from onnxjit.providers.gpu.aborts import survive
 from onnxjit.providers.gpu.device import Copy, Dispatch, Gpu, Handle, Memory, Span, round_up
 from onnxjit.providers.gpu.dialects import Wgsl
 from onnxjit.providers.gpu.language import Traits
@@ -153,7 +154,8 @@ class WebGpu(Gpu):
             copy(*entry)
         for (memory, size), start in zip(reads, starts, strict=True):
             copy(memory, self._staging, size, start)
-        self._device.queue.submit([encoder.finish()])
+        commands = encoder.finish()
+        survive(lambda: self._device.queue.submit([commands]))
         return self._fetch([Span(self._staging, start, size) for (_, size), start in zip(reads, starts, strict=True)])
 
     def _fetch(self, spans: Sequence[Span]) -> list[Array]:
@@ -161,7 +163,7 @@ class WebGpu(Gpu):
             return [np.zeros(0, UINT8) for _ in spans]
         # If the wait is interrupted, the buffer stays half mapped, and so is not used again.
         staging, self._staging = self._staging, None
-        staging.map_sync("READ")
+        survive(lambda: staging.map_async("READ")).sync_wait()  # asking for the mapping submits too
         mapped = np.frombuffer(staging.read_mapped(copy=False), UINT8)
         arrays = [mapped[start : start + size].copy() for _, start, size in spans]
         del mapped
