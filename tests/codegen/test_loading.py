@@ -4,27 +4,39 @@ import subprocess
 import sys
 
 import pytest
-from llvmlite import binding
 
-from onnxjit.codegen import llvm
-
-LINK_FOR_A_MAC = """
+# Kernels with constants, calls to one another and calls to libraries, which are said to lie 64 GiB away.
+LINK_FOR_ANOTHER_SYSTEM = """
+import sys
 from dataclasses import replace
 from llvmlite import binding
-from onnxjit.codegen import llvm, targets
+from onnxjit.codegen import llvm, maths, targets
+from onnxjit.codegen.function import Function
+from onnxjit.codegen.vectors import F32
+from onnxjit.providers.cpu.kernels.tiles import float_tile
+from onnxjit.providers.cpu.kernels.winograd_repair import Span, convolve_directly
 from onnxjit.runtime import runner
 
-target = targets.select("neon-dot")
+triple, cpu, tiling = sys.argv[1:]
+target = targets.select(tiling)
+target = replace(target, machine=llvm.Machine(triple, cpu, target.needs))
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
-mac = llvm.Machine("arm64-apple-darwin24.0.0", "apple-m1", target.needs)
-llvm.host = lambda: mac
-probe = llvm.Engine([llvm.compile_object("define void @probe() { ret void }", mac)])
-for name in llvm._PYTHON_SYMBOLS:
-    binding.add_symbol(f"_{name}", probe.address("probe") + (1 << 36))
-routines = runner.routines(replace(target, machine=mac))
-llvm.Engine(llvm.compile_object(routine.source, mac) for routine in routines).address(routines[0].name)
-print("linked")
+llvm.host = lambda: target.machine
+create, managers = binding.create_mcjit_compiler, set()
+binding.create_mcjit_compiler = lambda *given, use_lmm: managers.add(use_lmm) or create(*given, use_lmm=use_lmm)
+
+probe = llvm.Engine([llvm.compile_object("define void @probe() { ret void }", target.machine)])
+for name in (*llvm._PYTHON_SYMBOLS, "atanf"):
+    binding.add_symbol(f"_{name}" if "apple" in triple else name, probe.address("probe") + (1 << 36))
+f = Function("test", target)
+x = f.pointer_parameter(F32)
+x[0] = maths.library("atan", x.load(0, 8)) * f.constants(range(8), F32)
+caller = convolve_directly(float_tile(target, F32), Span(3, 6), Span(3, 6))
+routines = [*runner.routines(target), f.finish(), *caller.with_callees()]
+engine = llvm.Engine(llvm.compile_object(routine.source, target.machine) for routine in routines)
+assert all(engine.address(routine.name) for routine in routines)
+print("linked" if managers == {True} else "code and constants may land far apart")
 """
 # A filter on this process's own system calls, as systemd's MemoryDenyWriteExecute sets: mprotect may not add PROT_EXEC.
 RUN_WITHOUT_EXECUTABLE_MEMORY = """
@@ -63,18 +75,17 @@ def printed_by(script, *arguments):
     return done.stdout
 
 
-def test_code_for_a_mac_reaches_a_distant_library():
-    assert "linked" in printed_by(LINK_FOR_A_MAC)
-
-
-def test_code_and_constants_are_allocated_together(monkeypatch):
-    """llvmlite does so unasked only on Arm. On Windows they could otherwise land more than 2 GiB apart."""
-    options, create = {}, binding.create_mcjit_compiler
-    monkeypatch.setattr(
-        binding, "create_mcjit_compiler", lambda *x, **named: options.update(named) or create(*x, **named)
-    )
-    llvm.Engine([])
-    assert options["use_lmm"]
+@pytest.mark.parametrize(
+    "system",
+    [
+        ("arm64-apple-darwin24.0.0", "apple-m1", "neon-dot"),
+        ("x86_64-pc-windows-msvc", "haswell", "avx2"),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", "neon-dot"),
+    ],
+    ids=["macos", "windows", "arm-linux"],
+)
+def test_code_reaches_distant_libraries(system):
+    assert "linked" in printed_by(LINK_FOR_ANOTHER_SYSTEM, *system)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the policy is one of Linux's")

@@ -74,8 +74,12 @@ class Engine:
             binding.check_jit_execution()  # MCJIT ignores a refusal, and the first call into the code then faults
         except OSError as error:
             raise execution_denied(error.errno) from None
-        # llvmlite's memory manager keeps an object's code and constants together. LLVM's may put them out of reach.
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(host()), use_lmm=True)
+        # llvmlite's memory manager keeps an object's code and constants together, where LLVM's may put them out of
+        # reach. It cannot serve x86-64 ELF, for which it reserves no room for the addresses of library functions.
+        machine = host()
+        use_lmm = "windows" in machine.triple or machine.triple.startswith(("aarch64", "arm64"))
+        module = binding.parse_assembly("")
+        self._engine = binding.create_mcjit_compiler(module, _target_machine(machine), use_lmm=use_lmm)
         for code in objects:
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
