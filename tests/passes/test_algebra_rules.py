@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from rewriting import check, integers, model_of, optimised
-from tracing import normal, run_typed
+from tracing import compiled, normal, run_typed
 
 X = {"x": normal(2, 3)}
 SPECIAL = {"x": np.float32([-np.inf, -2, -0.0, 0, 0.5, 3, 1e30, np.inf, np.nan])}
@@ -13,15 +13,18 @@ SPECIAL = {"x": np.float32([-np.inf, -2, -0.0, 0, 0.5, 3, 1e30, np.inf, np.nan])
         ("y = Mul(x, c)", 1.0, ""),
         ("y = Mul(c, x)", [1.0, 1.0, 1.0], ""),
         ("y = Div(x, c)", 1.0, ""),
-        ("y = Add(c, x)", 0.0, ""),
+        ("y = Add(c, x)", -0.0, ""),
+        ("y = Add(c, x)", 0.0, "Add"),
+        ("y = Add(x, c)", [-0.0, 0.0, -0.0], "Add"),
+        ("y = Sub(x, c)", -0.0, "Add"),
         ("y = Sub(x, c)", 0.0, ""),
         ("y = Sub(c, x)", 0.0, "Sub"),
         ("y = Div(c, x)", 1.0, "Div"),
         ("y = Mul(x, c)", 0.0, "Mul"),
         ("y = Mul(x, c)", [1.0, 1.0, 2.0], "Mul"),
         ("y = Mul(x, c)", np.ones((4, 1, 1), np.float32), "Expand"),
-        ("y = Add(x, c)", [[[0.0]]], "Expand"),
-        ("s = Shape(x); z = ConstantOfShape(s); y = Add(x, z)", 0.0, ""),
+        ("y = Add(x, c)", [[[-0.0]]], "Expand"),
+        ("s = Shape(x); z = ConstantOfShape(s); y = Sub(x, z)", 0.0, ""),
         ("y = Sub(x, c)", 3.0, "Add"),
     ],
 )
@@ -29,12 +32,22 @@ def test_neutral_operands(body, c, expected):
     check(body, X, expected, c=c)
 
 
+def test_adding_zero_to_integers_does_nothing():
+    check("y = Add(x, c)", {"x": integers(3, dtype=np.int32)}, "", c=np.int32(0))
+
+
+def test_adding_zero_clears_the_sign_of_zero():
+    feeds = {"x": np.float32([-0.25, 0.5])}
+    model = model_of("t = Ceil(x); u = Add(t, c); y = Reciprocal(u)", feeds, c=[0.0, 0.0])
+    np.testing.assert_array_equal(compiled(model, feeds)[0], [np.inf, 1])
+
+
 def test_minus_one_is_not_the_greatest_unsigned_number():
     check("y = Pow(x, c)", {"x": np.float32([1, 0.5])}, "Pow", c=np.uint8(255))
 
 
 @pytest.mark.parametrize(
-    ("c", "expected"), [(3.0, "Mul"), (0.0, "Div"), (np.inf, "Div"), (1e-40, "Div"), (3e38, "Div"), (np.nan, "Div")]
+    ("c", "expected"), [(-4.0, "Mul"), *((c, "Div") for c in (3.0, 0.0, np.inf, 2.0**-140, 2.0**127, np.nan))]
 )
 def test_division_by_a_constant(c, expected):
     check("y = Div(x, c)", SPECIAL, expected, c=c)
@@ -55,6 +68,36 @@ def test_division_stays_in_other_types(dtype):
 )
 def test_quotients_that_are_rounded_stay_exact(c, tail, expected):
     check(f"q = Div(x, c); {tail}", {"x": np.arange(50.0) * 49}, expected, c=np.float64(c))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "p = Pad(q, pads)",
+        "p, places = TopK<largest=0>(q, count)",
+        "p = If(flag) <then_branch = t () => (a) { a = Identity(q) }, else_branch = e () => (b) { b = Neg(q) }>",
+    ],
+)
+def test_a_quotient_is_exact_whatever_follows(between):
+    whole = np.arange(1, 2001, dtype=np.float32)
+    feeds = {"x": 41 * whole}
+    body = f"total = ReduceMin(x); flag = Equal(c, total); q = Div(x, c); {between}; y = Floor(p)"
+    model = model_of(body, feeds, c=41.0, pads=[0, 1], count=[2000])
+    np.testing.assert_array_equal(compiled(model, feeds)[0][:2000], whole)
+
+
+@pytest.mark.parametrize(
+    ("tail", "outputs", "expected"),
+    [
+        ("y = Erf(q)", "y", "Mul Erf"),
+        ("y = Erf(q)", "y, q", "Div Erf"),
+        ("t = Add(q, x); y = Tanh(t)", "y", "Div Add Tanh"),
+        ("t = Add(x, q); u = Where(seen, t, c); y = Softmax(u)", "y", "Mul Add Where Softmax"),
+        ("t = Add(x, q); y = Softmax(t)", "y, t", "Div Add Softmax"),
+    ],
+)
+def test_a_quotient_that_only_an_inexact_function_reads_is_a_product(tail, outputs, expected):
+    check(f"q = Div(x, c); {tail}", X, expected, outputs=outputs, c=3.0, seen=[True, False, True])
 
 
 @pytest.mark.parametrize(
@@ -82,7 +125,10 @@ def test_the_power_of_a_half_is_not_quite_a_square_root():
         ("Mul", 1e30, 1e30, False),
         ("Mul", 1e-30, 1e-30, False),
         ("Mul", [[2.0], [3.0]], [2.0] * 9, False),
-        ("Add", 1.0, 2.5, True),
+        ("Mul", 0.1, 0.7, False),
+        ("Mul", 2.0**100, 2.0**-100, False),
+        ("Mul", 2.0**100, 2.0**100, False),
+        ("Add", 1.0, 2.5, False),
         ("Add", 12582912.0, -12582912.0, False),
         ("Add", 2.0, 1e-12, False),
         ("Add", 3e38, 3e38, False),

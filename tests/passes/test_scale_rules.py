@@ -23,7 +23,7 @@ def test_batch_normalisation_folds(op, group, shape, bias):
     check(body, IMAGE, op, w=normal(*shape), b=b, g=g, h=h, m=m, v=v**2 + 1)
 
 
-@pytest.mark.parametrize("op", ["Mul", "Add"])
+@pytest.mark.parametrize("op", ["Mul", "Div", "Add"])
 @pytest.mark.parametrize(
     ("c", "folds"),
     [
@@ -33,11 +33,25 @@ def test_batch_normalisation_folds(op, group, shape, bias):
         (normal(2, 1, 1, 1), False),
         (normal(1, 6, 6, 6), False),
         (normal(1, 1, 1, 1, 1), False),
-        (np.inf, False),
+        (np.nan, False),
     ],
 )
 def test_only_finite_constants_for_each_channel_fold(op, c, folds):
     check(f"t = Conv(x, w); y = {op}(t, c)", IMAGE, "Conv" if folds else f"Conv {op}", w=normal(6, 4, 1, 1), c=c)
+
+
+@pytest.mark.parametrize(("op", "c"), [("Mul", np.inf), ("Add", np.inf), ("Div", 0.0)])
+def test_no_weight_becomes_infinite(op, c):
+    check(f"t = Conv(x, w); y = {op}(t, c)", IMAGE, f"Conv {op}", w=normal(6, 4, 1, 1), c=c)
+
+
+def test_dividing_by_a_product_stays():
+    check("t = Conv(x, w); y = Div(c, t)", IMAGE, "Conv Div", w=normal(6, 4, 1, 1), c=3.0)
+
+
+@pytest.mark.parametrize(("op", "feeds", "shape"), [("Conv", IMAGE, (6, 4, 3, 3)), ("MatMul", ROWS, (4, 3))])
+def test_a_product_that_may_be_counting_is_divided_afterwards(op, feeds, shape):
+    check(f"t = {op}(x, w); y = Div(t, c)", feeds, f"{op} Div", w=np.ones(shape, np.float32), c=41.0)
 
 
 def test_a_constant_that_adds_channels_stays():

@@ -8,23 +8,35 @@ from onnxjit import limits
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import Node, Value
-from onnxjit.passes.patterns import WIDE_FLOATS, is_all, safely, with_constant
+from onnxjit.passes.patterns import WIDE_FLOATS, are_powers_of_two, before_expand, is_all, safely, with_constant
 from onnxjit.passes.rule import Rewriter, producer, rule
 
-_NEUTRAL_ELEMENTS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+# Adding +0 is not neutral: it turns -0 into +0.
+_NEUTRAL_ELEMENTS = {"Add": -0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0}
+# How many masks and biases are looked through, from a Softmax back to the scale of its scores.
+_MAX_MASKS = 3
 _SIGNIFICAND_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 @rule(*_NEUTRAL_ELEMENTS)
 def drop_neutral_operand(b: Rewriter, node: Node) -> Value | None:
-    """x + 0, x - 0, x * 1 and x / 1."""
+    """x + -0, x - 0, x * 1 and x / 1."""
     left, right = node.input(0), node.input(1)
     neutral = _NEUTRAL_ELEMENTS[node.op]
-    if is_all(right, neutral):
+    if _is_exactly(right, neutral):
         return b.expanded(left, node.output.shape)
-    if node.op in ("Add", "Mul") and is_all(left, neutral):
+    if node.op in ("Add", "Mul") and _is_exactly(left, neutral):
         return b.expanded(right, node.output.shape)
     return None
+
+
+def _is_exactly(value: Value, number: float) -> bool:
+    """Like `is_all`, but the two zeros of a float differ."""
+    if not is_all(value, number):
+        return False
+    if not dtypes.is_float(value.dtype):
+        return True
+    return bool((np.signbit(before_expand(value).known()) == np.signbit(number)).all())
 
 
 @rule("Sub")
@@ -37,21 +49,44 @@ def subtract_by_adding(b: Rewriter, node: Node) -> Value | None:
 
 
 @rule("Div")
-def divide_by_multiplying(b: Rewriter, node: Node) -> Value | None:
-    """x / c becomes x * (1 / c)."""
-    divisor = node.input(1).constant
+def divide_by_power_of_two(b: Rewriter, node: Node) -> Value | None:
+    """x / c is x * (1 / c) for every x only if c is a power of two."""
+    reciprocal = _reciprocal_of_divisor(node)
+    if reciprocal is None or not are_powers_of_two(node.input(1).known()):
+        return None
+    return b.Mul(node.input(0), reciprocal)
+
+
+@rule("Erf", "Tanh", "Sigmoid", "Softmax")
+def multiply_before_inexact_function(b: Rewriter, node: Node) -> Value | None:
+    """f(x / c) becomes f(x * (1 / c)), as in GELU and attention. No model can count on the last bit of these."""
+    operand = _without_division(b, node.input(0), _MAX_MASKS if node.op == "Softmax" else 0)
+    return operand and b.like(node, operand)
+
+
+def _without_division(b: Rewriter, value: Value, masks: int) -> Value | None:
+    """A quotient that has one reader, perhaps behind some Adds and Wheres, as a product."""
+    if division := b.sole_producer(value, "Div"):
+        reciprocal = _reciprocal_of_divisor(division)
+        return None if reciprocal is None else b.Mul(division.input(0), reciprocal)
+    masking = b.sole_producer(value, "Add", "Where")
+    if masking is None or not masks:
+        return None
+    for operand in masking.reads():
+        if product := _without_division(b, operand, masks - 1):
+            return b.like(masking, *(product if other is operand else other for other in masking.reads()))
+    return None
+
+
+def _reciprocal_of_divisor(division: Node) -> Array | None:
+    """If the divisor is constant, and its reciprocal has full precision."""
+    divisor = division.input(1).constant
     if divisor is None or divisor.dtype not in WIDE_FLOATS or divisor.nbytes > limits.MAX_FOLDED_BYTES:
         return None
     reciprocal = safely(np.divide, np.ones((), divisor.dtype), divisor)
     if reciprocal is None or (np.abs(reciprocal) < np.finfo(divisor.dtype).smallest_normal).any():
         return None
-    if node.output in b.exact and not _are_powers_of_two(divisor):
-        return None
-    return b.Mul(node.input(0), reciprocal)
-
-
-def _are_powers_of_two(numbers: Array) -> bool:
-    return bool((np.abs(np.frexp(numbers)[0]) == 0.5).all())
+    return reciprocal
 
 
 @rule("Pow")
@@ -78,7 +113,7 @@ def expand_power(b: Rewriter, node: Node) -> Value | None:
 
 @rule("Add", "Mul")
 def merge_constant_chain(b: Rewriter, node: Node) -> Value | None:
-    """(x + c) + d becomes x + (c + d), and likewise for products."""
+    """(x * c) * d becomes x * (c * d) where that rounds alike, and likewise for sums of integers."""
     outer = with_constant(node)
     inner_node = outer and b.sole_producer(outer[0], node.op)
     inner = inner_node and with_constant(inner_node)
@@ -90,21 +125,15 @@ def merge_constant_chain(b: Rewriter, node: Node) -> Value | None:
     merged = None
     if x.dtype in (dtypes.INT32, dtypes.INT64):
         merged = np.asarray(np.add(first, second) if node.op == "Add" else np.multiply(first, second))
-    elif x.dtype in WIDE_FLOATS and node.output not in b.exact:
-        merged = _merged_terms(first, second) if node.op == "Add" else _merged_factors(first, second)
+    elif x.dtype in WIDE_FLOATS and node.op == "Mul":
+        merged = _merged_factors(first, second)
     return None if merged is None else b.like(node, x, merged)
 
 
-def _merged_terms(first: Array, second: Array) -> Array | None:
-    """Opposite signs may round on purpose, and a term that the sum would lose may be what keeps a result from zero."""
-    total = safely(np.add, first, second)
-    if total is None or (np.sign(first) * np.sign(second) < 0).any():
-        return None
-    return total if ((total - first == second) & (total - second == first)).all() else None
-
-
 def _merged_factors(first: Array, second: Array) -> Array | None:
-    """If both factors grow or both shrink, the chain overflows or underflows only where their product does."""
+    if not (are_powers_of_two(first) or are_powers_of_two(second)):
+        return None  # the chain rounds twice
+    # If both factors grow or both shrink, the chain overflows or underflows only where their product does.
     pulls_both_ways = np.sign(np.abs(first) - 1) * np.sign(np.abs(second) - 1) < 0
     return None if pulls_both_ways.any() else safely(np.multiply, first, second)
 

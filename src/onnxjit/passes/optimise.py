@@ -12,7 +12,6 @@ from onnxjit.graph.builder import DIMS, take
 from onnxjit.graph.dims import present, same_shape, structure
 from onnxjit.graph.ir import Graph, Node, Value
 from onnxjit.graph.operator import OPERATORS
-from onnxjit.passes.exactness import exact_values
 from onnxjit.passes.rule import RULES, Rewrite, Rewriter, Rule
 from onnxjit.passes.subexpressions import expression_key
 
@@ -73,7 +72,6 @@ class _Optimiser:
     def sweep(self) -> bool:
         """Visit each node in order, and those that replace it straight away. Tells whether anything changed."""
         rewrites_before = self.rewrites_left
-        self.rewriter.exact = exact_values(self.nodes)
         self.rewriter.recent.clear()
         self.expressions.clear()
         pending, kept = self.nodes[::-1], []
@@ -116,8 +114,6 @@ class _Optimiser:
     def _replace(self, node: Node, results: Sequence[Value]) -> None:
         self.rewrites_left -= 1
         use_counts, added = self.rewriter.use_counts, self.rewriter.nodes
-        if node.output in self.rewriter.exact:
-            self.rewriter.exact.update(results, (new.output for new in added))
         for old, new in zip(node.outputs, results, strict=True):
             self.replacements[old] = new
             use_counts[new] += use_counts.pop(old, 0)

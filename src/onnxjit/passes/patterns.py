@@ -62,6 +62,11 @@ def broadcast_to(shapes: Sequence[Sequence[Dim]], target: Sequence[Dim]) -> bool
     )
 
 
+def are_powers_of_two(numbers: Array) -> bool:
+    """Multiplying by these does not round."""
+    return bool((np.abs(np.frexp(numbers)[0]) == 0.5).all())
+
+
 def safely(operation: np.ufunc, left: Array, right: Array) -> Array | None:
     """`operation(left, right)`, unless a float is not finite, overflows or underflows."""
     try:

@@ -1,6 +1,7 @@
 """How a rewrite is defined: a named function that looks at one node and may decline.
 
-A rewrite keeps results within rounding, keeps NaN and infinity behaviour, and adds no guard on a size.
+A rewrite keeps NaN and infinity behaviour, and adds no guard on a size. It may move a result within rounding only
+where that result is inexact anyway, since any value may end up in a Floor or a comparison.
 """
 
 from collections import Counter
@@ -23,8 +24,6 @@ class Rewriter(Builder):
     def __init__(self, *, fold: bool = True) -> None:
         super().__init__(fold=fold)
         self.use_counts: Counter[Value] = Counter()  # being a graph output counts as a use
-        # Values whose last bit matters, as that of `x / 49` does to `Floor`.
-        self.exact: set[Value] = set()
         self.recent: set[Node] = set()  # the nodes that rewrites have made in this sweep
 
     def sole_producer(self, value: Value | None, *ops: str) -> Node | None:

@@ -1,4 +1,7 @@
-"""Folding a constant factor or term for each channel into the weights before it. BatchNorm folds this way."""
+"""Folding a constant factor or term for each channel into the weights before it. BatchNorm folds this way.
+
+Folding moves the roundings, so it is kept to products that round anyway. One with whole weights may be counting.
+"""
 
 import numpy as np
 
@@ -10,25 +13,28 @@ from onnxjit.passes.patterns import WIDE_FLOATS, safely, with_constant, with_ran
 from onnxjit.passes.rule import Rewriter, rule
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
+_SCALINGS = {"Mul": np.multiply, "Div": np.divide}
+# Trained weights show a fraction among this many, which spares reading the rest.
+_SAMPLE = 1024
 
 
-@rule("Mul")
+@rule(*_SCALINGS)
 def fold_scale_into_convolution(b: Rewriter, node: Node) -> Value | None:
     match = _convolution_before(b, node)
     if match is None:
         return None
     conv, bias, factors = match
-    weights = _own_weights(b, conv)
+    weights, scaling = _own_weights(b, conv), _SCALINGS[node.op]
     if weights is None:
         return None
     if conv.op == "Conv":
-        scaled = safely(np.multiply, weights, factors.reshape(-1, *[1] * (weights.ndim - 1)))
+        scaled = safely(scaling, weights, factors.reshape(-1, *[1] * (weights.ndim - 1)))
     else:
         # The axes are [group, inputs of the group, outputs of the group, window].
         groups, outputs = conv.attributes["group"], weights.shape[1]
         grouped = weights.reshape(groups, len(weights) // groups, outputs, -1)
-        scaled = safely(np.multiply, grouped, factors.reshape(groups, 1, outputs, 1))
-    scaled_bias = safely(np.multiply, bias, factors)
+        scaled = safely(scaling, grouped, factors.reshape(groups, 1, outputs, 1))
+    scaled_bias = safely(scaling, bias, factors)
     if scaled is None or scaled_bias is None:
         return None
     return b.like(conv, conv.input(0), scaled.reshape(weights.shape), scaled_bias if conv.optional(2) else None)
@@ -44,15 +50,15 @@ def fold_shift_into_convolution(b: Rewriter, node: Node) -> Value | None:
     return None if shifted is None else b.like(conv, conv.input(0), conv.input(1), shifted)
 
 
-@rule("Mul")
+@rule(*_SCALINGS)
 def fold_scale_into_matmul(b: Rewriter, node: Node) -> Value | None:
     match = _matmul_before(b, node)
     if match is None:
         return None
     matmul, bias, factors = match
-    weights = _own_weights(b, matmul)
-    scaled = None if weights is None else safely(np.multiply, weights, factors)
-    scaled_bias = None if bias is None else safely(np.multiply, bias, factors)
+    weights, scaling = _own_weights(b, matmul), _SCALINGS[node.op]
+    scaled = None if weights is None else safely(scaling, weights, factors)
+    scaled_bias = None if bias is None else safely(scaling, bias, factors)
     if scaled is None or (bias is not None and scaled_bias is None):
         return None
     product = b.MatMul(matmul.input(0), scaled)
@@ -73,7 +79,7 @@ def _convolution_before(b: Rewriter, node: Node) -> tuple[Node, Array, Array] | 
     """The convolution that only `node` reads, its bias, and the node's constant for each channel."""
     match = _per_channel(b, node, axis=1)
     conv = match and b.sole_producer(match[0], *_CONVOLUTIONS)
-    if not match or not conv:
+    if not match or not conv or _may_be_exact(conv):
         return None
     given = conv.optional(2)
     bias = given.constant if given else np.zeros_like(match[1])
@@ -90,7 +96,14 @@ def _matmul_before(b: Rewriter, node: Node) -> tuple[Node, Array | None, Array] 
     if add and (biased := _per_channel(b, add, axis=add.output.rank - 1)):
         product, bias = biased
     matmul = b.sole_producer(product, "MatMul")
-    return (matmul, bias, constants) if matmul and matmul.input(1).rank >= 2 else None
+    if matmul is None or matmul.input(1).rank < 2 or _may_be_exact(matmul):
+        return None
+    return matmul, bias, constants
+
+
+def _may_be_exact(product: Node) -> bool:
+    weights = product.input(1).constant
+    return weights is None or all(np.array_equal(part, np.rint(part)) for part in (weights.flat[:_SAMPLE], weights))
 
 
 def _per_channel(b: Rewriter, node: Node, axis: int) -> tuple[Value, Array] | None:
@@ -100,8 +113,10 @@ def _per_channel(b: Rewriter, node: Node, axis: int) -> tuple[Value, Array] | No
     if match is None or node.output.dtype not in WIDE_FLOATS or not 0 <= axis < len(shape):
         return None
     x, constant = match
+    if node.op == "Div" and x is not node.input(0):
+        return None
     channels = shape[axis]
-    if not isinstance(channels, int) or not same_shape(x.shape, shape) or node.output in b.exact:
+    if not isinstance(channels, int) or not same_shape(x.shape, shape):
         return None
     if constant.size != with_rank(constant.shape, len(shape))[axis]:
         return None

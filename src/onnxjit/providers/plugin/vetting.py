@@ -13,7 +13,6 @@ from onnxjit.graph.dims import product
 from onnxjit.graph.ir import Graph, NeedsData, Node, Value
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.ops.common import axis_index
-from onnxjit.passes.exactness import exact_values
 from onnxjit.passes.rule import producer
 from onnxjit.providers.plugin.piece import is_settled
 
@@ -28,6 +27,10 @@ ELEMENTWISE = (
 # A backend needs to know all their operands but the first when it compiles.
 _PARAMETRISED = ("Reshape", "Expand", "Slice", "Pad", *REDUCTIONS, QUANTISE, DEQUANTISE)
 _OFFERED = {*PRODUCTS, *POOLS, *ELEMENTWISE, *_PARAMETRISED, "Transpose", "Concat", "Gather", "Softmax"}
+
+_STEPS = {"Floor", "Ceil", "Round", "Sign", "Mod", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+# A model can count on exact results from these, unlike those of `Exp` or `MatMul`.
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Min", "Max", "Where", "Cast", "ReduceMax", "ReduceMin"}
 
 _FLOATS = (dtypes.FLOAT32, dtypes.FLOAT16)
 _QUANTISED = (dtypes.INT8, dtypes.UINT8, dtypes.INT16, dtypes.UINT16)
@@ -143,9 +146,21 @@ def _without_data(graph: Graph) -> Iterator[Node]:
                 yield node
 
 
+def _before_steps(graph: Graph) -> set[Value]:
+    """The values that reach a step function through plain arithmetic and copies alone."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        is_step = node.output.type is None or node.op in _STEPS
+        is_step = is_step or (node.op == "Cast" and not dtypes.is_float(node.output.dtype))
+        is_plain = node.op in _ARITHMETIC or (node.op in OPERATORS and OPERATORS[node.op].moves is not None)
+        if is_step or (is_plain and node.output in found):
+            found.update(node.reads())
+    return found
+
+
 def _deciding_integers(graph: Graph) -> Iterator[Node]:
     """The plain arithmetic before a step function, and the whole last layer before quantised integers that are read."""
-    exact, uses = exact_values(graph.nodes), graph.uses()
+    exact, uses = _before_steps(graph), graph.uses()
     last_layer: set[Value] = set()
     for node in reversed(graph.nodes):
         if node.op not in _OFFERED or node.output.type is None or is_settled(node):
