@@ -19,16 +19,24 @@ def both(scale):
     return session(model).run(None, feeds), plain(model, feeds)
 
 
-@pytest.mark.parametrize("scale", [6, 14, 4.4, 22.5, 82])
-def test_ties_under_a_round_scale_go_to_even(scale):
+@pytest.mark.parametrize("scale", [6, 14, 4.4, 22.5, 82, 17.348213, 40002 / 4096, 0.125])
+def test_integer_sums_are_divided_by_the_scale(scale):
     for got, want in zip(*both(scale), strict=True):
         np.testing.assert_array_equal(got, want)
 
 
-def test_a_calibrated_scale_is_at_most_rarely_one_step_off():
-    (got, _), (want, _) = both(17.348213)
-    difference = np.abs(got.astype(int) - want)
-    assert difference.max() <= 1 and difference.mean() < 1e-3
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
+def test_the_floats_around_every_tie_round_as_their_quotients_do(dtype):
+    limits = np.iinfo(dtype)
+    steps = np.arange(limits.min - 8, limits.max + 8) + 0.5
+    scales = np.float32([*np.exp(np.random.default_rng(0).uniform(-12, 6, 12)), 1, 3, 2**-70, 1 - 2**-24])
+    for scale in scales:
+        around = (steps * scale).astype(np.float32).view(np.int32)[:, None] + np.arange(-4, 5, dtype=np.int32)
+        x = np.append(around.view(np.float32), np.float32([np.inf, -np.inf, np.nan, 3e38, -3e38, 0, 1e-44]))
+        model = parse("(float[n] x) => (y) { y = QuantizeLinear(x, s, z) }", s=scale, z=dtype(5))
+        with np.errstate(over="ignore"):
+            want = np.fmin(np.fmax(np.rint(x / scale) + 5, limits.min), limits.max)
+        np.testing.assert_array_equal(session(model).run(None, {"x": x})[0], want)
 
 
 def test_an_unknown_precision_is_refused():

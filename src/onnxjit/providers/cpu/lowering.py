@@ -18,4 +18,4 @@ class CpuLowering(Lowering):
 
     def __init__(self, graph: Graph, inputs: Sequence[Buffer], target: Target, allows: Callable[[str], bool]) -> None:
         super().__init__(graph, inputs, allows)
-        self.target = target
+        self.target, self.has_fma = target, target.has("fma") or target.has("neon")

@@ -61,6 +61,7 @@ _PLAIN: dict[str, Callable[..., Vector]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "mul_by_sum": lambda x, high, low: x.intrinsic("fma", high, x * low),
     "div": _divide,
     "remainder": _remainder,
     "neg": operator.neg,

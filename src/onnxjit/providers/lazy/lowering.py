@@ -68,6 +68,7 @@ class Lowering:
 
     rules: ClassVar[Mapping[str, Rule]]
     loop: ClassVar[type[Loop]]
+    has_fma = False  # whether the provider has the term `mul_by_sum`, which needs a fused multiply-add
 
     def __init__(self, graph: Graph, inputs: Sequence[Buffer], allows: Callable[[str], bool]) -> None:
         self.graph, self.allows, self.fuse = graph, allows, allows("fuse")

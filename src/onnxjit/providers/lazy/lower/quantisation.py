@@ -3,16 +3,18 @@
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dtypes import FLOAT32, INT32, DType
+from onnxjit.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
 from onnxjit.graph.ir import Node
 from onnxjit.ops.quantisation import division_dtype, parameter_axis
 from onnxjit.providers.lazy import terms
 from onnxjit.providers.lazy.lower.elementwise import as_number, from_number
 from onnxjit.providers.lazy.lowering import Lowering, lowers
-from onnxjit.providers.lazy.tensor import Sums, Tensor
+from onnxjit.providers.lazy.tensor import Tensor
 
-# A scale between this and its inverse has an inverse that is neither infinite nor subnormal.
-_LEAST_INVERTIBLE = 1e-30
+# Between this and its inverse, nothing that decides a step overflows or underflows in `_split_reciprocal`'s product.
+_LEAST_INVERTIBLE = 2.0**-60
+# That product is within this of the quotient, relatively, before its last rounding.
+_SPLIT_ERROR = 2.0**-45
 
 
 def _parameter(lowering: Lowering, node: Node, position: int, dtype: DType) -> Tensor | None:
@@ -70,9 +72,9 @@ def quantise(lowering: Lowering, node: Node) -> Tensor | None:
     if not (x and scale and zero):
         return None
     dividend, divisor = (operand.to(FLOAT32).rounded_to(division).widened() for operand in (x, scale))
-    # A division would be most of the epilogue of an integer product, whose rescaling has rounded already.
-    if division == FLOAT32 and _follows_integer_product(x) and _may_be_inverted(scale):
-        quotient = dividend * (1 / scale.term.data)
+    is_constant = division == FLOAT32 and scale.term.op == "constant"
+    if lowering.has_fma and is_constant and (parts := _split_reciprocal(scale.term.data, dtype)):
+        quotient = dividend.apply("mul_by_sum", *parts)
     else:
         quotient = (dividend / divisor).rounded_to(division).widened()
     # Clamping before the zero point is added keeps the rounding exact.
@@ -85,14 +87,23 @@ def quantise(lowering: Lowering, node: Node) -> Tensor | None:
     return from_number(quotient.apply("round_to_int32", *bounds, dtype=INT32) + zero, dtype)
 
 
-def _may_be_inverted(scale: Tensor) -> bool:
-    """Calibrated scales may. Round numbers give exact ties, which only a division rounds to even."""
-    if scale.term.op != "constant" or not _LEAST_INVERTIBLE < scale.term.data < 1 / _LEAST_INVERTIBLE:
-        return False
-    number = np.float32(scale.term.data)
-    is_short_in_binary = number.view(np.uint32) % 2**12 == 0
-    return not is_short_in_binary and np.float32(f"{number:.3e}") != number
+def _split_reciprocal(scale: float, dtype: DType) -> tuple[float, float] | None:
+    """Two float32s for which `fma(x, high, x * low)` quantises every x just as `x / scale` does, if there are such.
 
+    A division would be the slowest step of an integer product's epilogue, and one reciprocal misses ties.
+    """
+    if not _LEAST_INVERTIBLE < scale < 1 / _LEAST_INVERTIBLE:
+        return None
+    # With both parts positive, an infinity stays one.
+    high = np.float32(1 / scale)
+    if float(high) >= 1 / scale:
+        high = np.nextafter(high, np.float32(0))
+    low = np.float32(1 / scale - float(high))
 
-def _follows_integer_product(x: Tensor) -> bool:
-    return any(isinstance(load.data, Sums) and load.dtype == INT32 for load in x.term.find("load"))
+    # Only the floats next to a tie could land on its other side, and only if their quotients are hard to round.
+    least, greatest = dtypes.integer_range(dtype)
+    ties = ((np.arange(greatest - least) + 0.5) * scale).astype(FLOAT32)
+    neighbours = (ties.view(INT32)[:, None] + np.arange(-2, 3, dtype=INT32)).view(FLOAT32)
+    quotients = neighbours.astype(FLOAT64) / scale
+    below, above = (np.rint((quotients * (1 + error)).astype(FLOAT32)) for error in (-_SPLIT_ERROR, _SPLIT_ERROR))
+    return (float(high), float(low)) if np.array_equal(below, above) else None
