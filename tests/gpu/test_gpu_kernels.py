@@ -83,6 +83,12 @@ def test_reductions(provider):
     check(provider, model, {"x": whole(3, 3000)}, {"x": with_nan}, rtol=1e-5, atol=1e-6)
 
 
+def test_long_sums_stay_accurate(provider):
+    x = np.full((60_000, 8), 0.9, np.float32)
+    x[5, 0] = np.inf
+    check(provider, parse("(float[n,8] x) => (y) { y = ReduceSum(x, first) }", first=[0]), {"x": x}, rtol=1e-6)
+
+
 def test_pooling_and_resizing(provider):
     text = """(float[1,3,h,w] x) => (most, mean, large) {
         most = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], strides = [2, 2]>(x)

@@ -30,10 +30,11 @@ def _pooled_shape(x: Tensor, **attributes: Any) -> tuple[Dim, ...]:
 
 
 def _reduce(combine: np.ufunc, x: Array, window: Window, neutral: Any) -> Array:
-    y = np.full((*x.shape[:2], *map(present, window.output)), neutral, x.dtype)
+    dtype = dtypes.FLOAT64 if combine is np.add else x.dtype  # a window may be as large as an image
+    y = np.full((*x.shape[:2], *map(present, window.output)), neutral, dtype)
     for _, patch in window.gather(x, neutral):
         combine(y, patch, out=y)
-    return y
+    return y.astype(x.dtype, copy=False)
 
 
 @operator("MaxPool")

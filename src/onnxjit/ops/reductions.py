@@ -241,7 +241,7 @@ def _define_cumulative(name: str, combine: np.ufunc) -> None:
         if exclusive:
             terms = np.roll(terms, 1, axis=0)
             terms[:1] = combine.identity
-        totals = combine.accumulate(terms, dtype=terms.dtype)
+        totals = combine.accumulate(terms, dtype=_accumulator(x.dtype) if combine is np.add else terms.dtype)
         return np.moveaxis(totals[::direction], 0, axis.item()).astype(x.dtype, copy=False)
 
 

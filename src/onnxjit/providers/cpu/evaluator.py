@@ -8,15 +8,25 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma
+from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, where
 from onnxjit.graph.dims import Dim
 from onnxjit.providers.cpu import scalars
 from onnxjit.providers.cpu.kernel import Kernel, dot, vector_widths
 from onnxjit.providers.lazy import terms
-from onnxjit.providers.lazy.terms import Term, is_static
+from onnxjit.providers.lazy.terms import MAX_PLAIN_SUM, Term
 
 # A reduction over this many elements or fewer is unrolled.
 _MAX_UNROLLED = 9
+
+# Where a bound variable starts and stops.
+_Span = tuple[Index, Index]
+
+
+def add_exactly(total: Vector, part: Vector) -> tuple[Vector, Vector]:
+    """The rounded sum, and what it lost of `part`. Adding that to the next part is Kahan's summation."""
+    rounded = total + part
+    lost = part - (rounded - total)
+    return rounded, where(abs(lost) < math.inf, lost, 0.0)
 
 
 class Evaluator:
@@ -143,32 +153,51 @@ class Evaluator:
         return pointer.gather(first.splat(max(first.lanes, mask.lanes if mask is not None else 1)), mask)
 
     def _reduce(self, term: Term) -> Vector:
-        (body,), (name, extents) = term.args, term.data
-        combine, neutral = scalars.combiner(name, term.dtype)
+        """A long sum of floats is taken in blocks, whose totals are added with compensation."""
+        k, (body,), (name, extents) = self.k, term.args, term.data
         outside = self.at({}).hoist(body)
         self._known |= outside._known
+        if self._lane_axis in term.axes:
+            widths = [1]
+        else:
+            outside._lane_axis, outside._lanes = None, 1
+            widths = _widths_along(term, k.target.lanes)
+        spans: list[_Span] = [(0, k.size(extent)) for extent in extents]
+        cut = _cut(extents, MAX_PLAIN_SUM * widths[0]) if name == "add" and term.dtype.kind == "f" else None
+        if cut is None:
+            return outside._reduce_over(term, spans, widths)
+
+        variable, step = cut
+        zero = k.constant(0, term.dtype, outside._lanes)
+        total, lost, stop = k.variable(zero), k.variable(zero), spans[variable][1]
+        for coordinates in self._nest(spans[:variable]):
+            for start in k.range(0, stop, step):
+                block = [(start, (start + step).at_most(stop)), *spans[variable + 1 :]]
+                part = outside.at(coordinates)._reduce_over(term, block, widths)
+                total.value, lost.value = add_exactly(total.value, part + lost.value)
+        return total.value
+
+    def _reduce_over(self, term: Term, spans: Sequence[_Span], widths: Sequence[int]) -> Vector:
+        """Over some values of the last bound variables. The lanes run along the very last, at these widths."""
+        k, (body,), (name, extents) = self.k, term.args, term.data
+        combine, neutral = scalars.combiner(name, term.dtype)
+        first = len(extents) - len(spans)
 
         def accumulate(total: Vector, inside: Evaluator) -> Vector:
             if name == "add" and body.op == "mul":
                 return fma(inside.value(body.args[0]), inside.value(body.args[1]), total)
             return combine(total, inside.value(body))
 
-        if self._lane_axis in term.axes:
-            total = self.k.variable(self.k.constant(neutral, term.dtype, self._lanes))
-            for coordinates in self._nest(extents):
-                total.value = accumulate(total.value, outside.at(coordinates))
+        if self._lane_axis is not None:
+            total = k.variable(k.constant(neutral, term.dtype, self._lanes))
+            for coordinates in self._nest(spans, first):
+                total.value = accumulate(total.value, self.at(coordinates))
             return total.value
 
-        outside._lane_axis, outside._lanes = None, 1
-        lanes = self.k.target.lanes
-        widest = lanes * (4 if terms.cost(body) < 16 else 2)
-        widths = vector_widths(extents[-1], lanes, widest)
-        if len(widths) > 1 and not (isinstance(extents[-1], int) and extents[-1] < 4 * widest):
-            widths = [widest, *widths]  # one accumulator would wait on itself
-        totals = {width: self.k.variable(self.k.constant(neutral, term.dtype, width)) for width in widths}
-        for coordinates in self._nest(extents[:-1]):
-            for position, width in self.k.strips(0, self.k.size(extents[-1]), widths):
-                inside = outside.at({**coordinates, -len(extents): position}, width)
+        totals = {width: k.variable(k.constant(neutral, term.dtype, width)) for width in widths}
+        for coordinates in self._nest(spans[:-1], first):
+            for position, width in k.strips(*spans[-1], widths):
+                inside = self.at({**coordinates, -len(extents): position}, width)
                 totals[width].value = accumulate(totals[width].value, inside)
         result = totals[widths[0]].value
         while result.lanes > 1:
@@ -177,13 +206,35 @@ class Evaluator:
                 result = combine(result, totals[result.lanes].value)
         return result
 
-    def _nest(self, extents: Sequence[Dim], depth: int = 0) -> Iterator[dict[int, Index]]:
-        """Loops over bound variables."""
-        fixed = [extent for extent in extents[depth:] if isinstance(extent, int)]
-        if len(fixed) == len(extents) - depth and math.prod(fixed) <= _MAX_UNROLLED:
-            for coordinates in itertools.product(*map(range, fixed)):
-                yield {-1 - variable: coordinate for variable, coordinate in enumerate(coordinates, depth)}
+    def _nest(self, spans: Sequence[_Span], first: int = 0) -> Iterator[dict[int, Index]]:
+        """Loops over the bound variables from `first` on."""
+        fixed = [range(start, stop) for start, stop in spans if isinstance(start, int) and isinstance(stop, int)]
+        if len(fixed) == len(spans) and math.prod(map(len, fixed)) <= _MAX_UNROLLED:
+            for coordinates in itertools.product(*fixed):
+                yield {-1 - variable: coordinate for variable, coordinate in enumerate(coordinates, first)}
             return
-        for coordinate in [0] if is_static(extents[depth], 1) else self.k.range(self.k.size(extents[depth])):
-            for inner in self._nest(extents, depth + 1):
-                yield {-1 - depth: coordinate, **inner}
+        for coordinate in self.k.range(*spans[0]):
+            for inner in self._nest(spans[1:], first + 1):
+                yield {-1 - first: coordinate, **inner}
+
+
+def _widths_along(reduction: Term, lanes: int) -> list[int]:
+    """The vectors that cover a reduction's last variable."""
+    extent = reduction.data.extents[-1]
+    widest = lanes * (4 if terms.cost(reduction.args[0]) < 16 else 2)
+    widths = vector_widths(extent, lanes, widest)
+    if len(widths) > 1 and not (isinstance(extent, int) and extent < 4 * widest):
+        return [widest, *widths]  # one accumulator would wait on itself
+    return widths
+
+
+def _cut(extents: Sequence[Dim], most: int) -> tuple[int, int] | None:
+    """For blocks of at most so many elements: the variable to cut, and how many of its values a block has.
+
+    None if one block is sure to hold everything.
+    """
+    for variable, extent in reversed(list(enumerate(extents))):
+        if not isinstance(extent, int) or extent > most:
+            return variable, most
+        most //= max(extent, 1)
+    return None

@@ -155,8 +155,15 @@ class Evaluator:
         inner._extents = self._extents | dict(zip(variables, extents, strict=True))
         inner._magnitudes = {part: bound for part, bound in self._magnitudes.items() if part in self._known}
         total = Variable(k.constant(_neutral(name, term.dtype), dtype))
-        for position in k.range(k.thread % self._team, k.size(product(extents)), self._team):
-            total.value = combine(total.value, inner.along(variables, position).value(body))
+        length = product(extents)
+        is_short = isinstance(length, int) and length <= terms.MAX_PLAIN_SUM * self._team
+        lost = Variable(k.constant(0, dtype)) if name == "add" and dtype == FLOAT32 and not is_short else None
+        for position in k.range(k.thread % self._team, k.size(length), self._team):
+            part = inner.along(variables, position).value(body)
+            if lost is None:
+                total.value = combine(total.value, part)
+            else:
+                _add_compensated(total, lost, part)
         result = total.value if self._team == 1 else self._across_team(total.value, name)
         return scalars.in_range(result, term.dtype)
 
@@ -175,6 +182,16 @@ class Evaluator:
         result = cells[k.thread - member].to(part.dtype)
         k.barrier()
         return result
+
+
+def _add_compensated(total: Variable, lost: Variable, part: Value) -> None:
+    """One step of Kahan's summation."""
+    owed = part + lost.value
+    rounded = total.value + owed
+    # A compiler that may reorder floats would otherwise see that nothing is left.
+    left = owed - (rounded * part.k.opaque(1.0) - total.value)
+    lost.value = (abs(left) <= float(np.finfo(FLOAT32).max)).select(left, 0.0)
+    total.value = rounded
 
 
 def _neutral(name: str, dtype: dtypes.DType) -> float:

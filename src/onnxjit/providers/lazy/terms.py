@@ -28,6 +28,8 @@ from onnxjit.providers.interface import Buffer, Failure
 
 # `given` terms depend on this axis, which no loop binds, so that they are never hoisted.
 GIVEN_AXIS = -1000
+# How many floats one accumulator may add up plainly. The error of such a sum grows with its length.
+MAX_PLAIN_SUM = 256
 
 
 class Affine(NamedTuple):

@@ -3,11 +3,12 @@
 The right operand is packed as panels of `columns` columns, in the order that a tile reads them.
 The left is read where it lies. Each row is an offset, and its depth is a series of contiguous runs,
 one for each tap of a convolution. Every sum is taken in depth order, whichever tile it falls in.
+A very deep product moves its sums to the result every so often, and carries on from what that move lost.
 """
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,7 +19,8 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, U8, DType, Index, Vector, fma
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.dtypes import Array
-from onnxjit.providers.lazy.terms import is_static
+from onnxjit.providers.cpu.evaluator import add_exactly
+from onnxjit.providers.lazy.terms import MAX_PLAIN_SUM, is_static
 
 _UNROLL = 4
 _SHORT_RUN = 24
@@ -41,6 +43,8 @@ class Tile:
     run: int | None = None
     # How far the left operand moves on for each panel: in a grouped convolution, a panel may be a whole group.
     shift: int = 0
+    # Whether the sums are compensated, so that their error does not grow with the depth.
+    is_deep: bool = field(default=False, kw_only=True)
 
     @property
     def lanes(self) -> int:
@@ -138,10 +142,23 @@ class Strip(NamedTuple):
         kinds = (None, tile.left, I64, I64, None, None, tile.right, None, tile.sums, None, U8, None)
         return cls._make(f.parameter() if kind is None else f.pointer_parameter(kind) for kind in kinds)
 
-    def store(self, tile: Tile, panel: Vector, sums: Sequence[Sequence[Variable]]) -> None:
+    def cells(
+        self, tile: Tile, panel: Vector, sums: Sequence[Sequence[Variable]]
+    ) -> Iterator[tuple[Variable, Pointer]]:
+        """Each sum, and its place in the result."""
         for row, totals in enumerate(sums):
+            start = self.result + self.result_stride * row + panel * tile.columns
             for vector, total in enumerate(totals):
-                (self.result + self.result_stride * row + panel * tile.columns)[vector * tile.lanes] = total.value
+                yield total, start + vector * tile.lanes
+
+    def store(self, tile: Tile, panel: Vector, sums: Sequence[Sequence[Variable]]) -> None:
+        for total, cell in self.cells(tile, panel, sums):
+            cell[0] = total.value
+
+    def carry(self, tile: Tile, panel: Vector, sums: Sequence[Sequence[Variable]]) -> None:
+        """Add the sums to the result, and leave in them only what that lost."""
+        for total, cell in self.cells(tile, panel, sums):
+            cell[0], total.value = add_exactly(cell.load(0, tile.lanes), total.value)
 
 
 def float_tile(target: Target, dtype: DType, columns: Dim | None = None) -> Tile:
@@ -161,6 +178,11 @@ def heights(f: Function, height: Vector, most: int) -> Iterator[int]:
             yield rows
 
 
+def _blocks(f: Function, run: Index) -> Iterator[tuple[Index, Index]]:
+    for first in f.range(0, run, MAX_PLAIN_SUM):
+        yield first, (first + MAX_PLAIN_SUM).at_most(run)
+
+
 @functools.cache
 def _multiply_rows(tile: Tile) -> Routine:
     """Multiply up to `tile.rows` rows by some panels. All products share this, so it is compiled once."""
@@ -175,17 +197,23 @@ def _multiply_rows(tile: Tile) -> Routine:
             lengths = [tile.run if rows == tile.rows else tile.group]
         for panel in f.range(strip.panels):
             sums = tile.zeros(f, rows)
+            if tile.is_deep:
+                strip.store(tile, panel, sums)
             read.value += tile.begin_panel(strip, strip.right + read.value, sums)
             for tap in f.range(strip.taps):
                 left = strip.left + panel * tile.shift if tile.shift else strip.left
                 starts = [left + (strip.row_offsets[row] + strip.tap_offsets[tap]) for row in range(rows)]
-                for depth, length in f.strips(0, run, lengths):
-                    for step in range(0, length, tile.group):
-                        if step % (2 * tile.group):
-                            strip.ahead.prefetch(fetched.value)
-                            fetched.value += strip.ahead_step
-                        panel_row = strip.right + read.value + step * tile.columns
-                        tile.step(sums, [start + depth + step for start in starts], panel_row)
-                    read.value += length * tile.columns
-            strip.store(tile, panel, sums)
+                for first, end in _blocks(f, run) if tile.is_deep else [(0, run)]:
+                    for depth, length in f.strips(first, end, lengths):
+                        for step in range(0, length, tile.group):
+                            if step % (2 * tile.group):
+                                strip.ahead.prefetch(fetched.value)
+                                fetched.value += strip.ahead_step
+                            panel_row = strip.right + read.value + step * tile.columns
+                            tile.step(sums, [start + depth + step for start in starts], panel_row)
+                        read.value += length * tile.columns
+                    if tile.is_deep:
+                        strip.carry(tile, panel, sums)
+            if not tile.is_deep:
+                strip.store(tile, panel, sums)
     return f.finish()

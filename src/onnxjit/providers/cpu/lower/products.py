@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from onnxjit.providers.lazy.tensor import Tensor
 
 # With no more columns than this, a panel would be mostly padding, and dot products are quicker.
 FEW_COLUMNS = 2
+# Few layers are deeper than this, so few need a second tile routine. Products over pixels or samples are.
+_MAX_PLAIN_DEPTH = 8192
 
 
 def multiply(
@@ -30,6 +33,8 @@ def multiply(
 
     `order` lays out the result, with the columns innermost.
     """
+    if dtypes.is_float(tile.sums) and product(right.shape[batch_rank:-1]) > _MAX_PLAIN_DEPTH:
+        tile = replace(tile, is_deep=True)
     return multiply_packed(lowering, tile, left, packed(lowering, tile, right, batch_rank), right.shape[-1], order)
 
 

@@ -1,5 +1,6 @@
 """CumSum and CumProd."""
 
+from onnxjit.graph.dtypes import FLOAT32, FLOAT64
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index
 from onnxjit.providers.cpu.kernels.scan import Scan
@@ -16,8 +17,10 @@ def running_total(lowering: CpuLowering, node: Node) -> Tensor:
     order = x.order()
     axis = order.index(axis_index(node.input(1).ints()[0], x.rank))
     source = x.transposed(order).widened()
+    if node.op == "CumSum" and source.dtype == FLOAT32:
+        source = source.to(FLOAT64)  # keeps long sums accurate and, unlike compensation, makes no step wait longer
     result = lowering.allocate(x.dtype, source.shape)
-    body = assignment(result, given(source).rounded_to(x.dtype))
+    body = assignment(result, given(source).to(x.term.dtype).rounded_to(x.dtype))
     exclusive, reverse = (bool(node.attributes[name]) for name in ("exclusive", "reverse"))
     lowering.add(Scan(body, source, axis, _COMBINATIONS[node.op], exclusive, reverse, labels=x.labels))
     return result.untransposed(order)

@@ -1,0 +1,114 @@
+"""Flat data rounds the same way at every step, which is the worst case for a running sum."""
+
+import numpy as np
+import pytest
+from comparing import check, on_every_target, whole
+from kernel_support import check_kernel
+from support import parse, plain, session, single_node, with_open_dims
+
+LONG = 1_000_003
+
+
+def flat(*shape, dtype=np.float32):
+    return np.full(shape, 0.9, dtype)
+
+
+def assert_accurate(model, feeds, want, rtol=4e-6):
+    for variant in (model, with_open_dims(model)):
+        for optimise in (True, False):
+            alone, team = (session(variant, optimise=optimise, threads=n).run(None, feeds)[0] for n in (1, 3))
+            np.testing.assert_allclose(alone, want, rtol=rtol)
+            np.testing.assert_array_equal(alone, team)
+
+
+def summing(x, axes):
+    return single_node("ReduceSum", {"x": x, "axes": np.array(axes)}, constants=["axes"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((LONG,), [0]),
+        ((9, 200_000), [1]),
+        ((200_000, 9), [0]),
+        ((50_000, 9, 3), [0, 2]),
+        ((30_000, 9, 3, 8), [0, 2]),
+        ((500, 9, 500), [0, 2]),
+    ],
+)
+def test_sums_in_any_layout(shape, axes):
+    x = flat(*shape)
+    want = x.sum(tuple(axes), np.float64, keepdims=True)
+    assert_accurate(summing(x, axes), {"x": x}, want)
+    np.testing.assert_allclose(plain(summing(x, axes), {"x": x})[0], want, rtol=1e-7)
+
+
+def test_sums_of_doubles():
+    x = flat(LONG, 4, dtype=np.float64)
+    assert_accurate(summing(x, [0]), {"x": x}, np.full((1, 4), 0.9 * LONG), rtol=1e-14)
+
+
+@on_every_target
+@pytest.mark.parametrize("axis", [0, 1])
+def test_every_element_counts_once_around_the_ends_of_blocks(axis, target):
+    lengths = [257, 0, 1, 255, 256, 4095, 4097, 8191, 8192, 8193, 16385]
+    runs = [{"x": whole(*np.roll([length, 9], axis))} for length in lengths]
+    check_kernel("loop", summing(runs[0]["x"], [axis]), *runs, target=target.name)
+
+
+def test_infinities_and_nan_survive_compensation():
+    x = flat(1000, 8)
+    x[3, :4], x[700, 3], x[:, 4] = [np.inf, -np.inf, np.nan, np.inf], -np.inf, 3e38
+    check(summing(x, [0]), {"x": x}, tolerance=1e-5)
+
+
+def test_normalising_a_flat_frame():
+    x = np.random.default_rng(0).random((1, 3, 1000, 1000), np.float32)
+    x[:, :, :750] = 0.9
+    w = np.random.default_rng(1).standard_normal((8, 3, 1, 1), np.float32)
+    text = "(float[1,3,h,v] x) => (y) { c = Conv(x, w) r = Reshape(c, shape) y = InstanceNormalization(r, s, b) }"
+    model = parse(text, w=w, shape=np.array([1, 8, -1]), s=np.ones(8, np.float32), b=np.zeros(8, np.float32))
+    c = w.reshape(8, 3).astype(float) @ x.reshape(3, -1)
+    want = (c - c.mean(1, keepdims=True)) / np.sqrt(c.var(1, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(session(model).run(None, {"x": x})[0][0], want, atol=1e-4)
+
+
+@pytest.mark.parametrize("columns", [1, 8])
+def test_deep_products(columns):
+    feeds = {"x": flat(7, 300_001), "w": np.ones((300_001, columns), np.float32)}
+    assert_accurate(single_node("MatMul", feeds), feeds, np.full((7, columns), 300_001 * float(np.float32(0.9))))
+
+
+@on_every_target
+def test_deep_products_miss_no_step(target):
+    runs = [{"x": whole(9, depth), "w": whole(depth, 35)} for depth in (8193, 8192, 8448, 5)]
+    check_kernel("product", single_node("MatMul", runs[0]), *runs, target=target.name)
+
+
+@pytest.mark.parametrize("channels", [3, 300])
+def test_deep_convolutions(channels):
+    side = 60 if channels == 3 else 6
+    feeds = {"x": whole(1, channels, side + 4, side + 4), "w": whole(8, channels, side, side)}
+    check_kernel("product", single_node("Conv", feeds, constants=["w"], strides=[2, 2]), feeds)
+
+
+def test_softmax_totals():
+    x = flat(200_000, 8)
+    x[0] = 1
+    weights = np.exp(x.astype(float))
+    assert_accurate(single_node("Softmax", {"x": x}, axis=0), {"x": x}, weights / weights.sum(0))
+
+
+@pytest.mark.parametrize("width", [1, 9])
+def test_running_totals(width):
+    feeds = {"x": flat(200_000, width), "axis": np.array(0)}
+    model, want = single_node("CumSum", feeds, constants=["axis"]), feeds["x"].cumsum(0, np.float64)
+    assert_accurate(model, {"x": feeds["x"]}, want, rtol=1e-7)
+    np.testing.assert_allclose(plain(model, feeds)[0], want, rtol=1e-7)
+
+
+def test_a_pool_as_large_as_its_image():
+    feeds = {"x": flat(1, 8, 200, 200)}
+    model = single_node("AveragePool", feeds, kernel_shape=[200, 200])
+    assert_accurate(model, feeds, flat(1, 8, 1, 1))
+    np.testing.assert_allclose(plain(model, feeds)[0], 0.9, rtol=2e-7)
