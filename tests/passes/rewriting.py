@@ -7,6 +7,7 @@ from tracing import run_typed, shape_guards
 from onnxjit.graph.builder import DIMS
 from onnxjit.graph.specialise import specialise
 from onnxjit.passes.optimise import optimise
+from onnxjit.passes.widening import widen_narrow_floats
 
 _TYPE_NAMES = {"float32": "float", "float64": "double"}
 
@@ -59,5 +60,5 @@ def check(body, feeds, expected, *, when_open=None, disabled=(), tolerance=1e-5,
     for variant, left in ((with_open_dims(model), expected if when_open is None else when_open), (model, expected)):
         graph = optimised(variant, feeds, disabled)
         assert operators(graph) == left
-        assert_same(run_typed(graph, list(feeds.values())), want, tolerance, tolerance)
+        assert_same(run_typed(widen_narrow_floats(graph), list(feeds.values())), want, tolerance, tolerance)
     return graph

@@ -9,7 +9,7 @@ import numpy as np
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
 
-# Fused kernels round a narrow float once where plain evaluation rounds after every node.
+# GPUs round a narrow float after every node, and one step at a Cast or in a cache can grow on its way out.
 _ROUNDINGS_ALLOWED = 8
 
 

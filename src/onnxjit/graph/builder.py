@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit import limits
-from onnxjit.graph import dtypes
+from onnxjit.graph import dtypes, precision
 from onnxjit.graph.dims import Dim, Expr, fix, present, product, simplify
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, Node, TensorType, Value
@@ -49,7 +49,10 @@ class Builder:
         return Value.of(np.asarray(contents, dtype))
 
     def cast(self, value: Value, dtype: DType) -> Value:
-        return value if value.dtype == dtype else self.Cast(value, to=dtypes.element(dtype).code)
+        """A change of type that the model did not ask for. The CPU does not round to a narrow float here."""
+        if value.dtype == dtype:
+            return value
+        return self.Cast(value, to=dtypes.element(dtype).code, implicit=int(precision.is_narrow(dtype)))
 
     def dims(self, contents: Dim | Sequence[Dim] | Array, dtype: DType = dtypes.INT64) -> Value:
         """An integer tensor whose elements may be symbolic."""
@@ -106,6 +109,8 @@ class Builder:
             if not operator.foldable or not (is_small or (self.fold and _is_worth_folding(node, given, sizes))):
                 return None
             results = evaluate(operator, [v and v.contents for v in node.inputs], node.attributes, len(sizes))
+            if _rounded_too_soon(operator, node, results):
+                return None
             for output, result in zip(node.outputs, results, strict=True):
                 assert (result.dtype, result.shape) == output.type, f"{node}: evaluated to {result.shape}"
                 output.contents = result
@@ -170,7 +175,23 @@ def _is_concrete(value: Value) -> bool:
     return value.contents is not None and value.contents.dtype == value.dtype
 
 
+def _rounded_too_soon(operator: Operator, node: Node, results: list[Array]) -> bool:
+    """Whether these narrow results have lost anything that a run would keep in float32."""
+    if precision.rounds(node.op, node.attributes) or precision.only_moves(node.op, node.attributes):
+        return False
+    if not any(precision.is_narrow(result.dtype) for result in results):
+        return False
+    operands = [value and precision.widened(value.contents) for value in node.inputs]
+    attributes = node.attributes | {"to": dtypes.element(dtypes.FLOAT32).code} if node.op == "Cast" else node.attributes
+    unrounded = evaluate(operator, operands, attributes, len(results))
+    pairs = zip(map(precision.widened, results), map(precision.widened, unrounded), strict=True)
+    return not all(np.array_equal(narrow, wide, equal_nan=True) for narrow, wide in pairs)
+
+
 def _is_worth_folding(node: Node, given: list[Value], sizes: list[int]) -> bool:
+    is_widening = node.op == "Cast" and precision.is_narrow(given[0].dtype) and node.output.dtype == dtypes.FLOAT32
+    if is_widening and sizes[0] > max(map(present, node.output.shape), default=1):
+        return False  # kernels widen matrices and tables as they read them
     produced = sum(size * output.dtype.itemsize for size, output in zip(sizes, node.outputs, strict=True))
     return produced <= max(limits.MAX_FOLDED_BYTES, 2 * sum(value.known().nbytes for value in given))
 

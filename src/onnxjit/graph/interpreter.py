@@ -5,7 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from onnxjit.errors import Fail
+from onnxjit.graph import precision
 from onnxjit.graph.builder import evaluate
 from onnxjit.graph.ir import Declared, Graph, Node, Value, failure
 from onnxjit.graph.operator import OPERATORS, REJECTIONS
@@ -17,9 +20,15 @@ def interpret(
     outer: Mapping[Value, Any] | None = None,
     observe: Callable[[Node, list[Any]], None] | None = None,
 ) -> list[Any]:
-    """The graph's outputs. `observe` is shown each node of this graph with its results."""
+    """The graph's outputs. `observe` is shown each node of this graph with its results.
+
+    Narrow floats are rounded where the CPU rounds them. A node that reads any is evaluated twice: as it is, which
+    checks and gives its types, and then on what those floats were before rounding.
+    """
     bound = {value: constant.contents for value, constant in graph.bound.items()}
     known = ChainMap(dict(zip(graph.inputs, inputs, strict=True)), bound, dict(outer or {}))
+    unrounded: dict[Value, Any] = {}
+    caches = precision.caches(graph)
 
     def read(value: Value | None) -> Any:
         return value and (value.contents if value.is_constant else known[value])
@@ -29,10 +38,32 @@ def interpret(
         bodies = {name: _Body(subgraph, captured) for name, subgraph in node.subgraphs().items()}
         operands = [read(value) for value in node.inputs]
         results = run_node(node.op, node.label, operands, node.attributes | bodies, len(node.outputs))
+        if _computes_in_float32(node, operands, results):
+            wide_operands = [value and precision.widened(unrounded.get(value, read(value))) for value in node.inputs]
+            wide = _unrounded_results(node, operands, results, wide_operands)
+            with np.errstate(over="ignore"):
+                results = [new.astype(old.dtype, copy=False) for new, old in zip(wide, results, strict=True)]
+            unrounded |= {value: new for value, new in zip(node.outputs, wide, strict=True) if value not in caches}
         known.update(zip(node.outputs, results, strict=True))
         if observe:
             observe(node, results)
     return [read(value) for value in graph.outputs]
+
+
+def _computes_in_float32(node: Node, operands: Sequence[Any], results: Sequence[Any]) -> bool:
+    """Sequences and subgraphs hold narrow floats as they are."""
+    is_on_tensors = all(item is None or isinstance(item, np.ndarray) for item in (*operands, *results))
+    reads_narrow = any(map(precision.holds_narrow, operands))
+    may_be_repeated = OPERATORS[node.op].pure and not node.subgraphs()
+    return reads_narrow and is_on_tensors and may_be_repeated and precision.takes_unrounded(node.op)
+
+
+def _unrounded_results(node: Node, operands: list[Any], results: list[Any], wide_operands: list[Any]) -> list[Any]:
+    if node.op in ("Cast", "CastLike") and results[0].dtype == operands[0].dtype:
+        return wide_operands[:1]  # converters leave these where a model once cast to float32
+    if node.op == "CastLike":
+        wide_operands = [wide_operands[0], operands[1]]
+    return run_node(node.op, node.label, wide_operands, node.attributes, len(results))
 
 
 def run_node(op: str, label: str, operands: Sequence[Any], attributes: Mapping[str, Any], outputs: int) -> list[Any]:

@@ -87,13 +87,14 @@ def _integer(text: str) -> int:
 
 
 @operator("Cast", elementwise=True)
-def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
+def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up", implicit: int = 0) -> Array:
+    """`implicit` is not ONNX's. It marks a Cast that an expansion added only to keep a type, which need not round."""
     dtype = _cast_type(as_value(x), to=to, saturate=saturate, round_mode=round_mode).dtype
     return convert(x, dtype, saturate, round_mode)
 
 
 @cast.infer
-def _cast_type(x: Value, *, to: int, saturate: int, round_mode: str) -> TensorType:
+def _cast_type(x: Value, *, to: int, saturate: int, round_mode: str, implicit: int = 0) -> TensorType:
     require_choice("round_mode", round_mode, ("up", "down", "nearest"))
     dtype = dtypes.from_code(to)
     is_complex = "complex" in (dtypes.element(x.dtype).kind, dtypes.element(dtype).kind)

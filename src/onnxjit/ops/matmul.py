@@ -108,7 +108,9 @@ def _grouped_matmul_type(
         depth, columns = columns, depth
     require_shape("the input", x, (indices.shape[0], depth))
     require_shape("the bias", bias, (groups, columns))
-    return TensorType(float_dtype(x, weights, bias), (*indices.shape, columns))
+    # Narrow weights may serve a float32 input, so that only the groups in use are widened.
+    require(x.dtype in (weights.dtype, dtypes.widened(weights.dtype)), "the operands must have one element type")
+    return TensorType(float_dtype(x, bias), (*indices.shape, columns))
 
 
 @operator("Det")

@@ -30,10 +30,6 @@ from onnxjit.ops.common import (
 
 Axes = tuple[int, ...]
 
-# As in ONNX's definition of Softmax, float16 exponentials and their sum are rounded before the division. These
-# exact scales, which cancel, move both to where a long row neither loses its small terms nor overflows.
-HALF_WEIGHT_SCALE, HALF_TOTAL_SCALE = 2.0**15, 2.0**-29
-
 
 def reduced_axes(rank: int, axes: Value | None, noop_with_empty_axes: int = 0) -> list[int]:
     """The axes that a Reduce node runs over, in ascending order."""
@@ -198,13 +194,7 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
     _along_axis_type(as_value(x), axis=axis)
     wide = widened(x)
     weights = np.exp(wide - wide.max(axis, keepdims=True, initial=-np.inf))
-    is_half = x.dtype == dtypes.FLOAT16
-    if is_half:
-        weights = widened((weights * HALF_WEIGHT_SCALE).astype(x.dtype))
-    total = weights.sum(axis, np.float64, keepdims=True).astype(wide.dtype)
-    if is_half:
-        total = widened((total * HALF_TOTAL_SCALE).astype(x.dtype)) / HALF_TOTAL_SCALE
-    weights /= total
+    weights /= weights.sum(axis, np.float64, keepdims=True).astype(wide.dtype)
     return weights.astype(x.dtype, copy=False)
 
 

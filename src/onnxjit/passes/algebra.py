@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onnxjit import limits
-from onnxjit.graph import dtypes
+from onnxjit.graph import dtypes, precision
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import Node, Value
 from onnxjit.passes.patterns import WIDE_FLOATS, are_powers_of_two, before_expand, is_all, safely, with_constant
@@ -147,10 +147,13 @@ def merge_casts(b: Rewriter, node: Node) -> Value | None:
     source, middle, target = first.input(0).dtype, first.output.dtype, node.output.dtype
     if not _holds_all(middle, source):
         return None
+    if target == source and precision.is_narrow(source) and precision.rounds(node.op, node.attributes):
+        is_stored = first.input(0).producer is None
+        return first.input(0) if is_stored else None  # what was computed has not been rounded yet
     # Out of range, an integer wraps where a float does not; the narrowest floats have rules of their own.
     wraps_alike = dtypes.is_integer(target) and dtypes.is_float(source) == dtypes.is_float(middle)
     if target in (source, dtypes.BOOL) or target.name in _SIGNIFICAND_BITS or wraps_alike:
-        return b.cast(first.input(0), target)
+        return b.like(node, first.input(0))
     return None
 
 

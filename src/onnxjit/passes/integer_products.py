@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxjit import limits
-from onnxjit.graph import dtypes
+from onnxjit.graph import dtypes, precision
 from onnxjit.graph.builder import evaluate
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Node, Value
@@ -115,5 +115,7 @@ def _dequantised(b: Rewriter, value: Value | None) -> Value | None:
     source = dequantiser_of(value)
     if source is None or not source.is_constant or source.data.known().size > limits.MAX_FOLDED_BYTES:
         return value
+    if precision.is_narrow(source.node.output.dtype):
+        return value  # a constant would be rounded
     arrays = [operand and operand.contents for operand in source.node.inputs]
     return b.constant(evaluate(OPERATORS[source.node.op], arrays, source.node.attributes, 1)[0])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import onnxjit.providers.cpu.lower  # noqa: F401 (registers the lowerings)
 from onnxjit.codegen.targets import Target
 from onnxjit.graph.ir import Graph, Node
+from onnxjit.passes.widening import widen_narrow_floats
 from onnxjit.providers.cpu.calls import CallWriter
 from onnxjit.providers.cpu.kernels.loop import Loop
 from onnxjit.providers.cpu.kernels.transposition import as_transposition
@@ -19,13 +20,14 @@ class CpuProvider(Provider):
     name = CPU
 
     def __init__(self, target: Target, allows: Callable[[str], bool]) -> None:
-        """`allows` says whether an optional method is switched on: "fuse" or "winograd"."""
+        """`allows` says whether an optional method is switched on: "fuse", "winograd" or "fold_constants"."""
         self._target, self._allows = target, allows
 
     def declined(self, graph: Graph) -> dict[Node, str]:
         return {}  # what has no kernel is evaluated by NumPy
 
     def lower(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
+        graph = widen_narrow_floats(graph, fold=self._allows("fold_constants"))
         lowering = CpuLowering(graph, inputs, self._target, self._allows)
         outputs = lowering.run()
         jobs = fusion.without_dead_work(lowering.jobs, outputs)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
-from onnxjit.graph import dtypes
+from onnxjit.graph import dtypes, precision
 from onnxjit.graph.dims import Dim, product, same, same_shape, structure
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.interpreter import run_node
@@ -173,7 +173,10 @@ class Lowering:
         return Tensor.of(Buffer(contents.dtype, contents.size, contents), contents.shape)
 
     def constant(self, value: Value) -> Array | None:
-        """The contents of a value that constants alone decide, even if it was not worth folding."""
+        """The contents of a value that constants alone decide, even if it was not worth folding.
+
+        Narrow floats that are only widened and moved are given as they are, so that they can stay narrow in memory.
+        """
         if value not in self._unfolded or not all(isinstance(dim, int) for dim in value.shape):
             return value.constant
         waiting = [value]
@@ -184,8 +187,7 @@ class Lowering:
                 waiting += missing
             elif waiting.pop() not in self._constants:
                 operands = [v and self._constants.get(v, v.constant) for v in node.inputs]
-                results = run_node(node.op, node.label, operands, node.attributes, len(node.outputs))
-                self._constants.update(zip(node.outputs, results, strict=True))
+                self._constants.update(zip(node.outputs, _folded(node, operands), strict=True))
         return self._constants[value]
 
     def failure(self, node: Node, cause: str) -> Failure:
@@ -284,6 +286,16 @@ class Lowering:
         if positions < 8 and typical(tensor.size) > max(_LARGE_LOOP, positions):
             return self.without_reductions(tensor, lambda _: True)
         return self.without_reductions(tensor, lambda reduction: reduction.axes != shared)
+
+
+def _folded(node: Node, operands: list[Any]) -> list[Array]:
+    """A node's results. The arrays of float32 values may still be narrow, both here and among the operands."""
+    if node.op == "Cast" and node.output.dtype == dtypes.FLOAT32 and precision.holds_narrow(operands[0]):
+        return operands
+    if OPERATORS[node.op].moves != "first":
+        pairs = zip(node.inputs, operands, strict=True)
+        operands = [value and array.astype(value.dtype, copy=False) for value, array in pairs]
+    return run_node(node.op, node.label, operands, node.attributes, len(node.outputs))
 
 
 def _key(tensor: Tensor) -> object:

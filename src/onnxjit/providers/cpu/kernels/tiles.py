@@ -16,9 +16,11 @@ import numpy as np
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I64, U8, DType, Index, Vector, fma
+from onnxjit.codegen.vectors import I64, U8, U16, DType, Index, Vector, fma
+from onnxjit.graph import precision
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.dtypes import Array
+from onnxjit.providers.cpu import scalars
 from onnxjit.providers.cpu.evaluator import add_exactly
 from onnxjit.providers.lazy.terms import MAX_PLAIN_SUM, is_static
 
@@ -63,6 +65,12 @@ class Tile:
         if not isinstance(run, int) or not 0 < run <= _SHORT_RUN * self.group or is_static(taps, 1):
             return self
         return replace(self, run=-(-run // self.group) * self.group)
+
+    def for_weights(self, dtype: DType) -> "Tile":
+        """Narrow floats stay narrow in their panels."""
+        if not precision.is_narrow(dtype):
+            return self
+        return replace(NarrowTile(**vars(self), weights=dtype), right=U16)
 
     def load_left(self, row: Pointer) -> Vector:
         return row[0].splat(self.lanes)
@@ -110,6 +118,19 @@ class Tile:
 
     def routine(self) -> Routine:
         return _multiply_rows(self)
+
+
+@dataclass(frozen=True)
+class NarrowTile(Tile):
+    """Its panels hold the bits of float16 or bfloat16 weights, which are widened in registers."""
+
+    weights: DType = field(kw_only=True)
+
+    def load_right(self, panel: Pointer, vector: int) -> Vector:
+        return scalars.WIDEN[self.weights.name](super().load_right(panel, vector))
+
+    def pack(self, weights: Array) -> Array:
+        return super().pack(weights.view(U16))
 
 
 class Expansion(NamedTuple):

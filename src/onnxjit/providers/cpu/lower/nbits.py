@@ -16,7 +16,7 @@ _INT8_ACTIVATIONS = 4  # the accuracy_level that allows them
 
 @lowers("com.microsoft.MatMulNBits", fusible=False)
 def matmul_nbits(lowering: CpuLowering, node: Node) -> Tensor | None:
-    x, zero_points = lowering.read(node.input(0)).widened(), node.optional(3)
+    x, zero_points = lowering.read(node.input(0)), node.optional(3)
     packed, given_scales = lowering.constant(node.input(1)), lowering.constant(node.input(2))
     given_zeros = lowering.constant(zero_points) if zero_points else None
     if packed is None or given_scales is None or (zero_points and given_zeros is None):
@@ -46,7 +46,7 @@ def matmul_nbits(lowering: CpuLowering, node: Node) -> Tensor | None:
         left = lowering.stored(x, x.rank - 1)
     right = lowering.table(tile.pack_blocks(np.ascontiguousarray(codes), scales, zeros))
     left = left.split([*left.shape[:-1], 1, left.shape[-1]])
-    return multiply_packed(lowering, tile, left, right, layout["N"], range(x.rank)).rounded_to(node.output.dtype)
+    return multiply_packed(lowering, tile, left, right, layout["N"], range(x.rank))
 
 
 def _quantised(lowering: CpuLowering, x: Tensor, tile: QuantisedTile) -> Tensor:

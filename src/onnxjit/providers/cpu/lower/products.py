@@ -33,6 +33,7 @@ def multiply(
 
     `order` lays out the result, with the columns innermost.
     """
+    tile = tile.for_weights(right.dtype)
     if dtypes.is_float(tile.sums) and product(right.shape[batch_rank:-1]) > _MAX_PLAIN_DEPTH:
         tile = replace(tile, is_deep=True)
     return multiply_packed(lowering, tile, left, packed(lowering, tile, right, batch_rank), right.shape[-1], order)
@@ -82,9 +83,9 @@ def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
     x, y = lowering.read(node.input(0)), lowering.read(node.input(1))
     if not is_computable(x, y):
         return None
-    x, y = as_matrices(x.widened(), y.widened())
+    x, y = as_matrices(x, y)
     if result := attention(lowering, node, y, Attention):
-        return result.rounded_to(node.output.dtype)
+        return result
     if not dtypes.is_float(x.dtype) or (isinstance(y.shape[-1], int) and y.shape[-1] <= FEW_COLUMNS):
         result = dot_products(lowering, x, lowering.stored(y, y.rank - 2))
     else:
@@ -94,4 +95,4 @@ def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
             lowering, float_tile(lowering.target, x.dtype, y.shape[-1]), lowering.stored(x, x.rank - 1), y, right
         )
         remember_factors(result, x, y)
-    return result.rounded_to(node.output.dtype).split(node.output.shape)
+    return result.split(node.output.shape)

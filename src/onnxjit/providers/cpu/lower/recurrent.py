@@ -42,11 +42,11 @@ class _Operands:
         if value is None:
             return Tensor.filled(0, self.dtype, self.shape)
         tensor, size = self.lowering.stored(self.lowering.read(value)), self.shape[axes[-1]]
-        return self.spread(tensor.widened().narrowed(tensor.rank - 1, part * size, size), axes)
+        return self.spread(tensor.narrowed(tensor.rank - 1, part * size, size), axes)
 
     def weights(self, position: int) -> Tensor | Array:
         known = self.lowering.constant(self.node.input(position))
-        return self.lowering.read(self.node.input(position)).widened() if known is None else known
+        return self.lowering.read(self.node.input(position)) if known is None else known
 
     def lengths(self) -> Tensor:
         steps = Tensor.counting(self.shape, None, self.shape[TIME])
@@ -59,7 +59,7 @@ class _Operands:
     def projected(self, tile: Tile, gates: int) -> list[Tensor]:
         """The input's share of each gate."""
         lowering, (directions, _, _, hidden) = self.lowering, self.shape
-        x = lowering.stored(lowering.read(self.node.input(_X)).widened(), 2)
+        x = lowering.stored(lowering.read(self.node.input(_X)), 2)
         *rows, depth = x.shape
         right = arranged(lowering, self.weights(_W), [1, directions * gates * hidden, depth], [0, 2, 1])
         sums = multiply(lowering, tile, x.split([*rows, 1, depth]), right, 0, range(3))
@@ -87,6 +87,7 @@ def recurrent(lowering: CpuLowering, node: Node) -> list[Tensor] | None:
 
     sequence = lowering.allocate(operands.dtype, operands.sizes(operands.sequence_axes))
     finals = [lowering.allocate(operands.dtype, operands.sizes(operands.state_axes)) for _ in range(cell.states)]
+    tile = tile.for_weights(weights.dtype)
     job = Recurrent(
         op=node.op,
         tile=tile,
@@ -104,4 +105,4 @@ def recurrent(lowering: CpuLowering, node: Node) -> list[Tensor] | None:
         recalled_bias=recalled_bias,
     )
     lowering.add(job)
-    return [result.rounded_to(node.output.dtype) for result in (sequence, *finals)]
+    return [sequence, *finals]

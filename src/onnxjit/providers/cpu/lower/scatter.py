@@ -47,8 +47,6 @@ def _scattered(
     if combine is not None:
         if combine == "mean" or not is_computable(x):
             return None
-        # Narrow floats are rounded once, after the last update.
-        x, updates = x.widened(), updates.widened()
         combine = _ON_BOOLEANS.get(combine, combine) if x.dtype == BOOL else combine
     result = lowering.allocate(x.dtype, x.shape)
     lowering.assign(result, x)
@@ -58,4 +56,4 @@ def _scattered(
         shifts += positions * positions.size_like(strides[axis])
     targets = result.reindexed(updates.shape, moves)
     lowering.add(Scatter(targets, shifts, updates, ordered, combine, labels=shifts.labels | updates.labels))
-    return result if combine is None else result.rounded_to(node.output.dtype)
+    return result

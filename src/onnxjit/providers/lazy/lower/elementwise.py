@@ -28,7 +28,7 @@ def is_computable(*tensors: Tensor) -> bool:
 
 
 def _finished(result: Tensor, node: Node) -> Tensor:
-    """Each operator on narrow floats rounds its result, fused or not."""
+    """On a GPU, each operator on narrow floats rounds its result. The CPU has widened them by now."""
     return result.rounded_to(node.output.dtype)
 
 

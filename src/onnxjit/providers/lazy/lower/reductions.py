@@ -9,7 +9,7 @@ from onnxjit.graph.dims import Dim, maximum, product, provably_at_most
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index
 from onnxjit.ops.pooling import counted_range, pool_window
-from onnxjit.ops.reductions import HALF_TOTAL_SCALE, HALF_WEIGHT_SCALE, reduced_axes
+from onnxjit.ops.reductions import reduced_axes
 from onnxjit.ops.window import Window
 from onnxjit.providers.lazy import terms
 from onnxjit.providers.lazy.lower.elementwise import is_computable
@@ -95,10 +95,6 @@ def softmax(lowering: Lowering, node: Node) -> Tensor | None:
         return None
     axes = [axis_index(node.attributes["axis"], x.rank)]
     weights = (x.widened() - reduced(lowering, x.widened(), "max", axes).broadcast(x.shape)).apply("softmax_exp")
-    if x.dtype == dtypes.FLOAT16:
-        weights = (weights * HALF_WEIGHT_SCALE).rounded_to(x.dtype).widened()
-        total = (reduced(lowering, weights, "add", axes) * HALF_TOTAL_SCALE).rounded_to(x.dtype).widened()
-        return (weights / (total / HALF_TOTAL_SCALE).broadcast(x.shape)).rounded_to(x.dtype)
     total = reduced(lowering, weights, "add", axes)
     return (weights * (Tensor.filled(1, total.dtype, total.shape) / total).broadcast(x.shape)).rounded_to(x.dtype)
 
