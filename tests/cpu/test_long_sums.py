@@ -92,6 +92,12 @@ def test_deep_convolutions(channels):
     check_kernel("product", single_node("Conv", feeds, constants=["w"], strides=[2, 2]), feeds)
 
 
+def test_attention_over_many_keys():
+    text = "(float[8,4] q, float[4,n] k, float[n,4] v) => (y) { s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v) }"
+    feeds = {"q": flat(8, 4), "k": flat(4, 20_000), "v": flat(20_000, 4)}
+    assert_accurate(parse(text), feeds, flat(8, 4))
+
+
 def test_softmax_totals():
     x = flat(200_000, 8)
     x[0] = 1

@@ -225,13 +225,14 @@ def _multiplying(tile: Tile) -> Routine:
                 for row, totals in enumerate(sums)
                 for vector, total in enumerate(totals)
             ]
-            with f.when(accumulates != 0):
-                for total, row_start, column in cells:
-                    total.value = row_start.load(column, tile.lanes) * keep.load(column, tile.lanes)
             starts = [matrix.from_row(first + row).start for row in range(count)]
             for step, unroll in f.strips(0, depth, [2, 1] if count == tile.rows else [1]):
                 for at in (step + offset for offset in range(unroll)):
                     tile.step(sums, [start + at * matrix.column_stride for start in starts], panel + at * tile.columns)
+            # Adding what was there only now rounds it once a block, not once a key.
+            with f.when(accumulates != 0):
+                for total, row_start, column in cells:
+                    total.value = fma(row_start.load(column, tile.lanes), keep.load(column, tile.lanes), total.value)
             for total, row_start, column in cells:
                 row_start[column] = total.value
     return f.finish()
