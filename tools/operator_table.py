@@ -52,8 +52,9 @@ _NOTES = """\
 | Operator | What onnxjit does |
 |---|---|
 | Integer products and convolutions | They are exact. onnxruntime's can saturate on x86 processors without VNNI. |
-| Softmax on float16 | As in ONNX's definition, the exponentials and their sum are rounded to float16's precision, \
-though not to its range. Fused attention keeps them in float32. |
+| float16 and bfloat16 | On the CPU, what is computed stays in float32. It is rounded at a Cast that the model \
+has, in a key or value that is an output, and at the outputs. |
+| Sums | Long reductions and products add blocks with compensation, and CumSum keeps its total in float64. |
 | AveragePool | Unless the window is dilated, a tap that `ceil_mode` puts beyond the pads does not count as \
 padding, as in onnxruntime. |
 | RNN, GRU, LSTM | As in onnxruntime, a sequence of length zero ends in a state of zeros. |
