@@ -106,6 +106,11 @@ def test_constants_are_folded_without_overflow():
     assert_everywhere(model, {"x": HALF([1, 1])}, HALF([301, 4]))
 
 
+def test_an_attribute_is_not_rounded():
+    feeds = {"x": HALF([[2**-12]]), "w": HALF([[2**-12]])}
+    assert_everywhere(single_node("com.microsoft.FusedMatMul", feeds, alpha=2.0**24), feeds, HALF([[1]]))
+
+
 def test_a_range_of_computed_constants():
     model = parse(
         "(float16[3] x) => (y) { n = Add(a, b) r = Range(z, n, a) y = Add(x, r) }", 27, z=HALF(0), a=HALF(1), b=HALF(2)

@@ -77,11 +77,20 @@ class Builder:
                 operand = self.dims(operand)
             elif isinstance(operand, int | float):
                 types = [other.dtype for other in operands if isinstance(other, Value)]
-                operand = self.constant(operand, next((t for t in types if t != dtypes.BOOL), None))
+                operand = self._number(operand, next((t for t in types if t != dtypes.BOOL), None))
             values.append(operand)
         while values and values[-1] is None:
             values.pop()
         return values
+
+    def _number(self, number: float, dtype: DType | None) -> Value:
+        """An attribute such as a scale keeps its precision beside narrow floats."""
+        if dtype is None or not precision.is_narrow(dtype):
+            return self.constant(number, dtype)
+        wide = self.constant(number, dtypes.FLOAT32)
+        with np.errstate(over="ignore"):
+            narrow = wide.known().astype(dtype)
+        return self.constant(narrow) if precision.widened(narrow) == wide.known() else self.cast(wide, dtype)
 
     def _apply(
         self, operator: Operator, inputs: list[Value | None], attributes: dict[str, Any], count: int

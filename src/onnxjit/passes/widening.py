@@ -87,7 +87,8 @@ class _Widener:
     def _add_wide(self, node: Node) -> list[Value]:
         """The node on wide operands. Its narrow results become float32, unless the model asks for their type."""
         inputs = [value and self._operand(node, value, position) for position, value in enumerate(node.inputs)]
-        widens = not precision.rounds(node.op, node.attributes)
+        follows_operands = node.op == "Cast" or any(map(_is_narrow, node.reads()))
+        widens = follows_operands and not precision.rounds(node.op, node.attributes)
         types = [FLOAT32 if widens and _is_narrow(value) else value.dtype for value in node.outputs]
         if node.op == "Cast" and types[0] == self.wide(node.input(0)).dtype:
             outputs = [self.wide(node.input(0))]
