@@ -119,8 +119,9 @@ def test_integers_are_exact(provider, dtype):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32, np.int64, np.uint64, np.float32])
 def test_casts(provider, dtype):
-    codes = [1, 2, 5, 6, 7, 9, 12, 13]
-    x = np.float32([0, 0.9, 1.5, 127.9]) if dtype == np.float32 else full_range(np.int64, 64).astype(dtype)
+    codes = [1, 2, 3, 4, 5, 6, 7, 9, 12, 13]
+    magnitudes = np.float32([0, 0.9, 1.5, 127.9, 128, 256, 7e4, 2**31, 3e9, 2**32, 2**63, 2**64, np.inf, np.nan])
+    x = np.concatenate([magnitudes, -magnitudes]) if dtype == np.float32 else full_range(np.int64, 64).astype(dtype)
     if dtype != np.float32:
         x[:2] = np.iinfo(dtype).min, np.iinfo(dtype).max
     port = "float" if dtype == np.float32 else x.dtype.name

@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
-from tracing import check, check_refused
+from support import assert_same, single_node
+from tracing import check, check_refused, compiled
 
 from onnxjit.graph import dtypes
 from onnxjit.ops.cast import convert
@@ -19,12 +20,17 @@ def test_one_survives_between_any_two_types():
         assert convert(converted, dtypes.FLOAT32) == 1, (source, target)
 
 
-@pytest.mark.parametrize("source", [np.float32, np.float64])
-def test_floats_saturate_to_64_bits_and_then_wrap(source):
-    x = np.array([-1.9, 300.7, np.nan, np.inf, -np.inf, 2.0**63], source)
-    check("Cast", [x], np.int64([-1, 300, 0, 2**63 - 1, -(2**63), 2**63 - 1]), to=TensorProto.INT64)
-    check("Cast", [x], np.uint64([0, 300, 0, 2**64 - 1, 0, 2**63]), to=TensorProto.UINT64)
-    check("Cast", [x], np.uint8([255, 44, 0, 255, 0, 255]), to=TensorProto.UINT8)
+@pytest.mark.parametrize("source", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("target", [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)])
+def test_floats_saturate(source, target):
+    low, high = dtypes.integer_range(np.dtype(target))
+    with np.errstate(over="ignore"):
+        edges = np.array([low, high, high + 1, -1.9, 0.9, 300.7, 1e30, -1e30, np.inf, -np.inf], float).astype(source)
+        x = np.concatenate([edges, np.nextafter(edges, source(0)), np.nextafter(edges, 2 * edges), [source(np.nan)]])
+    want = np.array([0 if np.isnan(n) else int(min(max(n, low), high)) for n in x.tolist()], target)
+    to = dtypes.element(want.dtype).code
+    check("Cast", [x], want, to=to)
+    assert_same(compiled(single_node("Cast", {"x": x}, constants=["x"], to=to), {}), [want])
 
 
 def test_integers_wrap():

@@ -20,7 +20,7 @@ _SPECIAL_TEXTS = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 def convert(array: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Array:
     """The array in another element type, by the rules of Cast.
 
-    A float becomes an integer by truncating, saturating to 64 bits (NaN is 0) and then dropping the high bits.
+    A float becomes an integer by truncating and saturating, and NaN becomes 0.
     For integers under 8 bits, ONNX's tests expect whatever ml_dtypes makes of a float that is out of range.
     """
     if array.dtype == dtype:
@@ -34,7 +34,7 @@ def convert(array: Array, dtype: DType, saturate: int = 1, round_mode: str = "up
         if target.kind == "string":
             array = np.array([_text(number) for number in array.flat], object).reshape(array.shape)
         elif dtypes.is_integer(dtype) and target.bits >= 8 and dtypes.is_float(array.dtype):
-            array = _truncated(array, dtypes.UINT64 if dtype == dtypes.UINT64 else dtypes.INT64)
+            array = _truncated(array, dtype)
         elif target.onnx_name == "float8e8m0":
             array = _biased_exponents(array, saturate, round_mode).view(dtype)
         elif saturate and target.onnx_name in FLOAT8_LIMITS:

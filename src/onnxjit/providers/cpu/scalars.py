@@ -4,8 +4,10 @@ import math
 import operator
 from collections.abc import Callable
 
+import numpy as np
+
 from onnxjit.codegen import maths
-from onnxjit.codegen.vectors import BOOL, F32, I32, I64, U64, DType, Vector, where
+from onnxjit.codegen.vectors import BOOL, F32, I32, DType, Vector, where
 from onnxjit.graph import dtypes
 from onnxjit.providers.lazy.terms import Term
 
@@ -38,11 +40,17 @@ def _sign(x: Vector) -> Vector:
 
 
 def _convert(x: Vector, dtype: DType) -> Vector:
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
-        return x.to(dtype)
-    wide, kind = (U64, "ui") if dtype == U64 else (I64, "si")
-    suffix = x.function.constant(0, wide, x.lanes).suffix
-    return x.function.external(f"llvm.fpto{kind}.sat.{suffix}.{x.suffix}", [x], wide, x.lanes).to(dtype)
+    return _truncated(x, dtype) if x.dtype.kind == "f" and dtype.kind in "iu" else x.to(dtype)
+
+
+def _truncated(x: Vector, dtype: DType) -> Vector:
+    """A float as an integer, saturating, with 0 for NaN. LLVM's own saturating conversion goes lane by lane on x86."""
+    low, high = dtypes.integer_range(dtype)
+    largest = float(np.nextafter(x.dtype.type(high + 1), x.dtype.type(0)))
+    inside = where(x.is_nan(), 0, x.clamp(low, largest))
+    whole = inside.to(I32).to(dtype) if dtype.itemsize < 4 else inside.to(dtype)
+    # The float may have too few digits to reach the top of the range.
+    return whole if largest >= high else where(x > largest, high, whole)
 
 
 def _clamped(x: Vector, low: Vector, high: Vector) -> Vector:

@@ -66,10 +66,10 @@ def _shift(x: Value, amount: Value, bits: int, *, left: bool) -> Value:
 
 
 def _truncated(x: Value, dtype: DType) -> Value:
-    """A float as an integer, saturating at the ends of the register's range."""
+    """A float as an integer, saturating, with 0 for NaN."""
     low, high = dtypes.integer_range(dtype)
     inside = x.at_least(low).at_most((high + 1) * (1 - 2.0**-24))
-    return (x >= float(high + 1)).select(high, x.is_nan().select(0, inside).to(dtype))
+    return (x >= float(high + 1)).select(high, x.is_nan().select(0, inside).to(storage.held_as(dtype)))
 
 
 def _convert(x: Value, dtype: DType) -> Value:
@@ -77,11 +77,7 @@ def _convert(x: Value, dtype: DType) -> Value:
         return (abs(x).view(UINT32) if x.dtype == FLOAT32 else x).differs(0)
     if dtype.kind == "f":
         return x.to(storage.held_as(dtype))
-    if x.dtype == FLOAT32:
-        # As on the CPU, a negative number wraps round in an unsigned type of under 64 bits.
-        whole = _truncated(x, dtype if dtype.itemsize >= 4 else INT32)
-        x = (x < 0).select(_truncated(x, INT32).to(UINT32), whole) if dtype == UINT32 else whole
-    return storage.wrapped(x, dtype)
+    return _truncated(x, dtype) if x.dtype == FLOAT32 else storage.wrapped(x, dtype)
 
 
 _maximum, _minimum = functools.partial(_extreme, largest=True), functools.partial(_extreme, largest=False)
