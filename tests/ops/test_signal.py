@@ -37,12 +37,12 @@ def test_stft(shape, onesided):
         assert_same(run(model, feeds), peer(model, feeds), atol=1e-4)
 
 
-def test_a_negative_mean_has_the_phase_pi_under_an_exported_atan2():
-    feeds = {"x": -abs(noise(1, 50, 1)), "step": np.int64(5), "window": np.hanning(20).astype(np.float32)}
+@pytest.mark.parametrize("length", [16, 20, 400, 600])
+def test_the_first_and_middle_bins_of_a_real_signal_are_real(length):
+    feeds = {"x": noise(1, 700, 1) - 1, "step": np.int64(50), "window": np.hanning(length).astype(np.float32)}
     model = single_node("STFT", feeds, constants=["step", "window"])
-    for spectra in (plain(model, feeds)[0], session(model).run(None, {"x": feeds["x"]})[0]):
-        real, imaginary = spectra[0, :, 0].T
-        assert ((imaginary > 0) & (imaginary < -1e-16 * real)).all()
+    for run in (plain, compiled):
+        assert not run(model, feeds)[0][:, :, [0, -1], 1].any()
 
 
 def test_stft_leaves_the_number_of_frames_open():

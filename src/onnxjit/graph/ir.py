@@ -168,6 +168,11 @@ def label(op: str, name: str) -> str:
     return f"{op} node {name!r}"
 
 
+def is_label_of(node_label: str, op: str) -> bool:
+    """Whether a node is, or was made from, one of the model's nodes of this operator."""
+    return node_label.startswith(f"{op} node ")
+
+
 def describe(operand: object) -> str:
     """An operand's type for a message, as in `float32[2,3]`."""
     if isinstance(operand, Value) and operand.type is None:

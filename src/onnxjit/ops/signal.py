@@ -1,7 +1,6 @@
 """Fourier transforms, windows and mel filters. A last axis of 1 holds real numbers, and one of 2 complex ones."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,14 +16,14 @@ from onnxjit.ops.layers import narrow, reshape, transpose, widen
 # Up to this length, a real signal is transformed by a compiled matrix product. Beyond it, NumPy's FFT is quicker.
 _MAX_PRODUCT_LENGTH = 512
 
-# A real signal's first STFT bin has no imaginary part. Vocoders take its phase with PyTorch's exported atan2, which
-# gives -pi there, though they were trained on +pi. This multiple of the real part, far below rounding, restores that.
-_FIRST_BIN_TILT = -(2.0**-55)
+
+def _require_parts(x: Array | Value) -> None:
+    require(dtypes.is_float(x.dtype), f"the signal must hold floats, not {x.dtype}")
+    require(x.shape[-1] in (1, 2), "the last axis must have size 1 (real) or 2 (complex)")
 
 
 def _is_complex(x: Array | Value) -> bool:
-    require(dtypes.is_float(x.dtype), f"the signal must hold floats, not {x.dtype}")
-    require(x.shape[-1] in (1, 2), "the last axis must have size 1 (real) or 2 (complex)")
+    _require_parts(x)
     return bool(x.shape[-1] == 2)
 
 
@@ -45,7 +44,7 @@ def _dft_geometry(
     require(rank >= 2, "the signal must have rank 2 or more")
     index = axis_index(-2 if axis is None else single(axis, "axis"), rank)
     require(index < rank - 1, "the last axis cannot be transformed")
-    require(not _is_complex(x) or inverse or not onesided, "a one-sided transform needs a real signal")
+    _require_parts(x)
     gives_real = inverse and onesided
     if dft_length is not None:
         length = single(dft_length, "dft_length")
@@ -61,7 +60,7 @@ def dft(
     x: Array, dft_length: Array | None = None, axis: Array | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Array:
     index, length, _ = _dft_geometry(as_value(x), as_optional(dft_length), as_optional(axis), inverse, onesided)
-    return _to_parts(_transform(inverse, onesided)(_from_parts(x), length, index), x.dtype)
+    return _to_parts(_transform(_from_parts(x), fix(length), index, inverse, onesided), x.dtype)
 
 
 @dft.infer
@@ -95,16 +94,23 @@ def _suits_a_product(length: Dim) -> bool:
 
 def _waves(length: int, bins: int) -> Array:
     """The transform's matrix, with a real and an imaginary row for each bin."""
-    # The transform of a lone delayed impulse gives the roots of unity, with exact zeros on the axes.
-    roots = np.fft.fft(np.arange(length) == 1 % length)
+    roots = np.exp(-2j * np.pi * np.arange(length) / length)
+    # On the axes they are exact, so that the first and the middle bin of a real signal are real.
+    on_axis = 4 * np.arange(length) % length == 0
+    roots[on_axis] = roots[on_axis].round()
     matrix = roots[np.outer(np.arange(bins), np.arange(length)) % length]
     return np.stack([matrix.real, matrix.imag], 1).reshape(2 * bins, length)
 
 
-def _transform(inverse: int, onesided: int) -> Any:
+def _transform(x: Array, length: int, axis: int, inverse: int, onesided: int) -> Array:
     if inverse:
-        return np.fft.irfft if onesided else np.fft.ifft
-    return np.fft.rfft if onesided else np.fft.fft
+        return (np.fft.irfft if onesided else np.fft.ifft)(x, length, axis)
+    if not onesided:
+        return np.fft.fft(x, length, axis)
+    if np.isrealobj(x):
+        return np.fft.rfft(x, length, axis)
+    # A complex signal's second half is not redundant, but onnxruntime drops it all the same.
+    return np.fft.fft(x, length, axis).take(range(length // 2 + 1), axis)
 
 
 def _stft_geometry(
@@ -113,8 +119,8 @@ def _stft_geometry(
     """The frames' step and length, and the result's shape. PyTorch exports real signals without the last axis."""
     require(signal.rank in (2, 3), "the signal must have rank 2 or 3")
     require(dtypes.is_float(common_dtype(signal, window)), "the signal must hold floats")
-    is_complex = signal.rank == 3 and _is_complex(signal)
-    require(not (is_complex and onesided), "a one-sided transform needs a real signal")
+    if signal.rank == 3:
+        _require_parts(signal)
     batch, samples = signal.shape[:2]
     length = samples if frame_length is None else single(frame_length, "frame_length")
     if window is not None:
@@ -143,10 +149,7 @@ def stft(
     frames = np.lib.stride_tricks.sliding_window_view(samples, fix(length), 1)[:, :: fix(step)]
     if window is not None:
         frames = frames * window.astype(dtypes.widened(window.dtype))
-    spectra = _transform(0, onesided)(frames)
-    if np.isrealobj(frames):
-        spectra.imag[..., 0] = _FIRST_BIN_TILT * spectra.real[..., 0]
-    return _to_parts(spectra, signal.dtype)
+    return _to_parts(_transform(frames, fix(length), -1, inverse=0, onesided=onesided), signal.dtype)
 
 
 @stft.infer
@@ -171,7 +174,6 @@ def _stft_as_convolution(
         return None
     samples = reshape(b, widen(b, signal), [signal.shape[0], 1, signal.shape[1]])
     waves = _waves(fix(length), fix(shape[2]))
-    waves[1] = _FIRST_BIN_TILT * waves[0]
     filters = b.constant(waves[:, None], samples.dtype)
     if window is not None:
         filters = b.Mul(filters, widen(b, window))
