@@ -33,7 +33,6 @@ ONLY_HERE = [
     ("float[n]", (1, 2), np.float32([1, 2])),
     ("float", 1.5, np.array(1.5, np.float32)),
     ("float", np.float32(1.5), np.array(1.5, np.float32)),
-    ("int64", np.array([16000]), np.array(16000)),
     ("bfloat16[n]", [1.5], np.array([1.5], ml_dtypes.bfloat16)),
     ("string[n]", np.array([b"a", "né".encode()]), WORDS),
     ("string[n]", np.array([b"a", "né"], object), WORDS),
@@ -55,6 +54,12 @@ def test_feeds_that_onnxruntime_refuses_or_misreads(onnx_type, fed, expected):
 def test_a_list_of_one_stands_for_a_scalar(runtime):
     session = start(runtime, "(float[n,3] x, float rate) => (float[n,3] y) { y = Mul(x, rate) }")
     assert_same(session.run(None, {"x": X, "rate": [16000]}), [X * 16000])
+
+
+def test_an_input_declared_scalar_takes_any_shape(runtime):
+    session = start(runtime, "(float x) => (y) { y = Neg(x) }")
+    for x in (np.array(2, np.float32), np.float32([2]), X, X[:0], np.array(3, np.float32)):
+        assert_same(session.run(None, {"x": x}), [-x])
 
 
 def test_an_optional_input_may_be_left_out(runtime):

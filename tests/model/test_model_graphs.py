@@ -37,7 +37,7 @@ def test_inputs_declare_only_fixed_sizes():
     result = loaded(model, fixed_dims={"m": 5})
     assert [value.declared for value in result.graph.inputs] == [
         Declared(np.dtype("float32"), (2, None, None, None, 5)),
-        Declared(np.dtype(object), ()),
+        Declared(np.dtype(object), None),
         Declared(np.dtype("int64"), None),
         Declared(),
     ]

@@ -24,15 +24,15 @@ class FeedReader:
         self.ports = {port.name: port for port in (*manifest.inputs, *manifest.overridable)}
         self._inputs = manifest.inputs
         self._overridable = manifest.overridable
-        self._usual = [(port.name, _numeric_dtype(port), port.shape == []) for port in manifest.inputs]
+        self._usual = [(port.name, _numeric_dtype(port)) for port in manifest.inputs]
 
     def read(self, feed: Mapping[str, Any]) -> tuple[list[Any], Mapping[str, Any]]:
         """The inputs in the model's order, and the overridden initializers."""
         # The usual feed, an array of the right type for each input, is on the path of every run.
         inputs = []
-        for name, dtype, is_scalar in self._usual:
+        for name, dtype in self._usual:
             value = feed.get(name)
-            if type(value) is not ndarray or value.dtype is not dtype or (is_scalar and value.ndim):
+            if type(value) is not ndarray or value.dtype is not dtype:
                 return self._convert_all(feed)
             inputs.append(value)
         if len(feed) != len(inputs):
@@ -66,13 +66,9 @@ def _numeric_dtype(port: Port) -> DType | None:
 
 def _convert(port: Port, value: Any) -> Any:
     try:
-        converted = _as_type(port.type, value)
+        return _as_type(port.type, value)
     except (TypeError, ValueError, OverflowError) as error:
         raise Misuse(f"the input {port.name!r} must be {port.type}: {error}") from error
-    # Programs feed [16000] where a model declares a scalar.
-    if port.shape == [] and isinstance(converted, ndarray) and converted.size == 1:
-        return converted.reshape(())
-    return converted
 
 
 def _as_type(onnx_type: str, value: Any) -> Any:

@@ -77,7 +77,7 @@ class GraphReader:
             name = text(info.name)
             if name in weights and (depth or self.model.ir_version < _FIRST_IR_WITH_OVERRIDES):
                 continue
-            value = Value(name, declared=Declared() if depth else self._declared(info))
+            value = Value(name, declared=Declared() if depth else self._declared_input(info))
             scope.define(name, value)
             if name in weights:
                 graph.bound[value] = weights.pop(name)
@@ -109,6 +109,11 @@ class GraphReader:
             return ports.declared(info.type, self.fixed_dims)
         except ValueError as error:
             raise ValueError(f"the type of {text(info.name)!r} is not valid: {error}") from error
+
+    def _declared_input(self, info: ValueInfoProto) -> Declared:
+        """Exporters write an empty shape for one that they do not know, and onnxruntime lets any array pass for it."""
+        declared = self._declared(info)
+        return declared._replace(shape=declared.shape or None)
 
     def _output(self, info: ValueInfoProto, scope: _Scope, nodes: list[Node], depth: int) -> Value:
         name, declared = text(info.name), self._declared(info)
