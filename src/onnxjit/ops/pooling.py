@@ -22,7 +22,7 @@ from onnxjit.ops.window import Window, slide
 
 
 def pool_window(x_shape: Sequence[Dim], *, kernel_shape: list[int], **attributes: Any) -> Window:
-    return slide(x_shape[2:], kernel_shape, **attributes)
+    return slide(x_shape[2:], kernel_shape, is_pool=True, **attributes)
 
 
 def _pooled_shape(x: Tensor, **attributes: Any) -> tuple[Dim, ...]:
@@ -49,9 +49,9 @@ def max_pool(
     strides: list[int] | None = None,
     outputs: int = 1,
 ) -> Array | tuple[Array, Array]:
-    window = slide(
-        x.shape[2:],
-        kernel_shape,
+    window = pool_window(
+        x.shape,
+        kernel_shape=kernel_shape,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
         dilations=dilations,
@@ -96,9 +96,9 @@ def average_pool(
     strides: list[int] | None = None,
 ) -> Array:
     dtype = float_dtype(x)
-    window = slide(
-        x.shape[2:],
-        kernel_shape,
+    window = pool_window(
+        x.shape,
+        kernel_shape=kernel_shape,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
         dilations=dilations,
@@ -116,7 +116,7 @@ def counted_range(window: Window, axis: int, size: Dim, count_include_pad: int) 
 
     The specification leaves open whether a tap counts as padding if `ceil_mode` lets it overhang the pads.
     PyTorch and onnxruntime say no, and exported models rely on that. ONNX's reference says yes, and is
-    followed for dilated windows, which PyTorch does not have.
+    followed for dilated windows, which PyTorch does not have and ONNX's own tests cover.
     """
     if not count_include_pad:
         return 0, size
@@ -146,9 +146,9 @@ def lp_pool(
 ) -> Array:
     dtype = float_dtype(x)
     require(p > 0, "p must be positive")
-    window = slide(
-        x.shape[2:],
-        kernel_shape,
+    window = pool_window(
+        x.shape,
+        kernel_shape=kernel_shape,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
         dilations=dilations,

@@ -111,7 +111,13 @@ def leading_pad(total: Dim, auto_pad: str) -> Dim:
 
 
 def slide(
-    sizes: Sequence[Dim], kernel: Sequence[int], *, auto_pad: str = "NOTSET", ceil_mode: int = 0, **attributes: Any
+    sizes: Sequence[Dim],
+    kernel: Sequence[int],
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    is_pool: bool = False,
+    **attributes: Any,
 ) -> Window:
     """The window of a convolution or a pool over an input with these spatial sizes."""
     window = declared_window(len(sizes), kernel, auto_pad=auto_pad, **attributes)
@@ -122,6 +128,11 @@ def slide(
             total = maximum((count - 1) * stride + extent - size, 0)
             window.pads_begin[axis] = leading_pad(total, auto_pad)
             window.pads_end[axis] = total - window.pads_begin[axis]
+        elif is_pool and not ceil_mode and (excess := extent - (size + begin + end)) > 0:
+            # onnxruntime and ONNX's shape inference divide towards zero, so less than a stride too wide still fits.
+            require(excess < 2 * stride, f"a window of {extent} does not fit an axis of {present(size + begin + end)}")
+            count = 1 if excess < stride and size > 0 else 0
+            window.pads_end[axis] = end + excess * count
         else:
             # Rounding up admits a window that overhangs, but never one that starts in the end padding.
             slack = min(end - extent + stride - 1, -1) if ceil_mode else end - extent

@@ -221,7 +221,7 @@ def _sliding(node: Node, _: Uses) -> Idiom:
     geometry = {
         name: given[name] for name in ("auto_pad", "ceil_mode", "dilations", "pads", "strides") if name in given
     }
-    window = slide(sizes, kernel, **geometry)
+    window = slide(sizes, kernel, is_pool=node.op in POOLS, **geometry)
     # Further padding takes the place of `ceil_mode`.
     axes = zip(window.reach([*map(present, window.output)]), sizes, window.pads_begin, window.pads_end, strict=True)
     ends = [max(present(end), present(reach - size - begin)) for reach, size, begin, end in axes]
