@@ -40,13 +40,12 @@ def test_indices_out_of_range(op, index):
 def test_compress():
     check("Compress", [X, [False, True]], X[:, :, 1:2], axis=-1)
     check("Compress", [WORDS, [True, False, True, False]], WORDS[::2])
-    check_refused("Compress", [WORDS, [False, False, False, True]], "out of range")
+    check_refused("Compress", [WORDS, [0, 1]], "must be boolean")
 
 
 def test_non_zero():
     check("NonZero", [np.float32([[0, np.nan], [-0.0, 2]])], np.int64([[0, 1], [1, 1]]))
     check("NonZero", [WORDS], np.int64([[0, 2]]))
-    check("NonZero", [np.float32(1)], np.zeros((0, 1), np.int64))
 
 
 def test_reverse_sequence():

@@ -105,7 +105,7 @@ def test_svm_classifier(counts, has_probabilities):
         ("OneHotEncoder", WORDS, {"cats_strings": ["a", "b"], "zeros": 0}, r"'\?' is not one of the categories"),
         ("LabelEncoder", WORDS, {"keys_strings": ["a", "b"], "values_int64s": [1]}, "2 keys for 1 values"),
         ("Scaler", ROWS, {"offset": [1.0, 2], "scale": [1.0, 2]}, "do not match the features"),
-        ("LinearRegressor", ROWS, {"coefficients": floats(4)}, "4 coefficients are not 1 rows of 3"),
+        ("LinearRegressor", ROWS, {"coefficients": floats(2)}, "needs 3 coefficients, and has 2"),
         ("ZipMap", ROWS, {"classlabels_int64s": [0, 1]}, "rows of 2 scores"),
     ],
 )

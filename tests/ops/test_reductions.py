@@ -4,7 +4,7 @@ import pytest
 from tracing import check, check_refused, check_with_peer, normal
 
 X = np.abs(normal(2, 3, 4))
-EMPTY_RESULTS = {"Sum": 0, "Prod": 1, "Max": -np.inf, "Min": np.inf, "Mean": np.nan}
+EMPTY_RESULTS = {"Sum": 0, "Prod": 1, "Max": -np.inf, "Min": np.inf, "Mean": 0}
 EMPTY_RESULTS |= {"L1": 0, "L2": 0, "SumSquare": 0, "LogSum": -np.inf, "LogSumExp": -np.inf}
 
 

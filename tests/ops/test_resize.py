@@ -56,6 +56,13 @@ def test_an_exact_tie(rounding, middle):
     )
 
 
+@pytest.mark.parametrize(("before", "after"), [(14, 2), (14, 32), (28, 46), (45, 39)])
+def test_a_coordinate_that_is_whole_is_not_rounded_down(before, after):
+    options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    want = np.float32(np.arange(after) * before // after)
+    check_resize(np.arange(before, dtype="f"), {"scales": None, "sizes": np.int64([after])}, oracle=[want], **options)
+
+
 def test_a_scale_of_a_third_takes_every_third_element():
     x = np.arange(30, dtype="f")
     options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}

@@ -24,7 +24,7 @@ def test_reshape_refusals(requested, cause):
 
 def test_allowzero_makes_a_zero_literal():
     check("Reshape", [normal(2, 0), [0, 7]], normal(0, 7), allowzero=1)
-    check_refused("Reshape", [normal(2, 0), [0, -1]], "do not fit", allowzero=1)
+    check_refused("Reshape", [normal(2, 3), [0, -1]], "do not fit", allowzero=1)
 
 
 def test_reshaping_by_the_inputs_own_dims_needs_no_guard():

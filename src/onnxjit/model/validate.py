@@ -97,8 +97,7 @@ class NodeChecker:
         self._operator_form = functools.cache(_operator_form)
 
     def form(self, domain: str, op_type: str, version: int | None) -> Form:
-        if version is None and not domain:
-            raise ValueError("the model does not import the default opset")
+        """As in onnxruntime, a domain that the model does not import has its newest version."""
         if form := _schema_form(domain, op_type, version):
             return form
         name = operator_name(domain, op_type)

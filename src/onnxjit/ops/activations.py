@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.ir import Value
@@ -13,7 +15,6 @@ from onnxjit.ops.common import (
     FLOATS,
     NUMBERS,
     common_dtype,
-    require_broadcast,
     require_choice,
     require_kind,
     require_shape,
@@ -46,6 +47,10 @@ def relu(b: Builder, x: Value) -> Value:
 @composite("Clip")
 def clip(b: Builder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     require_kind(x.dtype, NUMBERS)
+    if x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+        # The bounds default to the largest finite numbers. Narrower floats may exceed theirs between operators.
+        largest = np.finfo(x.dtype).max
+        low, high = low or b.constant(-largest), high or b.constant(largest)
     if low is not None:
         x = b.Max(x, as_scalar(b, low, "the lower bound"))
     if high is not None:
@@ -56,7 +61,6 @@ def clip(b: Builder, x: Value, low: Value | None = None, high: Value | None = No
 @composite("PRelu")
 def parametric_relu(b: Builder, x: Value, slope: Value) -> Value:
     require_kind(x.dtype, NUMBERS)
-    require_broadcast("the slope", slope.shape, x.shape)
     return b.Where(b.Less(x, 0), b.Mul(x, slope), x)
 
 

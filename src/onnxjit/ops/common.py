@@ -119,8 +119,8 @@ def as_optional(array: Array | None) -> Value | None:
 
 
 def vector(operand: Value, what: str) -> list[Dim]:
-    """The elements of a shape operand."""
-    require(operand.rank <= 1, f"{what} must be a vector")
+    """The elements of a shape operand. Some exporters write it as a matrix of one row."""
+    require(is_single(operand.shape[:-1]), f"{what} must be a vector")
     return operand.ints()
 
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from onnxjit.graph import dtypes
+from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import fix, present
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
@@ -88,22 +89,33 @@ def _gather_nd_type(x: Value, indices: Value, *, batch_dims: int) -> TensorType:
     require(0 <= batch_dims < min(x.rank, indices.rank), "batch_dims must be below the rank of both operands")
     require(indices.shape[:batch_dims] == x.shape[:batch_dims], "the batch axes of the indices differ from the data's")
     depth = fix(indices.shape[-1])
-    require(1 <= depth <= x.rank - batch_dims, f"an index of {depth} coordinates does not fit the data")
+    require(depth <= x.rank - batch_dims, f"an index of {depth} coordinates does not fit the data")
     return TensorType(x.dtype, (*indices.shape[:-1], *x.shape[batch_dims + depth :]))
+
+
+@gather_nd.expand
+def _repeat_whole(b: Builder, x: Value, indices: Value, *, batch_dims: int) -> Value | None:
+    """An index without coordinates picks everything."""
+    shape = _gather_nd_type(x, indices, batch_dims=batch_dims).shape
+    if indices.shape[-1] != 0:
+        return None
+    return b.Expand(b.Unsqueeze(x, list(range(batch_dims, indices.rank - 1))), shape)
 
 
 @operator("Compress")
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
-    require(as_value(condition).rank == 1 and condition.dtype == dtypes.BOOL, "the condition must be a boolean vector")
+    """As in onnxruntime, the condition is flattened, and what lies beyond the axis is unread."""
+    require(as_value(condition).dtype == dtypes.BOOL, "the condition must be boolean")
     if axis is None:
         x, axis = np.ravel(x), 0
     size = x.shape[axis_index(axis, as_value(x).rank)]
-    return x.take(from_front(np.flatnonzero(condition), size), axis)
+    return x.take(np.flatnonzero(condition.ravel()[:size]), axis)
 
 
 @operator("NonZero")
 def non_zero(x: Array) -> Array:
-    x = widened(as_value(x).known())
+    # ONNX gives a scalar no row of indices, and onnxruntime one.
+    x = np.atleast_1d(widened(as_value(x).known()))
     return np.argwhere(x != zero(x.dtype)).T.astype(np.int64)
 
 

@@ -11,7 +11,7 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
-from onnxjit.ops.common import axis_index, axis_indices, float_dtype, require_broadcast, require_shape
+from onnxjit.ops.common import axis_index, float_dtype, require_broadcast, require_shape
 from onnxjit.ops.layers import along, reshape, widen
 
 
@@ -103,10 +103,11 @@ def rms_normalization(
 
 @composite("SimplifiedLayerNormalization")
 def simplified_layer_normalization(
-    b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> tuple[Value, Value]:
+    b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, outputs: int = 1
+) -> tuple[Value, ...]:
     y, _, inverse = rms_norm(b, x, scale, epsilon, axis)
-    return b.cast(y, scale.dtype), b.cast(inverse, dtypes.from_code(stash_type))
+    stashed = [b.cast(inverse, dtypes.from_code(stash_type))] if outputs > 1 else []
+    return b.cast(y, scale.dtype), *stashed
 
 
 def _per_channel(b: Builder, name: str, parameter: Value, x: Value) -> Value:
@@ -131,7 +132,7 @@ def group_normalization(
 
     def by_group(name: str, parameter: Value) -> Value:
         # Before opset 21 the parameters had one element for each group.
-        require(parameter.rank == 1 and parameter.size in (channels, num_groups), f"{name} must have one per channel")
+        require(parameter.size in (channels, num_groups), f"{name} must have one per channel")
         return reshape(b, parameter, [num_groups, parameter.size // num_groups] + [1] * len(sizes))
 
     groups = reshape(b, x, [batch, num_groups, channels // num_groups, *sizes])
@@ -181,7 +182,9 @@ def mean_variance_normalization(
     b: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
     dtype = float_dtype(x)
-    _, centred, variance = _moments(b, widen(b, x), axis_indices(axes, x.rank) or range(x.rank))
+    # The default axes are an image's. As in onnxruntime, an input of lower rank uses those that it has.
+    reduced = sorted({axis_index(axis, x.rank) for axis in axes if axis < x.rank})
+    _, centred, variance = _moments(b, widen(b, x), reduced or range(x.rank))
     return b.cast(b.Div(centred, b.Add(b.Sqrt(variance), epsilon)), dtype)
 
 

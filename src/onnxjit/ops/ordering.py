@@ -18,15 +18,24 @@ from onnxjit.ops.reductions import reduced_shape
 
 def _position_type(x: Value, *, axis: int, keepdims: int, select_last_index: int) -> TensorType:
     require_kind(x.dtype, NUMBERS)
-    axis = axis_index(axis, x.rank)
-    require(x.shape[axis] > 0, "the axis is empty")
+    # As in PyTorch and onnxruntime, the axis 0 or -1 of a scalar may be named.
+    shape = x.shape or (1,)
+    axis = axis_index(axis, len(shape))
+    require(shape[axis] > 0, "the axis is empty")
     return TensorType(dtypes.INT64, reduced_shape(x.shape, [axis], keepdims))
 
 
+def _position_in_scalar(b: Builder, x: Value, **attributes: int) -> Value | None:
+    _position_type(x, **attributes)
+    return None if x.rank else b.constant(0, dtypes.INT64)
+
+
 def _define_position(name: str, find: Callable[..., Array]) -> None:
-    @operator(name, rule=_position_type)
+    @operator(name, rule=_position_type, expansion=_position_in_scalar)
     def position(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
         _position_type(as_value(x), axis=axis, keepdims=keepdims, select_last_index=select_last_index)
+        if x.ndim == 0:
+            return np.zeros((), np.int64)
         found = find(widened(np.flip(x, axis) if select_last_index else x), axis, keepdims=bool(keepdims))
         return np.asarray(x.shape[axis] - 1 - found if select_last_index else found, np.int64)
 

@@ -40,7 +40,9 @@ def reduced_axes(rank: int, axes: Value | None, noop_with_empty_axes: int = 0) -
     named = [] if axes is None else vector(axes, "the axes")
     if not named and not noop_with_empty_axes:
         return list(range(rank))
-    return sorted({axis_index(axis, rank) for axis in named})
+    # As in PyTorch and onnxruntime, the axis 0 or -1 of a scalar may be named.
+    indices = {axis_index(axis, max(rank, 1)) for axis in named}
+    return sorted(indices) if rank else []
 
 
 def reduced_shape(shape: Shape, axes: list[int], keepdims: int) -> Shape:
@@ -136,7 +138,7 @@ def _mean_of_integers(b: Builder, x: Value, axes: list[int], **attributes: int) 
 def reduce_mean(x: Array, axes: Axes) -> Array:
     total, count = x.sum(axes, _accumulator(x.dtype)), math.prod(x.shape[axis] for axis in axes)
     if dtypes.is_float(x.dtype):
-        return total / count
+        return total / max(count, 1)
     return np.sign(total) * (np.abs(total) // max(count, 1))
 
 

@@ -65,9 +65,9 @@ def _intended(number: float) -> Fraction:
 
 
 def _scaled_axes(x: Value, numbers: Sequence[int], scales: Value) -> list[_Axis]:
-    require_shape("scales", scales, [len(numbers)])
+    require(scales.size == len(numbers), f"scales must have {len(numbers)} elements")
     axes = []
-    for number, scale in zip(numbers, map(float, scales.array()), strict=True):
+    for number, scale in zip(numbers, map(float, scales.array().flat), strict=True):
         require(0 < scale < math.inf, f"a scale must be positive and finite, not {scale}")
         size = x.shape[number]
         axes.append(_Axis(number, size, dims.scale(size, scale), *_intended(scale).as_integer_ratio()))
@@ -75,7 +75,7 @@ def _scaled_axes(x: Value, numbers: Sequence[int], scales: Value) -> list[_Axis]
 
 
 def _sized_axes(x: Value, numbers: Sequence[int], sizes: Value, policy: str) -> list[_Axis]:
-    require_shape("sizes", sizes, [len(numbers)])
+    require(sizes.size == len(numbers), f"sizes must have {len(numbers)} elements")
     axes = []
     for number, after in zip(numbers, sizes.ints(), strict=True):
         before = x.shape[number]
@@ -232,7 +232,8 @@ def resize(
     transformation = coordinate_transformation_mode
     require_choice("mode", mode, ("nearest", "linear", "cubic"))
     require_choice("coordinate_transformation_mode", transformation, _TRANSFORMATIONS)
-    require_choice("nearest_mode", nearest_mode, ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"))
+    if mode == "nearest":
+        require_choice("nearest_mode", nearest_mode, ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"))
     require_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller"))
     require(_is_given(scales) != _is_given(sizes), "exactly one of scales and sizes must be given")
     numbers = axis_indices(axes or range(x.rank), x.rank)

@@ -7,6 +7,7 @@ import numpy as np
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.operator import operator, require
 from onnxjit.ops.common import axis_index, common_dtype, item
+from onnxjit.ops.shapes import concat
 
 
 def _length(sequence: list[Array]) -> int:
@@ -61,6 +62,8 @@ def sequence_erase(sequence: list[Array], position: Array | None = None) -> list
 def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
     axis = axis_index(axis, x.ndim)
     length = x.shape[axis]
+    if split is not None and split.size == 0:
+        split = None
     if split is None or split.ndim == 0:
         size = 1 if split is None else split.item()
         require(size > 0, f"the split size must be positive, not {size}")
@@ -77,10 +80,9 @@ def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, ke
 def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     require(_length(sequence) > 0, "the sequence is empty")
     common_dtype(*sequence)
-    rank = sequence[0].ndim
     if new_axis:
-        return np.stack(sequence, axis_index(axis, rank + 1))
-    return np.concatenate(sequence, axis_index(axis, rank))
+        return np.stack(sequence, axis_index(axis, sequence[0].ndim + 1))
+    return concat(*sequence, axis=axis)
 
 
 @operator("Optional")

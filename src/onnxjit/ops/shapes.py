@@ -63,6 +63,10 @@ def _reshape_type(x: Value, shape: Value, *, allowzero: int) -> TensorType:
     # Kept axes are on both sides of the division. Leaving them out lets them be empty.
     available = product(size for axis, size in enumerate(x.shape) if axis not in kept)
     taken = product(size for axis, size in enumerate(sizes) if axis not in kept + open_axes)
+    if taken == 0 and x.size == 0:
+        # Any size would fit. As in onnxruntime, it is the one that would if no axis were empty.
+        available = product(size for size in x.shape if size != 0)
+        taken = product(size for size in sizes if size > 0)
     require(taken != 0 and available % taken == 0, misfit)
     return TensorType(x.dtype, with_size(sizes, open_axes[0], available // taken))
 
@@ -80,7 +84,7 @@ def _skip_reshape(b: Builder, x: Value, shape: Value, *, allowzero: int) -> Valu
 
 @composite("Squeeze")
 def squeeze(b: Builder, x: Value, axes: Value | None = None) -> Value:
-    if axes is None:
+    if axes is None or axes.size == 0:
         return b.Reshape(x, [size for size in x.shape if size != 1], allowzero=1)
     dropped = {axis_index(axis, x.rank) for axis in vector(axes, "the axes")}
     require(all(x.shape[axis] == 1 for axis in dropped), f"the axes {sorted(dropped)} must have size 1")
@@ -161,26 +165,45 @@ def tile(b: Builder, x: Value, repeats: Value) -> Value:
 
 @operator("Concat", moves="all")
 def concat(*parts: Array, axis: int) -> Array:
-    _concat_type(*map(as_value, parts), axis=axis)
-    return np.concatenate(parts, axis)
+    values = [*map(as_value, parts)]
+    _concat_type(*values, axis=axis)
+    return np.concatenate([value.known() for value in _without_placeholders(values, axis)], axis)
+
+
+def _without_placeholders(parts: Sequence[Value], axis: int) -> list[Value]:
+    """As in onnxruntime, an operand that adds nothing need not fit, like the empty past of another batch size."""
+    # Operands that fit are not asked whether they are empty, so that one plan serves any length of them.
+    if len({part.rank for part in parts}) == 1:
+        axis = axis_index(axis, parts[0].rank)
+        if len({tuple(map(present, with_size(part.shape, axis))) for part in parts}) == 1:
+            return list(parts)
+    model = next((part for part in parts if part.size != 0), parts[0])
+    axis = axis_index(axis, model.rank)
+
+    def adds_nothing(part: Value) -> bool:
+        return part.shape[axis] == 0 if part.rank == model.rank else part.size == 0
+
+    return [part for part in parts if part is model or not adds_nothing(part)]
 
 
 @concat.infer
 def _concat_type(*parts: Value, axis: int) -> TensorType:
     dtype = common_dtype(*parts)
-    axis = axis_index(axis, parts[0].rank)
-    shape = parts[0].shape
-    for part in parts[1:]:
+    joined = _without_placeholders(parts, axis)
+    shape = joined[0].shape
+    axis = axis_index(axis, len(shape))
+    for part in joined[1:]:
         require(part.rank == len(shape), "the operands must have one rank")
         require_shape("an operand", part, with_size(shape, axis, part.shape[axis]))
         shape = tuple(new if isinstance(old, Expr) else old for old, new in zip(shape, part.shape, strict=True))
-    return TensorType(dtype, with_size(shape, axis, sum(part.shape[axis] for part in parts)))
+    return TensorType(dtype, with_size(shape, axis, sum(part.shape[axis] for part in joined)))
 
 
 @concat.expand
 def _skip_empty_parts(b: Builder, *parts: Value, axis: int) -> Value | None:
     _concat_type(*parts, axis=axis)
-    filled = [part for part in parts if not same(part.shape[axis], 0)] or [parts[0]]
+    joined = _without_placeholders(parts, axis)
+    filled = [part for part in joined if not same(part.shape[axis], 0)] or [joined[0]]
     if len(filled) == 1:
         return filled[0]
     return None if len(filled) == len(parts) else b.Concat(*filled, axis=axis)

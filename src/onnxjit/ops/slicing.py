@@ -83,6 +83,8 @@ def split_(
     b: Builder, x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
 ) -> tuple[Value, ...]:
     length = x.shape[axis_index(axis, x.rank)]
+    if split is not None and split.size == 0:
+        split = None
     require(split is None or num_outputs is None, "split and num_outputs cannot both be given")
     require(num_outputs in (None, outputs), f"num_outputs is {num_outputs}, but there are {outputs} outputs")
     if split is None:

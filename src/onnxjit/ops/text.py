@@ -50,7 +50,8 @@ def string_concat(left: Array, right: Array) -> Array:
 @operator("StringSplit")
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
     if delimiter:
-        rows = [text.split(delimiter, maxsplit) for text in _strings(x)]
+        # As in onnxruntime, an empty string has no parts.
+        rows = [text.split(delimiter, maxsplit) if text else [] for text in _strings(x)]
     else:
         rows = [text.strip().split(None, maxsplit) for text in _strings(x)]
     return _padded(rows, x.shape, ""), np.array([len(row) for row in rows], np.int64).reshape(x.shape)

@@ -121,6 +121,14 @@ def _grid_sample_modes(r: Rewrite) -> None:
     r.attributes["mode"] = r.attributes.get("mode", "bilinear").removeprefix("bi")
 
 
+@upgrades("ai.onnx.ml.LabelEncoder", before=4)
+def _first_of_repeated_keys(r: Rewrite) -> None:
+    """ONNX now says that the last counts. Before it did, onnxruntime took the first."""
+    for name, column in r.attributes.items():
+        if name.startswith(("keys_", "values_")):
+            r.attributes[name] = column[::-1]
+
+
 @upgrades("ai.onnx.ml.LabelEncoder", before=2)
 def _label_encoder(r: Rewrite) -> None:
     """Like CategoryMapper, the first LabelEncoder takes its direction from its input's type."""

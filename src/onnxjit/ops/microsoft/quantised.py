@@ -50,7 +50,9 @@ def matmul_integer_to_float(
 ) -> Value:
     dtype = float_dtype(left_scale, right_scale, bias)
     sums = b.MatMulInteger(left, right, left_zero_point, right_zero_point)
-    require_shape("the bias", bias, right.shape[-1:])
+    if bias is not None:
+        require(bias.size == right.shape[-1], "the bias must have an element for each column")
+        bias = b.Reshape(bias, [bias.size], allowzero=1)
     return b.cast(add_all(b, _scaled(b, sums, left_scale, right_scale), bias), dtype)
 
 
@@ -93,6 +95,7 @@ def qgemm(
     transB: int = 0,
 ) -> Value:
     """The bias is added to the integer sums, since the specification has it quantised with alpha in its scale."""
+    left = b.Unsqueeze(left, [0]) if left.rank == 1 else left
     require(left.rank == right.rank == 2, "A and B must be matrices")
     left = b.Transpose(left) if transA else left
     right = b.Transpose(right) if transB else right

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import fix, present
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -24,8 +24,16 @@ def _matrix(values: list[float] | None, rows: int, x: Value, name: str) -> Array
     return flat.reshape(rows, flat.size // rows)
 
 
+def _leading(values: list[float] | None, count: int, name: str) -> list[float]:
+    """As in onnxruntime, whose own tutorial model relies on it, surplus values are unread."""
+    values = values or []
+    require(len(values) >= count, f"it needs {count} {name}, and has {len(values)}")
+    return values[:count]
+
+
 def _affine(b: Builder, x: Value, coefficients: list[float] | None, intercepts: list[float] | None, rows: int) -> Value:
-    products = b.MatMul(x, _matrix(coefficients, rows, x, "coefficients").T.copy())
+    weights = _leading(coefficients, rows * fix(x.shape[1]), "coefficients")
+    products = b.MatMul(x, _matrix(weights, rows, x, "coefficients").T.copy())
     if not intercepts:
         return products
     require(len(intercepts) in (1, rows), f"there are {len(intercepts)} intercepts for {rows} scores")
@@ -57,9 +65,12 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> tuple[Value, Value]:
-    labels = scores.class_labels(classlabels_ints, classlabels_strings)
     x = scores.as_rows(b, x)
-    columns = 1 if x.shape[1] == len(coefficients) else len(labels)
+    if not classlabels_ints and not classlabels_strings:
+        classlabels_ints = list(range(len(intercepts or ())))
+    labels = scores.class_labels(classlabels_ints, classlabels_strings)
+    # As in onnxruntime, there is a score for each intercept.
+    columns = len(intercepts or ()) or (1 if x.shape[1] == len(coefficients) else len(labels))
     margins = _affine(b, x, coefficients, intercepts, columns)
     if columns == 1 and len(labels) == 2:
         result = scores.both_classes(b, margins, post_transform, is_probability=True)
@@ -105,7 +116,7 @@ def svm_regressor(
     x = scores.as_rows(b, x)
     if n_supports:
         x = _kernel(b, x, _matrix(support_vectors, n_supports, x, "support values"), kernel_type, kernel_params)
-    result = _affine(b, x, coefficients, rho, 1)
+    result = _affine(b, x, coefficients, rho and rho[:1], 1)
     if one_class:
         result = b.Where(b.Greater(result, 0), np.float32(1), np.float32(-1))
     return scores.transformed(b, result, post_transform)
@@ -138,12 +149,12 @@ def svm_classifier(
     fits = len(vectors_per_class) == len(labels) >= 2 and min(vectors_per_class) >= 0
     require(fits, "it needs a count of vectors for each of two or more classes")
     pairs = len(labels) * (len(labels) - 1) // 2
-    require(len(rho or ()) == pairs, f"rho must have a value for each of {pairs} pairs of classes")
+    rho = _leading(rho, pairs, "values of rho")
     vectors = _matrix(support_vectors, sum(vectors_per_class), x, "support values")
     kernel = _kernel(b, x, vectors, kernel_type, kernel_params)
     margins = b.Add(b.MatMul(kernel, _pair_weights(coefficients or [], vectors_per_class)), np.array(rho, np.float32))
     if prob_a or prob_b:
-        require(len(prob_a or ()) == len(prob_b or ()) == pairs, f"prob_a and prob_b must each have {pairs} values")
+        prob_a, prob_b = _leading(prob_a, pairs, "values of prob_a"), _leading(prob_b, pairs, "values of prob_b")
         logits = b.Add(b.Mul(margins, np.array(prob_a, np.float32)), np.array(prob_b, np.float32))
         coupled = b.call(couple_pairs.name, b.Sigmoid(b.Neg(logits)), classes=len(labels))
         result = scores.transformed(b, coupled, post_transform)
@@ -161,7 +172,7 @@ def _pair_weights(coefficients: list[float], vectors_per_class: list[int]) -> Ar
     """
     classes = len(vectors_per_class)
     owners = np.arange(classes).repeat(vectors_per_class)[:, None]
-    require(len(coefficients) == (classes - 1) * len(owners), "each vector needs a coefficient for each other class")
+    coefficients = _leading(coefficients, (classes - 1) * len(owners), "coefficients")
     against = np.array(coefficients, np.float32).reshape(classes - 1, -1).T
     first, second = np.triu_indices(classes, 1)
     return np.where(owners == first, against[:, second - 1], np.where(owners == second, against[:, first], 0))

@@ -25,6 +25,9 @@ def as_rows(b: Builder, x: Value, dtype: DType = dtypes.FLOAT32) -> Value:
 
 def transformed(b: Builder, scores: Value, post_transform: str) -> Value:
     require(post_transform in POST_TRANSFORMS, f"there is no post_transform {post_transform!r}")
+    # onnxruntime takes no softmax of a single score, which would always be 1.
+    if post_transform in ("SOFTMAX", "SOFTMAX_ZERO") and scores.shape[-1] == 1:
+        return scores
     if post_transform == "SOFTMAX":
         return b.Softmax(scores, axis=-1)
     if post_transform == "LOGISTIC":

@@ -67,7 +67,9 @@ def _within(indices: Array, count: int) -> Array:
 
 
 def _flags(values: list[int] | None, count: int) -> Array:
-    return integers(values) != 0 if values else np.zeros(count, bool)
+    """As in onnxruntime, those that are left out are false."""
+    given = values or []
+    return integers(given + [0] * (count - len(given))) != 0
 
 
 @dataclass(kw_only=True)

@@ -78,7 +78,7 @@ def reduce(lowering: Lowering, node: Node) -> Tensor | None:
     axes = reduced_axes(x.rank, node.optional(1), node.attributes["noop_with_empty_axes"])
     result = _in_stages(lowering, x.widened(), _COMBINATIONS[node.op], axes)
     if node.op == "ReduceMean":
-        result /= _count(result, product(x.shape[axis] for axis in axes))
+        result /= _count(result, maximum(product(x.shape[axis] for axis in axes), 1))
     return result.rounded_to(x.dtype).split(node.output.shape)
 
 
