@@ -49,6 +49,8 @@ DFT and STFT are expanded for a real signal and a fixed length of up to 512.
 _NOTES = """\
 ## Where implementations differ
 
+[Moving from onnxruntime](migrating.md#odd-nodes) lists the odd nodes that are accepted, and the results that differ.
+
 | Operator | What onnxjit does |
 |---|---|
 | Integer products and convolutions | They are exact. onnxruntime's can saturate on x86 processors without VNNI. |
@@ -57,10 +59,12 @@ though not to its range. Fused attention keeps them in float32. |
 | AveragePool | Unless the window is dilated, a tap that `ceil_mode` puts beyond the pads does not count as \
 padding, as in onnxruntime. |
 | RNN, GRU, LSTM | As in onnxruntime, a sequence of length zero ends in a state of zeros. |
-| STFT | The first bin of a real signal has an imaginary part of -2^-55 times its real part, not zero. Vocoders take \
-its phase with PyTorch's exported atan2, which would otherwise give -pi where they were trained on +pi. |
+| STFT | It returns the true values. One rewrite changes the phase that vocoders take of them: see \
+[The phase of a spectrum](migrating.md#the-phase-of-a-spectrum). |
+| Cast | A float that is out of an integer type's range saturates, and NaN becomes 0. Integers of under a byte \
+wrap, as ONNX's tests expect. |
 | ZipMap | As in onnxruntime, maps are ordered by key. |
-| Classifiers | As in onnxruntime, no softmax is taken of a single score. |
+| Classifiers | As in onnxruntime, no softmax is taken of a single score, nor by a regressor. |
 | com.microsoft.RotaryEmbedding | As in onnxruntime, `scale` has no effect. |
 
 ## Credit
