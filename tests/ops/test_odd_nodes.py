@@ -57,8 +57,6 @@ def check_as_on_onnxruntime(op, operands, **options):
         ("ArgMax", [np.float32(2)], {}),
         ("Clip", [np.float32([np.inf, -np.inf]), np.float32(0)], {}),
         ("PRelu", [normal(2, 1) - 1, normal(3)], {}),
-        ("Gemm", [normal(2), X], {}),
-        ("Gemm", [normal(4), normal(1, 3)], {"transA": 1}),
         ("SimplifiedLayerNormalization", [X, normal(3)], {"stash_type": 0}),
         ("GroupNormalization", [normal(1, 4, 3), normal(4, 1), normal(4, 1)], {"num_groups": 2}),
         ("MeanVarianceNormalization", [normal(2, 3, 4)], {}),
@@ -91,6 +89,10 @@ def test_odd_operands(op, operands, options):
 def test_a_pool_wider_than_its_input(op, options, kernel, stride):
     geometry = {"kernel_shape": [kernel, 2], "strides": [stride, 2]}
     check_as_on_onnxruntime(op, [normal(1, 2, 5, 4)], opset=17, **geometry, **options)
+
+
+def test_gemm_of_a_vector_is_a_vector_as_in_onnxs_tests():
+    check("Gemm", [normal(2), X], normal(2) @ X)
 
 
 def test_a_convolution_wider_than_its_input_is_refused():

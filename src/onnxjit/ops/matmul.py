@@ -66,8 +66,7 @@ def gemm(
 ) -> Value:
     dtype = numeric_dtype(left, right, addend)
     require(left.rank >= 1 and right.rank == 2, "A must have an axis, and B must be a matrix")
-    left = b.Unsqueeze(left, [0]) if left.rank == 1 else left
-    left = transpose_matrices(b, left) if transA else left
+    left = transpose_matrices(b, left) if transA and left.rank > 1 else left
     right = transpose_matrices(b, right) if transB else right
     is_fractional = dtypes.is_integer(dtype) and bool(alpha % 1 or beta % 1)
     working = dtypes.FLOAT64 if is_fractional else dtypes.widened(dtype)
