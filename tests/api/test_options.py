@@ -11,7 +11,7 @@ from support import assert_same, parse
 import onnxjit
 from onnxjit.api.options import engine_settings
 from onnxjit.api.trace import Trace
-from onnxjit.engine.settings import Settings, StepEvent
+from onnxjit.settings import Settings, StepEvent
 
 CPU = "CPUExecutionProvider"
 

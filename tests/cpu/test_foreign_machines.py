@@ -11,10 +11,10 @@ from support import loaded, parse
 
 from onnxjit.codegen import llvm
 from onnxjit.engine import compiler
-from onnxjit.engine.settings import Settings
 from onnxjit.providers.cpu.provider import CpuProvider
 from onnxjit.providers.interface import Buffer
 from onnxjit.runtime import runner
+from onnxjit.settings import Settings
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = {"sse2", "avx2", "fma", "f16c"}

@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 import pytest
 import support
+from onnxjit.engine.compiler import first_region
 from quantising import TOOLS, checked, dynamic, normal, operators, perceptron, residual_network, static, weights_only
 
-from onnxjit.engine.compiler import first_region
-from onnxjit.engine.settings import Settings
 from onnxjit.errors import InvalidArgument
 from onnxjit.quantization import QuantType
+from onnxjit.settings import Settings
 
 every_tool = pytest.mark.parametrize("tool", TOOLS)
 

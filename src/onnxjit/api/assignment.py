@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from onnxjit.api.misuse import Misuse
 from onnxjit.graph import dtypes
+from onnxjit.labels import Label
 from onnxjit.model.manifest import Port
 
 if TYPE_CHECKING:
@@ -20,15 +20,8 @@ if TYPE_CHECKING:
 class OrtEpAssignedNode:
     name: str  # its first output's, if it has none of its own
     op_type: str
+    domain: str
     declined: dict[str, str]  # the reason of each provider that was preferred to the one that runs it
-
-    @property
-    def domain(self) -> str:
-        import onnxjit.ops  # noqa: F401 (defines the operators)
-        from onnxjit.graph.operator import OPERATORS
-
-        spellings = (op.rpartition(".") for op in OPERATORS)
-        return min((domain for domain, _, op_type in spellings if op_type == self.op_type), default="")
 
 
 @dataclass(frozen=True)
@@ -46,14 +39,13 @@ def assignment(engine: Engine) -> list[OrtEpAssignedSubgraph]:
     if not engine.plans():
         engine.prepare([_example(port) for port in engine.manifest.inputs])
     return [
-        OrtEpAssignedSubgraph(provider, [_node(label, declined) for label, declined in nodes.items()])
+        OrtEpAssignedSubgraph(provider, [_node(Label.of(label), declined) for label, declined in nodes.items()])
         for provider, nodes in placements(engine.plans())
     ]
 
 
-def _node(label: str, declined: dict[str, str]) -> OrtEpAssignedNode:
-    op_type, _, quoted_name = label.partition(" node ")
-    return OrtEpAssignedNode(ast.literal_eval(quoted_name) if quoted_name else "", op_type, declined)
+def _node(label: Label, declined: dict[str, str]) -> OrtEpAssignedNode:
+    return OrtEpAssignedNode(label.name, label.op_type, label.domain, declined)
 
 
 def _example(port: Port) -> dtypes.Array:

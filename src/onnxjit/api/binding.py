@@ -6,6 +6,8 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from onnxjit.api import values
 from onnxjit.api.misuse import Misuse
 from onnxjit.api.values import OrtValue
@@ -94,7 +96,9 @@ class IOBinding:
         if missing := session._feeds.missing(self._inputs):
             raise Misuse(f"the inputs {missing} are not bound")
         kept = [name for name, buffer in self._buffers.items() if _device_of(buffer)]
-        results = session._run_bound(list(self._buffers), self._inputs, kept, run_options)
+        bound = {name: buffer.contents for name, buffer in self._buffers.items() if isinstance(buffer, OrtValue)}
+        in_place = {name: array for name, array in bound.items() if isinstance(array, np.ndarray)}
+        results = session._run_bound(list(self._buffers), self._inputs, kept, in_place, run_options)
         for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
             if isinstance(buffer, OrtValue):
                 _store(name, result, buffer)
@@ -117,6 +121,8 @@ def _synchronize(bound: Iterable[Any]) -> None:
 
 def _store(name: str, result: OrtValue, buffer: OrtValue) -> None:
     source, target = result.tensor(), buffer.tensor()
+    if source is target:
+        return
     if (source.dtype, source.shape) != (target.dtype, target.shape):
         raise Misuse(f"the output {name!r} is {values.describe(source)}, but is bound to {values.describe(target)}")
     values.fill(target, source)

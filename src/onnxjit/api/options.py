@@ -13,8 +13,8 @@ from typing import Any
 from onnxjit import errors
 from onnxjit.api.devices import OrtEpDevice, first_of_one_provider
 from onnxjit.api.misuse import Misuse
-from onnxjit.engine.settings import Control, Settings
 from onnxjit.providers import registry
+from onnxjit.settings import Control, Settings
 
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -177,7 +177,6 @@ def engine_settings(
         threads=max(options.intra_op_num_threads, 0),
         fixed_dims=tuple(sorted(options._fixed_dims.items())),
         target=options._config.get(TARGET) or None,
-        cache=options._config.get(CACHE) != "0",
     )
 
 
@@ -193,6 +192,10 @@ def _warn_of_unknown_rules(names: Sequence[str]) -> None:
         if meant or not re.fullmatch("[A-Z][A-Za-z0-9]*", name):
             hint = f"; did you mean {meant[0]!r}?" if meant else ""
             warnings.warn(f"there is no rewrite {name!r} to disable{hint}", stacklevel=2)
+
+
+def allows_cache(options: SessionOptions) -> bool:
+    return options._config.get(CACHE) != "0"
 
 
 def allows_cpu_fallback(options: SessionOptions) -> bool:

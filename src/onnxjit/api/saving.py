@@ -10,9 +10,7 @@ from typing import Any
 
 from onnxjit import errors
 from onnxjit.files import write_atomically
-from onnxjit.model.source import Content, ModelSource
-
-_PIECE_BYTES = 4 << 20
+from onnxjit.model.source import Content, ModelSource, pieces
 
 
 def save_model(source: ModelSource, external_files: Sequence[str], path: Path) -> None:
@@ -30,9 +28,8 @@ def save_model(source: ModelSource, external_files: Sequence[str], path: Path) -
     write_atomically(path, [_with_locations(source.read(), renamed)])
 
 
-def _pieces(content: Content) -> Iterator[bytes]:
-    for offset in range(0, content.size, _PIECE_BYTES):
-        yield content.read(offset, _PIECE_BYTES)
+def _pieces(content: Content) -> Iterator[memoryview]:
+    yield from pieces(content)
     content.verify()
 
 

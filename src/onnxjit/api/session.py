@@ -18,12 +18,20 @@ from onnxjit.api.assignment import OrtEpAssignedSubgraph, assignment
 from onnxjit.api.binding import IOBinding
 from onnxjit.api.feeds import FeedReader
 from onnxjit.api.metadata import ModelMetadata, NodeArg
-from onnxjit.api.options import RunOptions, SessionOptions, allows_cpu_fallback, engine_settings, weights_folder
+from onnxjit.api.options import (
+    RunOptions,
+    SessionOptions,
+    allows_cache,
+    allows_cpu_fallback,
+    engine_settings,
+    weights_folder,
+)
 from onnxjit.api.providers import CPU, Choice, ProviderOptions, Providers, choose_providers
 from onnxjit.api.saving import save_model
 from onnxjit.api.trace import Trace
 from onnxjit.api.values import OrtValue
 from onnxjit.errors import EPFail, Error, Fail, InvalidArgument
+from onnxjit.graph.dtypes import Array
 from onnxjit.model.source import ModelSource
 
 if TYPE_CHECKING:
@@ -63,7 +71,7 @@ class InferenceSession:
         self._disabled_optimizers = [disabled] if isinstance(disabled, str) else list(disabled)
 
         folder = weights_folder(self._sess_options)
-        self._source = ModelSource(path_or_bytes, folder)
+        self._source = ModelSource(path_or_bytes, folder, may_cache=allows_cache(self._sess_options))
         # Absolute, for a pickle that is opened in another working directory.
         self._origin = (self._model_bytes or _absolute(self._model_path), _absolute(folder))
         self._open(choose_providers(providers, provider_options, self._sess_options))
@@ -100,20 +108,24 @@ class InferenceSession:
         return [OrtValue(output, ports[position].type) for output, position in zip(outputs, positions, strict=True)]
 
     def _run_bound(
-        self, output_names: Sequence[str], feed: Mapping[str, Any], kept: Sequence[str], run_options: RunOptions | None
+        self,
+        output_names: Sequence[str],
+        feed: Mapping[str, Any],
+        kept: Sequence[str],
+        buffers: Mapping[str, Array],
+        run_options: RunOptions | None,
     ) -> list[OrtValue]:
-        """As `run_with_ort_values`, but the outputs that are `kept` stay on the device that computes them."""
-        if not kept:
-            return self.run_with_ort_values(output_names, feed, run_options)
+        """Outputs that are `kept` stay on the device that computes them. Those with `buffers` may be written there."""
         positions, trace = self._positions(output_names), self._trace
         inputs, overrides = self._feeds.read(feed)
+        offered = dict(zip(self._positions(list(buffers)), buffers.values(), strict=True))
         try:
             with trace.span("model_run") if trace else contextlib.nullcontext():
                 control = trace.watching(run_options) if trace else run_options
-                outputs = self._engine.run(inputs, overrides, control, self._positions(kept))
+                outputs = self._engine.run(inputs, overrides, control, self._positions(kept), offered)
         except EPFail as error:
             self._fall_back(error)
-            return self.run_with_ort_values(output_names, feed, run_options)
+            return self._run_bound(output_names, feed, (), buffers, run_options)
         return [OrtValue(outputs[position], self._engine.manifest.outputs[position].type) for position in positions]
 
     def run_async(
@@ -200,7 +212,7 @@ class InferenceSession:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         weights, fingerprint = vars(self).pop("_fingerprint")
-        self._source = ModelSource(*self._origin)
+        self._source = ModelSource(*self._origin, may_cache=allows_cache(self._sess_options))
         if _fingerprint(self._source, weights) != fingerprint:
             raise Fail(f"cannot restore the session: {self._source.name} or its weights changed after it was made")
         options = copy.copy(self._sess_options)

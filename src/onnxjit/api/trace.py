@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onnxjit.engine.settings import Control, StepEvent
 from onnxjit.files import write_atomically
+from onnxjit.labels import Label
+from onnxjit.settings import Control, StepEvent
 
 # A profile that is never ended must not fill the memory.
 MAX_EVENTS = 1_000_000
@@ -25,16 +26,16 @@ class Trace:
         self._events: list[dict[str, Any]] = []
 
     def add_step(self, step: StepEvent) -> None:
-        # A label reads as in "Conv node 'stem'". A step is named after the first node that it computes.
-        op_name, _, quoted_name = (step.nodes or [step.kernel])[0].partition(" node ")
+        # A step is named after the first node that it computes.
+        first = Label.of((step.nodes or [step.kernel])[0])
         details = {
-            "op_name": op_name,
+            "op_name": first.op_type,
             "provider": step.provider,
             "kernel": step.kernel,
             "nodes": step.nodes,
             "multiply_adds": step.multiply_adds,
         }
-        self._add("Node", f"{quoted_name[1:-1] or op_name}_kernel_time", step.start, step.seconds, details)
+        self._add("Node", f"{first.name or first.op_type}_kernel_time", step.start, step.seconds, details)
 
     @contextlib.contextmanager
     def span(self, name: str) -> Iterator[None]:

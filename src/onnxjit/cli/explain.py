@@ -15,9 +15,9 @@ from onnxjit.api.trace import Trace
 from onnxjit.cli import display, options
 from onnxjit.cli.display import Report
 from onnxjit.cli.feeds import FeedRecipe
-from onnxjit.engine.settings import StepEvent
-from onnxjit.graph import ir
+from onnxjit.labels import Label
 from onnxjit.runtime import threads
+from onnxjit.settings import StepEvent
 
 _NUMPY = "numpy"
 
@@ -128,7 +128,7 @@ def _declined(pieces: Sequence[OrtEpAssignedSubgraph]) -> list[Report]:
     labels: dict[tuple[str, str], dict[str, None]] = {}
     for node in (node for piece in pieces for node in piece.get_nodes()):
         for refusal in node.declined.items():
-            labels.setdefault(refusal, {})[ir.label(node.op_type, node.name)] = None
+            labels.setdefault(refusal, {})[Label(node.op_type, node.name)] = None
     return [{"provider": provider, "reason": why, "nodes": list(nodes)} for (provider, why), nodes in labels.items()]
 
 

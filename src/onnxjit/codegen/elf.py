@@ -38,7 +38,7 @@ def _sections(code: bytes) -> Iterator[_Section]:
 
 
 def _external(name: str) -> bytes:
-    library = ctypes.pythonapi if name.startswith("Py") else ctypes.CDLL("libm.so.6")
+    library = ctypes.CDLL("libm.so.6")
     return _FAR_JUMP + struct.pack("<Q", ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
 
 

@@ -61,10 +61,12 @@ class Function:
         yield
         self._lines = lines
 
-    def finish(self) -> Routine:
+    def finish(self, *, optimise: bool = True) -> Routine:
+        """Code that seldom runs is several times quicker to compile if it is not optimised."""
         body = "\n".join([*self._entry, *self._lines, "ret i32 0"])
         declarations = "\n".join(self._declarations)
         attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        attributes += "" if optimise else " optnone noinline"
         definition = f"({', '.join(self._parameters)}) {attributes} align 64 {{\n{body}\n}}"
         name = f"{self.kind}_{blake3((declarations + definition).encode()).hexdigest(16)}"
         return Routine(name, f"{declarations}\ndefine i32 @{name}{definition}", tuple(self._callees.values()))
@@ -124,8 +126,8 @@ class Function:
         self.declare(f"declare void @{name}({', '.join(operand.type for operand in operands)})")
         self.emit(f"call void @{name}({', '.join(map(str, operands))})")
 
-    def call(self, routine: Routine, *arguments: Index | Pointer) -> None:
-        """Call another generated function, and fail if it does."""
+    def call(self, routine: Routine, *arguments: Index | Pointer, may_fail: bool = False) -> None:
+        """Call another generated function, and fail if it does. Unless it `may_fail`, only a bounds check can."""
         operands: list[Vector | Pointer] = []
         for argument in arguments:
             operands += (
@@ -133,11 +135,12 @@ class Function:
             )
         self._callees[routine.name] = routine
         status = self.external(routine.name, operands, I32)
-        if self.target.checked:
+        if may_fail or self.target.checked:
             self.fail_if(status != 0, status)
 
-    def call_through(self, callee: Pointer, *operands: Vector | Pointer) -> Vector:
-        return Vector(self, I32, 1, self.assign(f"call i32 {callee.name}({', '.join(map(str, operands))})"))
+    def call_through(self, callee: Pointer, *operands: Vector | Pointer, result: DType = I32) -> Vector:
+        instruction = f"call {type_name(result)} {callee.name}({', '.join(map(str, operands))})"
+        return Vector(self, result, 1, self.assign(instruction))
 
     # Control flow
 

@@ -1,6 +1,5 @@
 """Everything that touches LLVM: IR text to object code, and object code to callable addresses."""
 
-import ctypes
 import functools
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,9 +8,6 @@ from llvmlite import binding
 
 from onnxjit import forking
 from onnxjit.codegen import execution_denied
-
-# Generated code sleeps and wakes with CPython's portable locks, which work without the GIL.
-_PYTHON_SYMBOLS = ("PyThread_acquire_lock", "PyThread_acquire_lock_timed", "PyThread_release_lock")
 
 # Freeing code takes llvmlite's lock too, on whichever thread drops the last reference.
 forking.hold_across(binding.ffi.lib._lock)
@@ -29,8 +25,6 @@ def host() -> Machine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
-    for name in _PYTHON_SYMBOLS:
-        binding.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
     triple, reported = binding.get_process_triple(), binding.get_host_cpu_features()
     features = {name for name, is_present in reported.items() if is_present}
     if triple.startswith(("aarch64", "arm64")):

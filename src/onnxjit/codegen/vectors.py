@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -19,6 +19,15 @@ Index: TypeAlias = "Vector | int"
 BOOL, F16, F32, F64 = np.dtype(bool), np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 I8, I16, I32, I64 = np.dtype(np.int8), np.dtype(np.int16), np.dtype(np.int32), np.dtype(np.int64)
 U8, U16, U32, U64 = np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(np.uint64)
+
+
+class _Int128:
+    """What this module asks of a dtype, for one that NumPy lacks. It cannot be divided."""
+
+    kind, itemsize = "i", 16
+
+
+I128 = cast(DType, _Int128())
 
 _FLOAT_TYPES = {2: "half", 4: "float", 8: "double"}
 

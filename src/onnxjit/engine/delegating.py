@@ -1,108 +1,154 @@
 """Running plans that have delegate steps, whose values may be in a device's memory."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxjit import limits
+from onnxjit.engine.heap import describe
 from onnxjit.engine.program import Program
-from onnxjit.engine.settings import Control, StepEvent
-from onnxjit.engine.workspace import Binding, Workspace, terminated
+from onnxjit.engine.workspace import Frame, Root, Workspace
 from onnxjit.errors import EPFail
 from onnxjit.graph.dtypes import Array
 from onnxjit.providers.interface import Device, DeviceArray, failures_of
-from onnxjit.runtime.plan import Delegation, Slot
+from onnxjit.runtime.layout import Descriptor
+from onnxjit.runtime.memory import WORDS, address_of
+from onnxjit.runtime.plan import Delegation, Detail, Download
+from onnxjit.settings import Control, StepEvent
 
-# The elements of an integer input up to this size may decide a shape, so guards have to see them.
-_MAX_GUARDED_ELEMENTS = 2 * limits.MAX_RANK
+# The elements of an integer tensor up to this size may decide a shape or a branch, so generated code has to see them.
+_MAX_READ_ELEMENTS = 2 * limits.MAX_RANK
 
 
 class DelegatingWorkspace(Workspace):
-    """A value moves to the host only if a step there reads it, and moves each way at most once in a region."""
+    """A value moves to the host only if a step there reads it, and moves each way at most once in a region.
+
+    A descriptor's value is a device array until the host needs it. Copies on devices are then kept beside it.
+    """
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        # The device's copies of the present region's values, until the last delegate has read them.
-        self._resident: dict[tuple[Slot, Device | None], DeviceArray] = {}
+        self._copies: dict[int, dict[Device | None, DeviceArray]] = {}
+        self._fresh: dict[int, None] = {}  # a delegate's results, which nothing else refers to
+        self.heap.tables += self._copies, self._fresh
 
     def run(
-        self, program: Program, bindings: dict[Program, Binding], inputs: Sequence[Any], control: Control
-    ) -> tuple[list[Any], list[bool]]:
-        try:
-            outputs, fresh = super().run(program, bindings, inputs, control)
-        finally:
-            kept, self.kept = self.kept, ()
-            self._resident.clear()
-        fresh = list(fresh)
-        for position, output in enumerate(outputs):
-            if isinstance(output, DeviceArray):
-                outputs[position] = _owned(output, fresh[position]) if position in kept else _downloaded(output)
-                fresh[position] = True
-        return outputs, fresh
+        self, program: Program, inputs: Sequence[Any], control: Control, buffers: Mapping[int, Array] | None = None
+    ) -> list[Any]:
+        # A delegate may keep views of its inputs, so nothing is written in place.
+        outputs = super().run(program, inputs, control)
+        self.kept = ()
+        self._copies.clear()
+        return outputs
 
-    def _bind(self, program: Program, bindings: dict[Program, Binding], inputs: Sequence[Any]) -> Binding:
-        return super()._bind(program, bindings, [_stand_in(x) if isinstance(x, DeviceArray) else x for x in inputs])
+    def _put(self, descriptor: int, value: Any) -> None:
+        if not isinstance(value, DeviceArray):
+            super()._put(descriptor, value)
+            return
+        self._leave_on_device(descriptor, value)
+        if value.dtype.kind in "iub" and np.prod(value.shape) <= _MAX_READ_ELEMENTS:
+            self._value(descriptor)
 
-    def _run_region(self, binding: Binding, inputs: Sequence[Any], control: Control) -> list[Any]:
-        self._resident.clear()
-        inputs = list(inputs)
-        for slot in binding.variant.executable.plan.read_on_host:
-            if isinstance(array := inputs[slot], DeviceArray):
-                self._resident[slot, array.device], inputs[slot] = array, _downloaded(array)
-        return super()._run_region(binding, inputs, control)
+    def _leave_on_device(self, descriptor: int, array: DeviceArray) -> None:
+        describe(descriptor, array.dtype, tuple(array.shape), 0)
+        self.heap.objects[descriptor] = array
 
-    def _delegate(self, binding: Binding, index: int, step: Delegation, objects: list[Any], control: Control) -> None:
-        delegate, device, turn = binding.variant.delegates[index]
-        words, start = binding.frame.words, time.perf_counter()
-        keep = [slot in step.read_again or self._stays(binding, step, slot) for slot in step.outputs]
+    def _value(self, descriptor: int) -> Any:
+        value = self.heap.get(descriptor)
+        if isinstance(value, DeviceArray):
+            self._copies.setdefault(descriptor, {})[value.device] = value
+            value = self.heap.objects[descriptor] = _downloaded(value)
+            WORDS[(descriptor >> 3) + Descriptor.DATA] = address_of(value)
+        return value
+
+    def _example(self, descriptor: int) -> Any:
+        value = self.heap.peek(descriptor)
+        return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, DeviceArray) else value
+
+    def _outputs(self, root: Root) -> list[Any]:
+        return [
+            self._output(descriptor, position in self.kept) for position, descriptor in enumerate(root.results.tolist())
+        ]
+
+    def _output(self, descriptor: int, is_kept: bool) -> Any:
+        value = self.heap.peek(descriptor)
+        is_own = descriptor in self._fresh and WORDS[(descriptor >> 3) + Descriptor.REFERENCES] == 1
+        on_device = (
+            value if isinstance(value, DeviceArray) else next(iter(self._copies.get(descriptor, {}).values()), None)
+        )
+        if is_kept and on_device is not None:
+            value = on_device if is_own else _device_copy(on_device)
+        elif value is on_device is not None:
+            value = _downloaded(on_device)
+        elif not is_own:
+            return self.heap.take(descriptor)
+        self.heap.release(descriptor)
+        return value
+
+    def _do(self, frame: Frame, step: Detail, control: Control) -> None:
+        if isinstance(step, Download):
+            for slot, address in step.inputs:
+                if isinstance(self.heap.objects.get(frame.words[slot]), DeviceArray):
+                    frame.words[address] = address_of(self._value(frame.words[slot]))
+        elif isinstance(step, Delegation):
+            self._delegate(frame, step, control)
+        else:
+            # NumPy's results may be views of its operands.
+            self._fresh.clear()
+            super()._do(frame, step, control)
+
+    def _delegate(self, frame: Frame, step: Delegation, control: Control) -> None:
+        delegate, device, turn = frame.variant.delegates[frame.last_step]
+        words, start = frame.words, time.perf_counter()
+        leaves = [self._leaves(frame, destination) for destination in step.destinations]
+        keep = [
+            result.slot in step.read_again or (does and result.slot not in step.read_on_host)
+            for result, does in zip(step.results, leaves, strict=True)
+        ]
         with failures_of(step.provider):
-            operands = [self._operand(objects, slot, device, slot in step.read_again) for slot in step.inputs]
+            operands = [self._operand(words[slot], device, slot in step.read_again) for slot in step.inputs]
             with turn:
-                results = delegate(operands, [words[word] for word in step.dims], keep)
-        _check(step, results, binding.promised[index])
-        for slot in step.inputs:
-            if slot not in step.read_again:
-                self._resident.pop((slot, device), None)
-        for slot, result in zip(step.outputs, results, strict=True):
-            if not isinstance(result, DeviceArray):
-                objects[slot] = np.asarray(result, order="C")
-                continue
-            if slot in step.read_again:
-                self._resident[slot, device] = result
-            objects[slot] = _downloaded(result) if slot in step.read_on_host else result
+                values = delegate(operands, [words[word] for word in step.dims], keep)
+        _check(frame, step, values)
+        for slot in set(step.inputs).difference(step.read_again):
+            self._copies.get(words[slot], {}).pop(device, None)
+        for result, value, destination in zip(step.results, values, step.destinations, strict=True):
+            descriptor = words[result.slot] = self.heap.new()
+            self._fresh[descriptor] = None
+            if isinstance(value, DeviceArray) and destination != -1 and not frame.depth:
+                self._leave_on_device(descriptor, value)
+            else:
+                self._put(descriptor, value)
+            if result.slot in step.read_on_host:
+                on_host = self._value(descriptor)
+                if result.address is not None:
+                    words[result.address] = address_of(on_host)
         if control.observe:
             seconds = time.perf_counter() - start
             control.observe(
                 StepEvent(step.kernel, step.provider, step.labels, start, seconds, words[step.multiply_adds])
             )
-        if control.terminate:
-            raise terminated()
 
-    def _stays(self, binding: Binding, step: Delegation, slot: Slot) -> bool:
-        """Whether an output of the region is better left on the device."""
-        plan = binding.variant.executable.plan
-        if slot in step.read_on_host:
-            return False
-        return plan.has_rest or any(plan.outputs[position] == slot for position in self.kept)
+    def _leaves(self, frame: Frame, destination: int | None) -> bool:
+        """Whether a result goes where it may be wanted on the device: to another program, or to a kept output."""
+        return destination is not None and (destination == -1 or frame.depth > 0 or destination in self.kept)
 
-    def _operand(self, objects: list[Any], slot: Slot, device: Device | None, is_read_again: bool) -> Any:
-        if (slot, device) in self._resident:
-            return self._resident[slot, device]
-        if isinstance(array := objects[slot], DeviceArray):
-            if array.device is device:
-                return array
-            self._resident[slot, array.device], objects[slot] = array, _downloaded(array)
+    def _operand(self, descriptor: int, device: Device | None, is_read_again: bool) -> Any:
+        value = self._copies.get(descriptor, {}).get(device) or self.heap.get(descriptor)
+        if isinstance(value, DeviceArray) and value.device is device:
+            return value
+        value = self._value(descriptor)
         if device and is_read_again:
-            return self._resident.setdefault((slot, device), device.upload(objects[slot]))
-        return objects[slot]
+            return self._copies.setdefault(descriptor, {}).setdefault(device, device.upload(value))
+        return value
 
 
-def _check(step: Delegation, results: Sequence[Any], promised: Collection[tuple[Slot, Any, Any]]) -> None:
+def _check(frame: Frame, step: Delegation, values: Sequence[Any]) -> None:
     """Kernels read the results on trust."""
-    planned = [f"{dtype}{list(shape)}" for _, shape, dtype in promised]
-    given = [f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray | DeviceArray) else repr(type(x)) for x in results]
+    planned = [f"{x.type.dtype}{list(frame.shape(x.type))}" for x in step.results if x.type]
+    given = [f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray | DeviceArray) else repr(type(x)) for x in values]
     if given != planned:
         raise EPFail(f"{step.provider} gave ({', '.join(given)}) where ({', '.join(planned)}) was planned")
 
@@ -115,17 +161,8 @@ def _downloaded(array: DeviceArray) -> Array:
     return result
 
 
-def _owned(array: DeviceArray, is_fresh: bool) -> DeviceArray:
-    if is_fresh:
-        return array
+def _device_copy(array: DeviceArray) -> DeviceArray:
     with failures_of(array.device.kind):
         copy = array.device.zeros(array.shape, array.dtype)
         copy.update(array)
     return copy
-
-
-def _stand_in(array: DeviceArray) -> Array:
-    """What guards are tested on."""
-    stand_in = np.broadcast_to(np.zeros((), array.dtype), array.shape)
-    is_guarded = array.dtype.kind in "iub" and stand_in.size <= _MAX_GUARDED_ELEMENTS
-    return _downloaded(array) if is_guarded else stand_in

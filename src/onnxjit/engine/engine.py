@@ -13,24 +13,23 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
-import numpy as np
 from blake3 import blake3
 
 from onnxjit.codegen import host
 from onnxjit.engine.program import Context, Program
-from onnxjit.engine.settings import Control, Settings
 from onnxjit.engine.workspace import Workspace
 from onnxjit.errors import RuntimeException
+from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Graph
 from onnxjit.graph.operator import CUSTOM
 from onnxjit.model.manifest import Manifest
 from onnxjit.model.source import ModelSource
 from onnxjit.providers.interface import Provider
-from onnxjit.runtime import cache as disk
 from onnxjit.runtime import threads
 from onnxjit.runtime.cache import Cache, DiskCache
 from onnxjit.runtime.plan import Plan
 from onnxjit.runtime.weights import Weights
+from onnxjit.settings import Control, Settings
 
 _UNATTENDED = Control()
 # A graph has cycles, so its weights wait for the collector. This many bytes are worth a pass of its own.
@@ -55,7 +54,9 @@ class _Model:
     def graph(self, overridden: Sequence[str]) -> Graph:
         graph = self._graph = self._graph or self._load().graph
         by_name = {value.name: value for value in graph.bound}
-        return replace(graph, inputs=[*graph.inputs, *(by_name[name] for name in overridden)])
+        fed = [by_name[name] for name in overridden]
+        bound = {value: constant for value, constant in graph.bound.items() if value not in fed}
+        return _decomposed(replace(graph, inputs=[*graph.inputs, *fed], bound=bound))
 
     def forget(self) -> None:
         was_loaded, self._graph = self._graph is not None, None
@@ -70,12 +71,11 @@ class Engine:
             importlib.import_module("onnxjit.codegen.targets").select(settings.target)
         disabled = settings.disabled_rules.union(*(provider.disabled_rules for provider in providers))
         settings = replace(settings, disabled_rules=disabled, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
-        is_cached = settings.cache and disk.is_used(for_file=source.path is not None)
         key = f"{source.digest} {_compiler_digest()} {_describe(settings, providers)}"
-        cache = DiskCache(key) if is_cached else Cache()
+        cache = DiskCache(key) if source.is_cached else Cache()
         self._model = _Model(source, settings)
         self.manifest = self._manifest(cache)
-        if is_cached and self.manifest.external_files:
+        if source.is_cached and self.manifest.external_files:
             # Checkpoints share a graph, but each is evicted by itself.
             cache = DiskCache(f"{key} {source.external_digest(self.manifest.external_files)}")
         self._context = Context(settings, cache, Weights(cache), providers)
@@ -105,57 +105,60 @@ class Engine:
         return self._programs[overridden]
 
     def run(
-        self, inputs: Sequence[Any], overrides: Mapping[str, Any], control: Control | None, kept: Collection[int] = ()
+        self,
+        inputs: Sequence[Any],
+        overrides: Mapping[str, Any],
+        control: Control | None,
+        kept: Collection[int] = (),
+        buffers: Mapping[int, Array] | None = None,
     ) -> list[Any]:
         """`inputs` follow `manifest.inputs`; `overrides` are for `manifest.overridable`. Gives every output.
 
         If the CPU is not alone, inputs may be device arrays, and so may the outputs whose positions are `kept`.
+        An output that could be written straight to the buffer for its position is that buffer.
         """
-        program = self._usual
+        program, idle = self._usual, self._idle
         if overrides:
             names = tuple(sorted(overrides))
             program, inputs = self._program(names), [*inputs, *(overrides[name] for name in names)]
         try:
-            workspace = self._idle.pop()
+            workspace = idle.pop()
         except IndexError:
             workspace = self._workspace_type(self._threads)
         if kept:
             workspace.kept = kept
         try:
-            outputs, fresh = workspace.run(program, workspace.bindings, inputs, control or _UNATTENDED)
-            return outputs if all(fresh) else [x if own else _copy(x) for x, own in zip(outputs, fresh, strict=True)]
+            outputs = workspace.run(program, inputs, control or _UNATTENDED, buffers)
         except MemoryError as error:
             raise RuntimeException(f"there is not enough memory for this run: {error}") from error
         finally:
-            self._end_run(workspace)
+            if self._context.loaders:
+                self._end_loading()
+        # The last in is the first out, so the workspaces that a burst of threads left behind age at the bottom.
+        if idle and any(oldest.sits_idle() for oldest in idle[:1]):
+            del idle[:1]
+        if not workspace.is_crowded:
+            idle.append(workspace)
+        return outputs
 
     def run_graph(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         """Compile and run another graph as this model is, keeping nothing."""
-        cache = Cache()
-        context = Context(self._context.settings, cache, Weights(cache), self._context.providers)
-        workspace = self._workspace_type(self._threads)
-        return workspace.run(Program(context, "", lambda: graph), workspace.bindings, inputs, _UNATTENDED)[0]
+        context = Context(self._context.settings, Cache(), Weights(Cache()), self._context.providers)
+        program = Program(context, "", functools.partial(_decomposed, graph))
+        return self._workspace_type(self._threads).run(program, inputs, _UNATTENDED)
 
     def plans(self) -> list[Plan]:
-        """Those that the latest runs used."""
-        return [plan for program in list(self._programs.values()) for plan in program.latest_plans()]
+        """Those that the latest run used."""
+        return [plan for workspace in self._idle[-1:] for plan in workspace.latest_plans()]
 
     def prepare(self, inputs: Sequence[Any]) -> None:
         """Make the first region's plan for these inputs without running it."""
+        workspace = self._workspace_type(self._threads)
         try:
-            self._usual.select(inputs)
+            workspace.begin(self._usual, inputs)
         finally:
             self._end_loading()
-
-    def _end_run(self, workspace: Workspace) -> None:
-        workspace.end_run()
-        # The last in is the first out, so the workspaces that a burst of threads left behind age at the bottom.
-        for oldest in self._idle[:1]:
-            if oldest.sits_idle():
-                del self._idle[:1]
         self._idle.append(workspace)
-        if self._context.loaders:
-            self._end_loading()
 
     def _end_loading(self) -> None:
         """The last run that needed new plans lets the graphs go. Other runs never wait for the compiler."""
@@ -164,17 +167,15 @@ class Engine:
             return
         with context.lock:
             context.loaders.discard(thread)
+            context.cache.trim()
             # Stay ready after a refusal, or each bad request would read the model again.
-            if not context.loaders and (context.continuations or sys.exception() is None):
-                context.continuations.clear()
+            if not context.loaders and sys.exception() is None:
+                context.graphs.clear()
                 self._model.forget()
-                context.cache.trim()
 
 
-def _copy(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_copy(item) for item in value]
-    return value.copy() if isinstance(value, np.ndarray | dict) else value
+def _decomposed(graph: Graph) -> Graph:
+    return importlib.import_module("onnxjit.passes.decompose").decompose(graph)
 
 
 def _describe(settings: Settings, providers: Sequence[Provider]) -> str:
@@ -185,7 +186,7 @@ def _describe(settings: Settings, providers: Sequence[Provider]) -> str:
 
 @functools.cache
 def _compiler_digest() -> str:
-    digest = blake3(f"{llvmlite.__version__} {object.__basicsize__} {sys.implementation.name}".encode())
+    digest = blake3(f"{llvmlite.__version__}".encode())
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnxjit.providers.registry import CPU
-from onnxjit.runtime.plan import Plan
+from onnxjit.runtime.plan import Check, Delegation, Evaluation, Kernel, Plan
 
 
 class Placement(NamedTuple):
@@ -28,9 +28,9 @@ def placements(plans: Iterable[Plan]) -> Iterator[Placement]:
 
 
 def _labels(plan: Plan) -> Iterator[tuple[str, str]]:
-    for segment in plan.segments:
-        yield from ((CPU, label) for kernel in segment.kernels for label in kernel.labels)
-        if segment.evaluation:
-            yield segment.evaluation.provider, segment.evaluation.label
-        if segment.delegation:
-            yield from ((segment.delegation.provider, label) for label in segment.delegation.labels)
+    for _, _, detail in plan.steps:
+        if isinstance(detail, Kernel | Delegation):
+            provider = detail.provider if isinstance(detail, Delegation) else CPU
+            yield from ((provider, label) for label in detail.labels)
+        elif isinstance(detail, Evaluation | Check):
+            yield detail.provider if isinstance(detail, Evaluation) else CPU, detail.label

@@ -1,58 +1,49 @@
-"""A graph with the plans that have been made for it, and finding the one that serves some inputs.
+"""A graph with the plans that have been made for it, and finding the one that serves some arguments.
 
-A plan covers one region. What comes after it, and each subgraph in it, is a program of its own,
-so plans form a tree. A program that was found in the cache has no graph until it needs a new
-plan; it then gets one by specialising its parent again, to the inputs that the parent's plan recorded.
+A plan covers one region. What comes after it, and each subgraph in it, is a program of its own, so plans form a tree.
+A program has no graph until it needs a new plan. It then cuts one from its parent's, as the parent's plan describes.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from blake3 import blake3
 
 from onnxjit import forking
-from onnxjit.engine.encoding import decode
-from onnxjit.engine.settings import Settings
+from onnxjit.errors import Error, Fail
 from onnxjit.graph import dtypes
 from onnxjit.graph.ir import Graph
 from onnxjit.graph.streams import Streams, with_stream
 from onnxjit.providers.interface import Delegate, Device, Provider, failures_of
 from onnxjit.runtime.cache import Cache
 from onnxjit.runtime.executable import Binder, Executable
-from onnxjit.runtime.plan import Delegation, Input, Plan
+from onnxjit.runtime.plan import Delegation, Evaluation, Plan, Stored, Strings
 from onnxjit.runtime.weights import Weights
-
-if TYPE_CHECKING:
-    from onnxjit.graph.specialise import Region
+from onnxjit.settings import Settings
 
 # Beyond this many plans, a program forgets the oldest. It stays in the cache, until that has its fill too.
-_MAX_VARIANTS = 64
+MAX_VARIANTS = 64
 _MAX_CACHED_VARIANTS = 256
-# Specialising a region walks all the rest, so after this many regions the rest is cut into parts.
-_REGIONS_BEFORE_PARTS = 32
 
 
-class Continuations(NamedTuple):
-    """The graphs that a plan leads to."""
+class Arguments(NamedTuple):
+    """What a program is called with."""
 
-    rest: Graph | None
-    subgraphs: list[Graph]
-
-    @classmethod
-    def of(cls, region: Region) -> Continuations:
-        from onnxjit.engine.planner import subgraphs_of
-
-        return cls(region.rest, subgraphs_of(region))
+    address: int  # of an array of descriptors
+    examples: Sequence[Any]
+    fixed_axes: Sequence[int]  # as in their descriptors
+    unrounded: Sequence[bool]
 
 
 @dataclass(eq=False)
@@ -66,9 +57,9 @@ class Context:
     streams: Streams = field(default_factory=dict)
     # Held while plans are loaded or made.
     lock: threading.RLock = field(default_factory=threading.RLock)
-    # By the name of the plan. They hold the unpacked weights, so they are kept only while a run may need them.
-    continuations: dict[str, Continuations] = field(default_factory=dict)
-    # The threads whose present runs have loaded or made a plan.
+    # By the name of the program. They are kept only while a run may need them.
+    graphs: dict[str, Graph] = field(default_factory=dict)
+    # The threads whose runs have loaded or made a plan, and have not ended yet.
     loaders: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -90,124 +81,70 @@ if hasattr(os, "register_at_fork"):
 
 class Program:
     def __init__(self, context: Context, path: str, graph: Callable[[], Graph], regions_before: int = 0) -> None:
-        self._context, self._graph, self._regions_before = context, graph, regions_before
-        self._prefix = f"plan-{blake3(path.encode()).hexdigest()}-"
+        self._context, self._regions_before = context, regions_before
+        self._name = f"plan-{blake3(path.encode()).hexdigest(16)}"
+        self._graph = functools.partial(_remembered, context, self._name, graph)
         self._variants: list[Variant] = []
-        self._latest: Variant | None = None
 
-    def select(self, inputs: Sequence[Any]) -> tuple[Variant, tuple[int, ...]]:
-        """A plan that serves these inputs, and its numbers for them."""
-        if not (found := self._loaded(inputs)):
-            with self._context.lock, forking.postponed():
-                # Another thread may have added the plan while this one waited.
-                found = self._loaded(inputs) or self._load(inputs)
-        self._latest = found[0]
-        return found
+    def select(self, arguments: Arguments, companion: Program | None = None) -> Variant:
+        """A plan that serves these arguments. If it has to be loaded or made, so is the companion's."""
+        if variant := self._loaded(arguments):
+            return variant
+        with self._context.lock, forking.postponed():
+            # Another thread may have added the plan while this one waited.
+            variant = self._loaded(arguments) or self._load(arguments)
+            if companion:
+                with contextlib.suppress(Error):  # a branch need not be valid while it is not taken
+                    companion.select(arguments)
+            return variant
 
-    def latest_plans(self) -> Iterator[Plan]:
-        """The plan that was last selected, and so on for the programs that it leads to."""
-        waiting = [self]
-        while waiting:
-            if variant := waiting.pop()._latest:
-                yield variant.executable.plan
-                waiting += filter(None, [variant.rest, *reversed(list(variant.subprograms.values()))])
+    def _loaded(self, arguments: Arguments) -> Variant | None:
+        return next((x for x in self._variants if x.executable.binder(arguments.address) is not None), None)
 
-    def _loaded(self, inputs: Sequence[Any]) -> tuple[Variant, tuple[int, ...]] | None:
-        for variant in self._variants:
-            if (numbers := variant.binder(inputs)) is not None:
-                return variant, numbers
-        return None
-
-    def _load(self, inputs: Sequence[Any]) -> tuple[Variant, tuple[int, ...]]:
+    def _load(self, arguments: Arguments) -> Variant:
         """A program's entries are numbered. A new plan takes the place of the first that is missing or of no use."""
         context, useless = self._context, []
         context.loaders.add(threading.get_ident())
         for number in range(_MAX_CACHED_VARIANTS):
-            if (data := context.cache.read(f"{self._prefix}{number}")) is None:
+            if (data := context.cache.read(f"{self._name}-{number}")) is None:
                 useless.append(number)
                 break
             plan = Plan.from_bytes(data)
-            binder = Binder(plan, dtypes.from_name)
-            if (numbers := binder(inputs)) is not None:
+            context.weights.learn(plan.weights)
+            if (binder := Binder(plan))(arguments.address) is not None:
                 if (weights := context.weights.open(plan.weights)) is not None:
-                    return self._add(_name_of(self._prefix, data), Executable(plan, weights), binder), numbers
+                    return self._add(data, Executable(plan, binder, weights))
                 useless.append(number)
-        return self._compile(inputs, useless[0] if useless else random.SystemRandom().randrange(_MAX_CACHED_VARIANTS))
+        return self._compile(
+            arguments, useless[0] if useless else random.SystemRandom().randrange(_MAX_CACHED_VARIANTS)
+        )
 
-    def _compile(self, inputs: Sequence[Any], number: int) -> tuple[Variant, tuple[int, ...]]:
-        from onnxjit.engine import compiler
+    def _compile(self, arguments: Arguments, number: int) -> Variant:
+        from onnxjit.compiler import pipeline
 
-        context = self._context
-        region = compiler.first_region(self._graph(), inputs, context.settings)
-        plan = compiler.plan(region, inputs, context.settings, context.weights, context.providers)
-        data, binder = plan.to_bytes(), Binder(plan, dtypes.from_name)
-        numbers, weights = binder(inputs), context.weights.open(plan.weights)
-        assert numbers is not None and weights is not None, "a new plan does not serve the inputs that it was made for"
-        name = _name_of(self._prefix, data)
-        context.continuations[name] = Continuations.of(region)
-        context.cache.write(f"{self._prefix}{number}", [data])
-        return self._add(name, Executable(plan, weights), binder), numbers
+        context, graph = self._context, self._graph()
+        region = pipeline.first_region(graph, arguments.examples, context.settings, arguments.fixed_axes)
+        data = pipeline.plan(
+            region, graph, context.settings, context.weights, context.providers, arguments.unrounded
+        ).to_bytes()
+        # From its bytes, so that a first run is just like those of later processes.
+        plan = Plan.from_bytes(data)
+        binder, weights = Binder(plan), context.weights.open(plan.weights)
+        assert weights is not None
+        if binder(arguments.address) is None:
+            raise Fail("the sizes that these inputs lead to do not fit in 64 bits")
+        context.cache.write(f"{self._name}-{number}", [data])
+        return self._add(data, Executable(plan, binder, weights))
 
-    def _add(self, name: str, executable: Executable, binder: Binder) -> Variant:
-        context = self._context
-        continuations = functools.partial(_continuations_of, context, name, self._graph, executable.plan.inputs)
-        variant = Variant(context, name, executable, binder, continuations, self._regions_before + 1)
+    def _add(self, data: bytes, executable: Executable) -> Variant:
+        # By its content, so that what follows a plan is never taken for what follows the one that replaced it.
+        name = f"{self._name}-{blake3(data).hexdigest()}"
+        variant = Variant(self._context, name, executable, self._graph, self._regions_before)
         # A new list, since other threads read the old one without the lock.
-        self._variants = [*self._variants[1 - _MAX_VARIANTS :], variant]
-        if len(self._variants) == _MAX_VARIANTS:
-            context.weights.forget_unused()
+        self._variants = [*self._variants[1 - MAX_VARIANTS :], variant]
+        if len(self._variants) == MAX_VARIANTS:
+            self._context.weights.forget_unused()
         return variant
-
-
-def _name_of(prefix: str, plan: bytes) -> str:
-    """It depends on the content, so what follows a plan is never taken for what follows the one that replaced it."""
-    return prefix + blake3(plan).hexdigest()
-
-
-class Variant:
-    """One plan of a program, with the programs that it leads to."""
-
-    def __init__(
-        self,
-        context: Context,
-        name: str,
-        executable: Executable,
-        binder: Binder,
-        continuations: Callable[[], Continuations],
-        regions: int,
-    ) -> None:
-        self.name, self.executable, self.binder = name, executable, binder
-        self._context, self._continuations = context, continuations
-        plan, weights = executable.plan, executable.weights
-        rest = functools.partial(_rest_of, continuations, regions)
-        self.rest = Program(context, f"{name}/rest", rest, regions) if plan.has_rest else None
-        self.subprograms: dict[int, Program] = {}
-        # The objects of a run, after its inputs.
-        self.objects: list[Any] = [None] * (plan.slots - len(plan.inputs))
-        for slot, constant in plan.stored:
-            self.objects[slot - len(plan.inputs)] = decode(constant, weights)
-        self.attributes = [
-            with_stream(
-                segment.evaluation.op,
-                segment.evaluation.label,
-                {key: decode(value, weights) for key, value in segment.evaluation.attributes.items()},
-                context.streams,
-            )
-            if segment.evaluation
-            else {}
-            for segment in plan.segments
-        ]
-        self.delegates = {
-            index: _load_delegate(context, segment.delegation, weights)
-            for index, segment in enumerate(plan.segments)
-            if segment.delegation
-        }
-
-    def subprogram(self, number: int) -> Program:
-        if number not in self.subprograms:
-            graph = functools.partial(_subgraph_of, self._continuations, number)
-            self.subprograms.setdefault(number, Program(self._context, f"{self.name}/{number}", graph))
-        return self.subprograms[number]
 
 
 class LoadedDelegate(NamedTuple):
@@ -216,38 +153,60 @@ class LoadedDelegate(NamedTuple):
     turn: AbstractContextManager[Any]
 
 
-def _load_delegate(context: Context, step: Delegation, weights: Sequence[dtypes.Array]) -> LoadedDelegate:
-    provider = next(provider for provider in context.providers if provider.name == step.provider)
-    with failures_of(provider.name):
-        delegate = provider.load({key: decode(value, weights) for key, value in step.attributes.items()})
+class Variant:
+    """One plan of a program, with what the host needs for its steps and the programs that it leads to."""
+
+    def __init__(
+        self, context: Context, name: str, executable: Executable, graph: Callable[[], Graph], regions_before: int
+    ) -> None:
+        self.executable, self.plan = executable, executable.plan
+        self._context, self._name, self._graph, self._regions_before = context, name, graph, regions_before
+        self._types = {weight.key: (weight.dtype, weight.shape) for weight in self.plan.weights}
+        self._programs: dict[int, Program] = {}
+        self.constants = [(slot, self._resolved(constant)) for slot, constant in self.plan.constants]
+        self.attributes: dict[int, dict[str, Any]] = {}
+        self.delegates: dict[int, LoadedDelegate] = {}
+        for index, (_, _, detail) in enumerate(self.plan.steps):
+            if isinstance(detail, Evaluation):
+                attributes = self._resolved(detail.attributes)
+                self.attributes[index] = with_stream(detail.op, detail.label, attributes, context.streams)
+            elif isinstance(detail, Delegation):
+                self.delegates[index] = self._load_delegate(detail)
+
+    def program(self, number: int, *, is_rest: bool = False) -> Program:
+        if number not in self._programs:
+            regions_before = self._regions_before + 1 if is_rest else 0
+            graph = functools.partial(_cut, self._graph, self.plan.programs[number], regions_before)
+            self._programs.setdefault(number, Program(self._context, f"{self._name}/{number}", graph, regions_before))
+        return self._programs[number]
+
+    def _resolved(self, value: Any) -> Any:
+        match value:
+            case Stored(key):
+                dtype, shape = self._types[key]
+                return self.executable.weights[key].view(dtypes.from_name(dtype)).reshape(shape)
+            case Strings(items, shape):
+                return np.array(items, object).reshape(shape)
+            case dict():
+                return {name: self._resolved(item) for name, item in value.items()}
+            case list():
+                return [item if type(item) in (int, float, str) else self._resolved(item) for item in value]
+        return value
+
+    def _load_delegate(self, step: Delegation) -> LoadedDelegate:
+        provider = next(provider for provider in self._context.providers if provider.name == step.provider)
+        with failures_of(provider.name):
+            delegate = provider.load(self._resolved(step.attributes))
         return LoadedDelegate(delegate, provider.device, nullcontext() if provider.is_reentrant else threading.Lock())
 
 
-def _continuations_of(
-    context: Context, name: str, graph: Callable[[], Graph], inputs: Sequence[Input | None]
-) -> Continuations:
-    from onnxjit.engine import compiler
-
-    if name not in context.continuations:
-        region = compiler.first_region(graph(), [x and _example(x) for x in inputs], context.settings)
-        context.continuations[name] = Continuations.of(region)
-    return context.continuations[name]
+def _remembered(context: Context, name: str, make: Callable[[], Graph]) -> Graph:
+    if name not in context.graphs:
+        context.graphs[name] = make()
+    return context.graphs[name]
 
 
-def _example(recorded: Input) -> dtypes.Array:
-    dtype = dtypes.from_name(recorded.dtype)
-    if recorded.elements is None:
-        return np.broadcast_to(np.zeros((), dtype), recorded.shape)
-    return np.array(recorded.elements, dtype).reshape(recorded.shape)
+def _cut(whole: Callable[[], Graph], excerpt: Sequence[Any], regions_before: int) -> Graph:
+    from onnxjit.compiler import pipeline
 
-
-def _rest_of(continuations: Callable[[], Continuations], regions: int) -> Graph:
-    from onnxjit.engine.parts import in_parts
-
-    rest = continuations().rest
-    assert rest is not None
-    return in_parts(rest) if regions == _REGIONS_BEFORE_PARTS else rest
-
-
-def _subgraph_of(continuations: Callable[[], Continuations], number: int) -> Graph:
-    return continuations().subgraphs[number]
+    return pipeline.cut(whole(), excerpt, regions_before)

@@ -1,168 +1,398 @@
-"""Running programs. A workspace holds what one run in flight needs, and is reused by later runs."""
+"""The host of generated code: it starts a run, and does what the run asks for until that is done.
+
+A workspace holds what one run in flight needs, and is reused by later runs, unless one ends in an exception.
+"""
+
+from __future__ import annotations
 
 import functools
 import importlib
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from onnxjit import forking
-from onnxjit.engine.encoding import SubgraphReference
-from onnxjit.engine.program import Program, Variant
-from onnxjit.engine.settings import Control, StepEvent
-from onnxjit.errors import Fail
-from onnxjit.graph import dtypes
-from onnxjit.graph.ir import Declared, describe
+from onnxjit.codegen import OUT_OF_BOUNDS
+from onnxjit.engine.heap import PINNED, Heap, extent
+from onnxjit.engine.program import MAX_VARIANTS, Arguments, Program, Variant
+from onnxjit.errors import Error, Fail
+from onnxjit.graph import dtypes, ir
+from onnxjit.graph.dtypes import Array
+from onnxjit.graph.ir import Declared
 from onnxjit.providers.registry import CPU
-from onnxjit.runtime.executable import Frame
-from onnxjit.runtime.memory import Arena
-from onnxjit.runtime.plan import Allocation, Delegation, Evaluation
+from onnxjit.runtime import layout
+from onnxjit.runtime.layout import Descriptor, Run, Status
+from onnxjit.runtime.memory import DATA_POINTER, WORDS, address_of
+from onnxjit.runtime.plan import Call, Check, Detail, Evaluation, Kernel, Plan, Result, Subgraph, Type
+from onnxjit.settings import Control, StepEvent
 
 _MAX_RUNS_MISSED = 64
-_ndarray, _asarray, _empty = np.ndarray, np.asarray, np.empty
+# Plain names, since these are on the path of every run.
+_DONE, _DATA, _HAS_LARGE_ARENA = int(Status.DONE), int(Descriptor.DATA), int(Run.HAS_LARGE_ARENA)
+_RETURNED = int(Run.RETURNED)
+_ndarray, _asarray = np.ndarray, np.asarray
 
 
-class Binding:
-    """A plan set up for the inputs that it last saw. While they keep their types, a run skips the guards."""
+class Site:
+    """The frames that one call may enter, which generated code finds through two words."""
 
-    def __init__(self, variant: Variant, threads: int) -> None:
-        self.variant = variant
-        self.frame = Frame(variant.executable, threads)
-        self.types: list[Any] | None = None
-        # Those of the rest and of the subgraphs. They are held here so that they go when the plan does.
-        self.followers: dict[Program, Binding] = {}
+    def __init__(self, words: memoryview, depth: int) -> None:
+        self.words, self.depth = words, depth
+        self.frames: dict[int, Frame] = {}
 
-    def bind(self, numbers: tuple[int, ...], inputs: Sequence[Any], types: list[Any]) -> None:
-        self.types = None  # so that a binding that is interrupted here is never taken for valid
-        self.frame.bind(numbers)
-        segments = self.variant.executable.plan.segments
-        self.allocations = [self._sized(segment.allocations) for segment in segments]
-        steps = (segment.evaluation or segment.delegation for segment in segments)
-        self.promised = [self._sized(step.promised) if step else [] for step in steps]
-        self.elements = [(index, inputs[index].tolist()) for index in self.variant.binder.read]
-        self.types = types
+    def add(self, frame: Frame) -> None:
+        if self.frames:
+            next(reversed(self.frames.values())).words[layout.Frame.SIBLING] = frame.address
+        else:
+            self.words[layout.Site.FIRST] = frame.address
+        self.frames[frame.address], self.words[layout.Site.LATEST] = frame, frame.address
 
-    def _sized(self, allocations: list[Allocation]) -> list[tuple[int, tuple[int, ...], dtypes.DType]]:
-        word = self.frame.words.__getitem__
-        return [(slot, tuple(map(word, shape)), dtypes.from_name(dtype)) for slot, dtype, shape in allocations]
+
+class Frame:
+    """A plan's words in one workspace."""
+
+    def __init__(self, variant: Variant, heap: Heap, threads: int, depth: int) -> None:
+        words = variant.executable.new_frame(threads, heap.arena(depth))
+        self.variant, self.depth, self.address, self.words = variant, depth, address_of(words), words.data
+        self.sites: dict[int, Site] = {}
+        for slot, constant in variant.constants:
+            self.words[slot] = heap.lend(constant, PINNED)
+            WORDS[(self.words[slot] >> 3) + Descriptor.FIXED_AXES] = -1
+
+    @property
+    def last_step(self) -> int:
+        return self.words[layout.Frame.NEXT_STEP] - 1
+
+    def shape(self, planned: Type) -> tuple[int, ...]:
+        return tuple(map(self.words.__getitem__, planned.shape))
+
+
+class Root:
+    """How the host calls one program."""
+
+    def __init__(self, heap: Heap, program: Program, inputs: int) -> None:
+        self.program = program
+        self.site = Site(np.zeros(layout.Site.SIZE, np.int64).data, 0)
+        self.inputs = [heap.new(PINNED) for _ in range(inputs)]
+        self.arguments = np.array(self.inputs, np.int64)
+        self.results = np.zeros(0, np.int64)
+        # Of the arrays that the inputs last described, so that another of the same kind needs only its address.
+        self.types: list[Any] = [None] * inputs
+        self.entry: Callable[[int], int] | None = None
 
 
 class Workspace:
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self.bindings: dict[Program, Binding] = {}
-        self.arena = Arena()
-        # A subgraph runs while its parent's values are still in this arena.
+        self.heap = Heap()
+        self._roots: dict[Program, Root] = {}
+        self._root: Root | None = None
+        self._frames: dict[int, Frame] = {}
+        # For the subgraphs that Python drives, which run while this workspace's run is in flight.
         self._inner: Workspace | None = None
         self._runs_missed = 0
-        # The outputs of the next run that may stay on a device.
+        # Whether it holds more plans than a program keeps, and so should make way for a new one.
+        self.is_crowded = False
+        # The positions of the outputs of the next run that may stay on a device.
         self.kept: Collection[int] = ()
+        self._offered_inputs: list[int] = []
 
     def run(
-        self, program: Program, bindings: dict[Program, Binding], inputs: Sequence[Any], control: Control
-    ) -> tuple[list[Any], list[bool]]:
-        """The outputs, and for each whether it is memory that nothing else refers to."""
-        while True:
-            binding = self._bind(program, bindings, inputs)
-            inputs = self._run_region(binding, inputs, control)
-            if binding.variant.rest is None:
-                return inputs, binding.variant.executable.plan.fresh
-            program, bindings = binding.variant.rest, binding.followers
+        self, program: Program, inputs: Sequence[Any], control: Control, buffers: Mapping[int, Array] | None = None
+    ) -> list[Any]:
+        """Outputs that share no memory with anything, but for those that were written to their `buffers`."""
+        heap, root = self.heap, self.begin(program, inputs)
+        offers = self._offer(root, buffers) if buffers else None
+        if control.terminate:
+            raise terminated()
+        assert root.entry is not None
+        if control.observe:
+            self._watch(root.entry, control)
+        else:
+            while (status := root.entry(heap.address)) != _DONE:
+                self._serve(status, control)
+        outputs = self._outputs(root) if offers is None else self._outputs_with(root, offers)
+
+        for descriptor in root.inputs:
+            heap.objects[descriptor] = None
+        if heap.run[_RETURNED]:
+            heap.take_back()
+        if heap.run[_HAS_LARGE_ARENA]:
+            heap.shrink_arenas()
+        self._runs_missed = 0
+        return outputs
+
+    def latest_plans(self) -> Iterator[Plan]:
+        """The plan that last accepted a call, and so on for the programs that it leads to."""
+        sites = [self._root.site] if self._root else []
+        while sites:
+            site = sites.pop()
+            if frame := site.frames.get(site.words[layout.Site.LATEST]):
+                yield frame.variant.plan
+                sites += (frame.sites[word] for word in sorted(frame.sites, reverse=True))
 
     def sits_idle(self) -> bool:
         """Note a run that did without this workspace, and say whether there have been many in a row."""
         self._runs_missed += 1
         return self._runs_missed > _MAX_RUNS_MISSED
 
-    def end_run(self) -> None:
-        self._runs_missed = 0
-        self.arena.end_run()
-        if self._inner:
-            self._inner.end_run()
+    # Inputs and outputs
 
-    def _bind(self, program: Program, bindings: dict[Program, Binding], inputs: Sequence[Any]) -> Binding:
-        types = [(x.dtype, x.shape) if type(x) is _ndarray else None for x in inputs]
-        binding = bindings.get(program)
-        if binding is not None and binding.types == types:
-            for index, elements in binding.elements:
-                if inputs[index].tolist() != elements:
-                    break
+    def begin(self, program: Program, inputs: Sequence[Any]) -> Root:
+        """Describe the inputs. The first time, this also finds a plan, which brings the entry point."""
+        root = self._root
+        if root is None or root.program is not program:
+            root = self._switch_to(program, len(inputs))
+        objects, types = self.heap.objects, root.types
+        for position, descriptor in enumerate(root.inputs):
+            x = inputs[position]
+            if type(x) is _ndarray and types[position] == (x.dtype, x.shape):
+                objects[descriptor] = x = _asarray(x, order="C")
+                WORDS[(descriptor >> 3) + _DATA] = WORDS[(id(x) >> 3) + DATA_POINTER]
             else:
-                return binding
-        variant, numbers = program.select(inputs)
-        if binding is None or binding.variant is not variant:
-            binding = bindings[program] = Binding(variant, self._threads)
-        binding.bind(numbers, inputs, types)
-        return binding
+                self._put(descriptor, x)
+                types[position] = (x.dtype, x.shape) if type(x) is _ndarray else None
+        if root.entry is None:
+            executable = self._link(root.site, program, address_of(root.arguments), root.inputs).executable
+            root.entry, root.results = executable.entry, np.zeros(len(executable.plan.output_types), np.int64)
+            self.heap.run[Run.POOL], self.heap.run[Run.RESULTS] = executable.pool.address, address_of(root.results)
+            self._pool = executable.pool
+        if self._pool.size < self._threads:
+            self._pool.grow(self._threads)
+        return root
 
-    def _run_region(self, binding: Binding, inputs: Sequence[Any], control: Control) -> list[Any]:
-        variant, frame = binding.variant, binding.frame
-        plan = variant.executable.plan
-        objects = [_asarray(x, order="C") if type(x) is _ndarray else x for x in inputs] + variant.objects
-        frame.prepare(self.arena)
-        if control.terminate:
-            raise terminated()
-        step = 0
-        for index, (_, kernels, evaluation, delegation, releases) in enumerate(plan.segments):
-            for slot, shape, dtype in binding.allocations[index]:
-                objects[slot] = _empty(shape, dtype)
-            stop = step + len(kernels)
-            while step < stop:
-                step = _observed(frame, objects, step, control) if control.observe else frame.run(objects, step, stop)
-                if control.terminate:
-                    raise terminated()
-            if evaluation:
-                self._evaluate(binding, index, evaluation, objects, control)
-            elif delegation:
-                self._delegate(binding, index, delegation, objects, control)
-            for slot in releases:
-                objects[slot] = None
-        return [objects[slot] for slot in plan.outputs]
+    def _switch_to(self, program: Program, inputs: int) -> Root:
+        if program not in self._roots:
+            self._roots[program] = Root(self.heap, program, inputs)
+        root, run = self._roots[program], self.heap.run
+        run[Run.SITE], run[Run.ARGUMENTS] = address_of(root.site.words.obj), address_of(root.arguments)  # type: ignore[arg-type]
+        run[Run.RESULTS] = address_of(root.results)
+        self._root = root
+        return root
 
-    def _delegate(self, binding: Binding, index: int, step: Delegation, objects: list[Any], control: Control) -> None:
-        raise SystemError("a plan with delegate steps needs a DelegatingWorkspace")
+    def _put(self, descriptor: int, value: Any) -> None:
+        self.heap.put(descriptor, value)
 
-    def _evaluate(self, binding: Binding, index: int, step: Evaluation, objects: list[Any], control: Control) -> None:
-        variant = binding.variant
-        attributes = variant.attributes[index]
-        bodies = {}
-        for name, reference in attributes.items():
-            if isinstance(reference, SubgraphReference):
-                self._inner = self._inner or type(self)(self._threads)
-                program, captured = variant.subprogram(reference.number), [objects[slot] for slot in step.captures]
-                bodies[name] = _Body(
-                    self._inner, program, binding.followers, captured, control, reference.declared_outputs
-                )
+    def _outputs(self, root: Root) -> list[Any]:
+        return [*map(self.heap.take, root.results.tolist())]
+
+    def _offer(self, root: Root, buffers: Mapping[int, Array]) -> Array:
+        """Offer those buffers that overlap nothing, or that are exactly one of the inputs."""
+        heap, offers = self.heap, np.zeros(len(root.results), np.int64)
+        for position, buffer in buffers.items():
+            if buffer.flags.c_contiguous and buffer.flags.writeable and buffer.dtype != dtypes.STRING:
+                offers[position] = heap.lend(buffer, PINNED)
+        lent = [*root.inputs, *filter(None, offers.tolist())]
+        overlaps = _overlaps({descriptor: extent(descriptor) for descriptor in lent})
+        for position, offer in enumerate(offers.tolist()):
+            others = overlaps.get(offer, [])
+            is_input = len(others) == 1 and others[0] in root.inputs and extent(others[0]) == extent(offer)
+            if is_input:
+                # Generated code writes over it only if nothing but the host and the writer refers to it.
+                WORDS[(others[0] >> 3) + Descriptor.REFERENCES] = 2
+                self._offered_inputs.append(others[0])
+            elif others:
+                self._withdraw(offer)
+                offers[position] = offer = 0
+            if offer:
+                WORDS[(offer >> 3) + Descriptor.IS_INPUT] = is_input
+        heap.run[Run.OFFERS] = address_of(offers)
+        return offers
+
+    def _withdraw(self, offer: int) -> None:
+        WORDS[(offer >> 3) + Descriptor.REFERENCES] = 1
+        self.heap.release(offer)
+
+    def _outputs_with(self, root: Root, offers: Array) -> list[Any]:
+        pairs = list(zip(root.results.tolist(), offers.tolist(), strict=True))
+        outputs = [self.heap.objects[offer] if result == offer else self._take(result) for result, offer in pairs]
+        for offer in filter(None, offers.tolist()):
+            self._withdraw(offer)
+        self._pin_inputs()
+        self.heap.run[Run.OFFERS] = 0
+        return outputs
+
+    def _pin_inputs(self) -> None:
+        while self._offered_inputs:
+            WORDS[(self._offered_inputs.pop() >> 3) + Descriptor.REFERENCES] = PINNED
+
+    def _take(self, descriptor: int) -> Any:
+        return self.heap.take(descriptor)
+
+    # What a run asks for
+
+    def _watch(self, entry: Callable[[int], int], control: Control) -> None:
+        """Run, reporting each kernel. The little that generated code does between two counts towards the second."""
+        assert control.observe is not None
+        self.heap.run[Run.IS_WATCHED] = True
         start = time.perf_counter()
-        operands = [None if slot is None else objects[slot] for slot in step.inputs]
-        results = _node_runner()(step.op, step.label, operands, attributes | bodies, len(step.outputs))
-        for slot, result in zip(step.outputs, results, strict=True):
-            objects[slot] = _asarray(result, order="C") if isinstance(result, _ndarray) else result
-        # Kernels read these on trust.
-        for slot, shape, dtype in binding.promised[index]:
-            result = objects[slot]
-            if type(result) is not _ndarray or result.shape != shape or result.dtype != dtype:
-                raise SystemError(f"{step.label} gave {describe(result)} where {dtype}{list(shape)} was planned")
-        if control.observe and not bodies:
-            control.observe(StepEvent("numpy", step.provider, [step.label], start, time.perf_counter() - start, 0))
+        while (status := entry(self.heap.address)) != Status.DONE:
+            if status == Status.STEPPED:
+                seconds, frame = time.perf_counter() - start, self._frames[self.heap.run[Run.FRAME]]
+                kernel = frame.variant.plan.steps[frame.last_step].detail
+                assert isinstance(kernel, Kernel)
+                multiply_adds = frame.words[kernel.multiply_adds]
+                control.observe(StepEvent(kernel.name, CPU, kernel.labels, start, seconds, multiply_adds))
+            self._serve(status, control)
+            if status != Status.PAUSED:
+                start = time.perf_counter()
+        self.heap.run[Run.IS_WATCHED] = False
+
+    def _serve(self, status: int, control: Control) -> None:
+        heap = self.heap
+        heap.take_back()
+        if status == Status.NO_MEMORY:
+            raise MemoryError(f"{heap.run[Run.WANTED_BYTES]:,} bytes cannot be allocated")
+        if frame := self._frames.get(heap.run[Run.FRAME]):
+            detail = frame.variant.plan.steps[frame.last_step].detail
+            if status == Status.HOST:
+                self._do(frame, detail, control)
+            elif status == Status.MISSED:
+                self._resolve(frame, detail)
+            elif status == Status.FAILED:
+                raise Fail(self._explain(frame, detail))
+        else:
+            assert self._root is not None
+            self._link(self._root.site, self._root.program, address_of(self._root.arguments), self._root.inputs)
         if control.terminate:
             raise terminated()
+
+    def _resolve(self, frame: Frame, call: Detail) -> None:
+        """Give a call that found no plan one, and have it tried again."""
+        assert isinstance(call, Call)
+        if call.site not in frame.sites:
+            words = frame.words[call.site : call.site + layout.Site.SIZE]
+            frame.sites[call.site] = Site(words, frame.depth if call.is_tail else frame.depth + 1)
+        program = frame.variant.program(call.program, is_rest=call.is_tail)
+        companion = None if call.companion is None else frame.variant.program(call.companion)
+        descriptors = frame.words[call.arguments.start : call.arguments.stop].tolist()
+        self._link(frame.sites[call.site], program, frame.address + 8 * call.arguments.start, descriptors, companion)
+        frame.words[layout.Frame.NEXT_STEP] -= 1
+
+    def _link(
+        self, site: Site, program: Program, address: int, descriptors: Sequence[int], companion: Program | None = None
+    ) -> Variant:
+        variant = program.select(self._arguments(address, descriptors), companion)
+        frame = Frame(variant, self.heap, self._threads, site.depth)
+        self._frames[frame.address] = frame
+        site.add(frame)
+        self.is_crowded |= len(site.frames) > MAX_VARIANTS
+        return variant
+
+    def _arguments(self, address: int, descriptors: Sequence[int]) -> Arguments:
+        fixed_axes = [WORDS[(descriptor >> 3) + Descriptor.FIXED_AXES] for descriptor in descriptors]
+        unrounded = [WORDS[(descriptor >> 3) + Descriptor.TYPE] > layout.UNROUNDED for descriptor in descriptors]
+        return Arguments(address, [*map(self._example, descriptors)], fixed_axes, unrounded)
+
+    def _example(self, descriptor: int) -> Any:
+        return self.heap.peek(descriptor)
+
+    def _explain(self, frame: Frame, detail: Detail) -> str:
+        if isinstance(detail, Check):
+            return ir.failure(
+                detail.label, [self._example(frame.words[slot]) for slot in detail.operands], detail.cause
+            )
+        assert isinstance(detail, Kernel)
+        number = frame.words[layout.Frame.FAILURE]
+        if number == OUT_OF_BOUNDS:
+            raise SystemError(f"the kernel {detail.name} for {', '.join(detail.labels)} reached outside a buffer")
+        label, operands, cause = detail.failures[number - 1]
+        types = (f"{operand.dtype}[{','.join(map(str, frame.shape(operand)))}]" for operand in operands)
+        return f"{label} cannot run on ({', '.join(types)}): {cause.format(frame.words[layout.Frame.CULPRIT])}"
+
+    def _do(self, frame: Frame, step: Detail, control: Control) -> None:
+        assert isinstance(step, Evaluation)
+        # NumPy may keep a view of an input, which must then stay as it is.
+        self._pin_inputs()
+        start, words = time.perf_counter(), frame.words
+        attributes = frame.variant.attributes[frame.last_step]
+        bodies = {}
+        for name, subgraph in attributes.items():
+            if type(subgraph) is Subgraph:
+                self._inner = self._inner or type(self)(self._threads)
+                captured = [self._value(words[slot]) for slot in step.captures]
+                program = frame.variant.program(subgraph.program)
+                bodies[name] = _Body(self._inner, program, captured, control, subgraph)
+        operands = [None if slot is None else self._value(words[slot]) for slot in step.inputs]
+        values = _node_runner()(step.op, step.label, operands, attributes | bodies, len(step.results))
+        for result, value in zip(step.results, values, strict=True):
+            # Kernels read these on trust.
+            if result.type and not (type(value) is _ndarray and _is_as_planned(frame, value, result.type)):
+                planned = f"{result.type.dtype}{list(frame.shape(result.type))}"
+                raise SystemError(f"{step.label} gave {ir.describe(value)} where {planned} was planned")
+            if step.replaces:
+                self.heap.release(words[result.slot])
+            self._store(frame, result, value)
+        if control.observe and not bodies:
+            seconds = time.perf_counter() - start
+            control.observe(StepEvent("numpy", step.provider, [step.label], start, seconds, 0, step.reason))
+
+    def _value(self, descriptor: int) -> Any:
+        return self.heap.get(descriptor)
+
+    def _store(self, frame: Frame, result: Result, value: Any) -> int:
+        descriptor = frame.words[result.slot] = self.heap.new()
+        self._put(descriptor, value)
+        if result.address is not None:
+            frame.words[result.address] = WORDS[(descriptor >> 3) + _DATA]
+        return descriptor
+
+    def output_types(self, program: Program, inputs: Sequence[Any]) -> list[Declared | None]:
+        """What a program would give, as far as its first region tells."""
+        root = self.begin(program, inputs)
+        arguments = self._arguments(address_of(root.arguments), root.inputs)
+        executable = program.select(arguments).executable
+        words = executable.binder(arguments.address)
+        assert words is not None
+        types = executable.plan.output_types
+        return [x and Declared(dtypes.from_name(x.dtype), tuple(words[x.shape].tolist())) for x in types]
 
 
 @dataclass
 class _Body:
+    """A subgraph as an evaluation sees it."""
+
     workspace: Workspace
     program: Program
-    bindings: dict[Program, Binding]
     captured: list[Any]
     control: Control
-    declared_outputs: list[Declared]
+    subgraph: Subgraph
+
+    @property
+    def declared_outputs(self) -> list[Declared]:
+        return [
+            Declared(None if dtype is None else dtypes.from_name(dtype), None if shape is None else tuple(shape))
+            for dtype, shape in self.subgraph.declared_outputs
+        ]
+
+    def output_types(self, *inputs: Any) -> list[Declared | None]:
+        try:
+            return self.workspace.output_types(self.program, [*inputs, *self.captured])
+        except Error:
+            return [None] * len(self.subgraph.declared_outputs)
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        return self.workspace.run(self.program, self.bindings, [*inputs, *self.captured], self.control)[0]
+        return self.workspace.run(self.program, [*inputs, *self.captured], self.control)
+
+
+def _is_as_planned(frame: Frame, value: Array, planned: Type) -> bool:
+    return value.shape == frame.shape(planned) and value.dtype == dtypes.from_name(planned.dtype)
+
+
+def _overlaps(extents: Mapping[int, range]) -> dict[int, list[int]]:
+    """For each that overlaps others, those others."""
+    overlaps: dict[int, list[int]] = {}
+    reaching: list[int] = []
+    for descriptor in sorted(filter(extents.__getitem__, extents), key=lambda descriptor: extents[descriptor].start):
+        reaching = [other for other in reaching if extents[other].stop > extents[descriptor].start]
+        for other in reaching:
+            overlaps.setdefault(other, []).append(descriptor)
+            overlaps.setdefault(descriptor, []).append(other)
+        reaching.append(descriptor)
+    return overlaps
 
 
 @functools.cache
@@ -171,18 +401,6 @@ def _node_runner() -> Callable[..., list[Any]]:
     """The operators are slow to import, and a plan of kernels alone does without them."""
     importlib.import_module("onnxjit.ops")
     return importlib.import_module("onnxjit.graph.interpreter").run_node
-
-
-def _observed(frame: Frame, objects: list[Any], step: int, control: Control) -> int:
-    start = time.perf_counter()
-    while frame.run(objects, step, step + 1) == step:
-        if control.terminate:
-            raise terminated()
-    seconds = time.perf_counter() - start
-    kernel = frame.executable.kernels[step]
-    assert control.observe is not None
-    control.observe(StepEvent(kernel.name, CPU, kernel.labels, start, seconds, frame.words[kernel.multiply_adds]))
-    return step + 1
 
 
 def terminated() -> Fail:

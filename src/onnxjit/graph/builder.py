@@ -11,10 +11,11 @@ import numpy as np
 
 from onnxjit import limits
 from onnxjit.graph import dtypes, precision
-from onnxjit.graph.dims import Dim, Expr, fix, present, product, simplify
+from onnxjit.graph.dims import Dim, Expr, Scope, fix, present, product, provably_at_most, simplify
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, Node, TensorType, Value
 from onnxjit.graph.operator import OPERATORS, Operator, require
+from onnxjit.mapped import forget_pages
 
 # A node without inputs that gives a small integer tensor of symbolic dims: its attribute `values`.
 DIMS = "onnxjit.Dims"
@@ -31,7 +32,8 @@ class Builder:
     dim (an int64 scalar) or a Python number, which takes the type of the first operand that is not boolean.
     """
 
-    def __init__(self, *, fold: bool = True) -> None:
+    def __init__(self, *, fold: bool = True, scope: Scope | None = None) -> None:
+        self.scope = scope or Scope()
         self.nodes: list[Node] = []
         self.label = ""
         self.fold = fold
@@ -113,7 +115,7 @@ class Builder:
         """Work out the node's contents where they are known, and return what replaces it, if anything does."""
         sizes = [math.prod(map(present, output.shape)) for output in node.outputs]
         is_small = max(sizes) <= MAX_SYMBOLIC_ELEMENTS
-        is_static = not any(isinstance(dim, Expr) for output in node.outputs for dim in output.shape)
+        is_static = all(map(_has_fixed_shape, node.outputs))
         if is_static and all(map(_is_concrete, given)):
             if not operator.foldable or not (is_small or (self.fold and _is_worth_folding(node, given, sizes))):
                 return None
@@ -123,6 +125,8 @@ class Builder:
             for output, result in zip(node.outputs, results, strict=True):
                 assert (result.dtype, result.shape) == output.type, f"{node}: evaluated to {result.shape}"
                 output.contents = result
+            for value in given:
+                forget_pages(value.known())
             return [Value.of(result) for result in results] if self.fold else None
         works_on_dims = operator.moves or operator.dim_evaluation
         if not (is_small and works_on_dims and all(holds_dims(v.dtype) for v in (*given, *node.outputs))):
@@ -130,10 +134,14 @@ class Builder:
         would_guard = operator.compares_dims or (operator.moves == "first" and not all(map(_is_concrete, given[1:])))
         if is_static and not would_guard and all(value.contents is not None for value in given):
             return [self.dims(_derive(operator, node, i), v.dtype) for i, v in enumerate(node.outputs)]
+        # Reading an operand fixes its length. That is right only if the length is part of the result's.
+        if not all(_has_fixed_shape(value) or provably_at_most(value.size, node.output.size) for value in given):
+            return None
+        derive = functools.partial(_derive_from_shapes, self.scope) if would_guard else _derive
         depth = 1 + max((self._derivation_depths.get(value, 0) for value in given), default=0)
         if depth < _MAX_DERIVATION_DEPTH and all(v.contents is not None or v.derive for v in given):
             for index, output in enumerate(node.outputs):
-                output.derive = functools.partial(_derive, operator, node, index)
+                output.derive = functools.partial(derive, operator, node, index)
                 self._derivation_depths[output] = depth
         return None
 
@@ -184,6 +192,10 @@ def _is_concrete(value: Value) -> bool:
     return value.contents is not None and value.contents.dtype == value.dtype
 
 
+def _has_fixed_shape(value: Value) -> bool:
+    return not any(isinstance(dim, Expr) for dim in value.shape)
+
+
 def _rounded_too_soon(operator: Operator, node: Node, results: list[Array]) -> bool:
     """Whether these narrow results have lost anything that a run would keep in float32."""
     if precision.rounds(node.op, node.attributes) or precision.only_moves(node.op, node.attributes):
@@ -225,6 +237,12 @@ def _settled(contents: Array, dtype: DType) -> Array:
     elements = [simplify(dim) for dim in contents.flat]
     is_symbolic = any(isinstance(dim, Expr) for dim in elements)
     return np.array(elements, object if is_symbolic else dtype).reshape(contents.shape)
+
+
+def _derive_from_shapes(scope: Scope, operator: Operator, node: Node, index: int) -> Array:
+    """Comparing fed values here would take a plan for each outcome, so that is left to a kernel."""
+    with scope.without_guards_on_data():
+        return _derive(operator, node, index)
 
 
 def _derive(operator: Operator, node: Node, index: int) -> Array:

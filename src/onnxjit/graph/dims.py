@@ -8,9 +8,11 @@ one gives the present answer and records it as a guard, unless it holds for all 
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, Union
 
@@ -27,14 +29,24 @@ MAX_SIZE = 1 << 48
 # Exporters write "to the end" as any huge number. Guarding against one keeps `min` terms out of shapes.
 _STANDS_FOR_INFINITY = 10**6
 
+# What task grids are judged by while a plan is made. Nothing is ever guarded on it.
+_THREADS_HINT, _MAX_THREADS = 4, 256
+
+
+class NeedsData(Exception):
+    """A type depends on a value that is not known until the graph runs."""
+
 
 @dataclass
 class Atom:
     kind: Literal["symbol", "floordiv", "min", "max", "scale"]
     operands: tuple[Dim, ...]  # for "scale": the size, and the factor's numerator and denominator
     value: int
-    low: int
+    low: int  # guards tighten these two
     high: int
+    limits: tuple[int, int] = (0, 0)  # of a symbol, whatever the guards
+    is_data: bool = False  # whether it depends on the values that were fed, and not only on their shapes
+    is_unbounded: bool = False  # whether it depends on a symbol that may exceed any size
 
 
 class Scope:
@@ -46,20 +58,43 @@ class Scope:
         self.replacements: dict[int, Dim] = {}
         # Once shapes are final, an equality is still guarded but no longer rewrites them.
         self.frozen = False
+        self.refuses_data = False
         self._interned: dict[tuple[object, ...], Expr] = {}
         self._simplified: dict[Expr, Dim] = {}
         # Equal polynomials are one object, and a network's layers repeat the same arithmetic on them.
         self._polynomials: dict[Key, Expr] = {}
         self._results: dict[tuple[str, int, object], Dim] = {}
 
-    def symbol(self, value: int, low: int = 0, high: int = MAX_SIZE) -> Expr:
-        return self._add(Atom("symbol", (), value, low, high))
+    def symbol(self, value: int, low: int = 0, high: int = MAX_SIZE, *, is_data: bool = False) -> Expr:
+        return self._add(Atom("symbol", (), value, low, high, (low, high), is_data, max(-low, high) > MAX_SIZE))
+
+    @functools.cached_property
+    def threads(self) -> Expr:
+        """How many threads a run has. Task grids may depend on it, and results may not."""
+        return self.symbol(_THREADS_HINT, 1, _MAX_THREADS)
+
+    @contextlib.contextmanager
+    def without_guards_on_data(self) -> Iterator[None]:
+        """A comparison that would make the plan depend on the values that were fed raises `NeedsData` instead."""
+        previous, self.refuses_data = self.refuses_data, True
+        try:
+            yield
+        finally:
+            self.refuses_data = previous
+
+    def _guard(self, expr: Expr, relation: Relation) -> None:
+        if self.refuses_data and (expr, relation) not in self.guards and depends_on_data(expr):
+            raise NeedsData
+        self.guards[expr, relation] = None
 
     def term(self, atom: Atom) -> Dim:
         if atom.low == atom.high:
             return atom.low
         key = (atom.kind, *map(structure, atom.operands))
         if key not in self._interned:
+            parts = [self.atoms[index] for dim in atom.operands if isinstance(dim, Expr) for index in dim.atoms()]
+            atom.is_data = any(part.is_data for part in parts)
+            atom.is_unbounded = any(part.is_unbounded for part in parts)
             self._interned[key] = self._add(atom)
         return self._interned[key]
 
@@ -107,11 +142,11 @@ class Scope:
         if low > 0 or high < 0:
             return False
         if expr.value:
-            self.guards[expr, "!="] = None
+            self._guard(expr, "!=")
             if low == 0:
                 self._tighten(expr - 1)
             return False
-        self.guards[expr, "=="] = None
+        self._guard(expr, "==")
         self._substitute(expr)
         return True
 
@@ -127,7 +162,7 @@ class Scope:
         if low < 0 <= high:
             holds = expr if expr.value >= 0 else -expr - 1
             assert isinstance(holds, Expr)
-            self.guards[holds, ">="] = None
+            self._guard(holds, ">=")
             self._tighten(holds)
         return expr.value >= 0
 
@@ -172,6 +207,12 @@ class Expr:
 
     def atoms(self) -> set[int]:
         return {index for monomial in self.terms for index in monomial}
+
+    @property
+    def atom_index(self) -> int:
+        """Of an expression that is one atom."""
+        (((index,), _),) = self.key
+        return index
 
     def bounds(self) -> tuple[int, int]:
         total_low = total_high = 0
@@ -251,7 +292,7 @@ class Expr:
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        """Python source, in which atom `i` is called `d{i}`."""
+        """Text in which atom `i` is called `d{i}`."""
         products = ("*".join([str(f)] * (f != 1 or not m) + [f"d{i}" for i in m]) for m, f in self.key)
         return "+".join(products).replace("+-", "-")
 
@@ -312,6 +353,10 @@ def same_shape(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
 
 def provably_at_most(left: Dim, right: Dim) -> bool:
     return bounds(right - left)[0] >= 0
+
+
+def depends_on_data(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and any(dim.scope.atoms[index].is_data for index in dim.atoms())
 
 
 def is_divided(dim: Dim) -> bool:
@@ -410,10 +455,21 @@ def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
     common = math.gcd(divisor, *(factor for monomial, factor in rest.key if monomial))
     if common > 1:
         return whole + _floordiv(scope.polynomial({m: f // common for m, f in rest.key}), divisor // common)
-    (lead, lead_factor), constant = rest.key[0], rest.terms.get((), 0)
-    inner = scope.atoms[lead[0]]
-    is_nested = inner.kind == "floordiv" and len(lead) == lead_factor == len(rest.key) - bool(constant) == 1
-    if is_nested and isinstance(inner.operands[1], int):
-        return whole + _floordiv(inner.operands[0] + constant * inner.operands[1], divisor * inner.operands[1])
+    if (nested := _merged_quotients(rest, divisor)) is not None:
+        return whole + nested
     low, high = rest.bounds()
     return whole + scope.term(Atom("floordiv", (rest, divisor), rest.value // divisor, low // divisor, high // divisor))
+
+
+def _merged_quotients(dividend: Expr, divisor: int) -> Dim | None:
+    """`(a // b + c) // d` is `(a + b * c) // (b * d)`, which keeps a series of strided layers to one quotient."""
+    constant = dividend.terms.get((), 0)
+    variable = [(monomial, factor) for monomial, factor in dividend.key if monomial]
+    (monomial, factor), *others = variable
+    if others or factor != 1 or len(monomial) != 1:
+        return None
+    inner = dividend.scope.atoms[monomial[0]]
+    if inner.kind != "floordiv" or isinstance(inner.operands[1], Expr):
+        return None
+    inner_dividend, inner_divisor = inner.operands
+    return _floordiv(inner_dividend + inner_divisor * constant, inner_divisor * divisor)

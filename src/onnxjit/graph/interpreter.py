@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ import numpy as np
 from onnxjit.errors import Fail
 from onnxjit.graph import precision
 from onnxjit.graph.builder import evaluate
+from onnxjit.graph.dims import present
 from onnxjit.graph.ir import Declared, Graph, Node, Value, failure
 from onnxjit.graph.operator import OPERATORS, REJECTIONS
+from onnxjit.graph.specialise import specialise
 from onnxjit.graph.streams import Streams, with_stream
 
 
@@ -93,6 +95,15 @@ class _Body:
     @property
     def declared_outputs(self) -> list[Declared]:
         return [value.declared for value in self.graph.outputs]
+
+    def output_types(self, *inputs: Any) -> list[Declared | None]:
+        closed = replace(self.graph, inputs=[*self.graph.inputs, *self.captured])
+        closed.origins = dict.fromkeys(closed.inputs)
+        try:
+            types = specialise(closed, [*inputs, *self.captured.values()]).output_types
+        except Fail:
+            types = [None] * len(closed.outputs)
+        return [Declared(x.dtype, tuple(map(present, x.shape))) if x else None for x in types]
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return interpret(self.graph, inputs, self.captured, streams=self.streams)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntFlag
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, Shape, fix, present, product
+from onnxjit.graph.dims import NeedsData as NeedsData
 from onnxjit.graph.dtypes import Array, DType
 
 
@@ -28,8 +30,18 @@ class Declared(NamedTuple):
 _OPEN = Declared()
 
 
-class NeedsData(Exception):
-    """A type depends on a value that is not known until the graph runs."""
+class Origin(IntFlag):
+    """What is known about a size or an integer that one region hands to another."""
+
+    SHAPES = 0  # it follows from the shapes that were fed
+    FIXED = 1  # it is a constant
+    DATA = 2  # it depends on the values that were fed
+    SIZE = 4  # it is not negative, nor above any size
+
+
+class Origins(NamedTuple):
+    axes: Sequence[Origin]
+    elements: Sequence[Origin] | None = None  # if they are known as dims
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -44,6 +56,8 @@ class Value:
     derive: Callable[[], Array] | None = None
     is_constant: bool = False
     declared: Declared = _OPEN
+    # Of a float32 value that passes between regions: the narrow type that the model gives it.
+    stands_for: DType | None = None
 
     @classmethod
     def of(cls, array: Array, name: str = "") -> Value:
@@ -143,8 +157,12 @@ class Graph:
     nodes: list[Node]  # each after those it reads from
     # Values that stand for a constant in this graph alone, as an overridable initializer does when it is not fed.
     bound: dict[Value, Value] = field(default_factory=dict)
-    # Takes the place of an input's own `declared`.
-    promised: dict[Value, Declared] = field(default_factory=dict)
+    # For the inputs that come from another region, and not from the user. None where only the run can tell.
+    origins: dict[Value, Origins | None] = field(default_factory=dict)
+    # Of a loop's body: how many values it carries. They follow the iteration number and the condition.
+    carried: int = 0
+    # Whether its outputs go straight to the user, and not to another region.
+    is_last: bool = True
 
     def uses(self) -> dict[Value, list[Node | None]]:
         """Each value's readers, once for each reading. `None` stands for being an output."""
@@ -164,13 +182,14 @@ class Graph:
                 yield from subgraph.walk()
 
 
-def label(op: str, name: str) -> str:
-    return f"{op} node {name!r}"
-
-
-def is_label_of(node_label: str, op: str) -> bool:
-    """Whether a node is, or was made from, one of the model's nodes of this operator."""
-    return node_label.startswith(f"{op} node ")
+def free_values(graphs: Iterable[Graph]) -> list[Value]:
+    """What subgraphs read from outside, other than constants: the captures of their node."""
+    free: dict[Value, None] = {}
+    for graph in graphs:
+        own = {*graph.inputs, *(output for node in graph.nodes for output in node.outputs)}
+        read = (*(value for node in graph.nodes for value in node.reads()), *graph.outputs)
+        free |= {value: None for value in read if value not in own and not value.is_constant}
+    return list(free)
 
 
 def describe(operand: object) -> str:

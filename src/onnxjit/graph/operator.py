@@ -32,6 +32,9 @@ class Subgraph(Protocol):
     @property
     def declared_outputs(self) -> list[Declared]: ...
 
+    def output_types(self, *inputs: Any) -> list[Declared | None]:
+        """What it would give for these inputs, as far as that can be told without running it."""
+
     def __call__(self, *inputs: Any) -> list[Any]: ...
 
 

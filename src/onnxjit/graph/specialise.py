@@ -1,7 +1,8 @@
 """Specialising a graph to its inputs: giving every value a symbolic type, under guards.
 
-Nodes whose types depend on data that is still to be computed are left over, with all that
-depends on them. They form the rest of the graph, which is specialised in turn once that data exists.
+A node whose type depends on data that is still to be computed waits, with all that depends on it. What does not wait is
+a *region*. What does is the *rest*: a graph of its own, whose inputs are the region's outputs, and in which the sizes
+that the region computed are symbols like any other. The subgraphs of control flow are closed off in the same way.
 """
 
 import functools
@@ -15,59 +16,104 @@ import numpy as np
 from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import DIMS, MAX_SYMBOLIC_ELEMENTS, Builder, holds_dims, refresh
-from onnxjit.graph.dims import Expr, Scope, Shape, fix
+from onnxjit.graph.dims import MAX_SIZE, Dim, Scope, bounds, depends_on_data, fix, same
 from onnxjit.graph.dtypes import Array
-from onnxjit.graph.ir import Declared, Graph, NeedsData, Node, TensorType, Value, describe, failure
+from onnxjit.graph.ir import Declared, Graph, NeedsData, Node, Origin, Origins, TensorType, Value, describe, failure
 from onnxjit.graph.operator import OPERATORS, REJECTIONS, require
+
+_MAX_INT64 = (1 << 63) - 1
 
 
 @dataclass
 class InputSymbols:
     """Where one input's symbols come from."""
 
-    type: TensorType | None  # as first given, before any equality was applied
-    elements: list[Expr] | None = None  # only if its contents decide a shape or a branch
+    type: TensorType | None  # as first given, before any equality was applied; None for what is not an array
+    elements: Array | None = None  # dims, if they decide a shape
 
 
 @dataclass
 class Region:
     graph: Graph  # typed; its outputs are the inputs of `rest`, if there is one
     scope: Scope
-    inputs: list[InputSymbols]
+    inputs: list[InputSymbols | None]  # None for one that is only passed on, and so may be anything
     rest: Graph | None
+    output_types: list[TensorType | None]  # of the whole graph's outputs, where this region decides them
 
 
-def specialise(graph: Graph, examples: Sequence[Any], *, fold: bool = True) -> Region:
-    return _Tracer(graph, examples, fold).trace()
+def specialise(graph: Graph, examples: Sequence[Any], *, fold: bool = True, fixed_axes: Sequence[int] = ()) -> Region:
+    """`fixed_axes` has a bit for each axis of each example that is a constant. The graph's origins outrank it."""
+    origins = [
+        _given_origins(graph, value, example, mask)
+        for value, example, mask in zip(graph.inputs, examples, fixed_axes or [0] * len(examples), strict=True)
+    ]
+    while True:
+        region = _Tracer(graph, examples, origins, fold).trace()
+        widened = _widened(graph, origins, examples, region.output_types)
+        if widened == origins:
+            return region
+        origins = widened
+
+
+def _given_origins(graph: Graph, value: Value, example: Any, fixed_axes: int) -> Origins:
+    rank = example.ndim if isinstance(example, np.ndarray) else 0
+    if value not in graph.origins:
+        _check(value.name, example, value.declared)
+        stated = value.declared.shape or (None,) * rank
+        return Origins([Origin.SHAPES if size is None else Origin.FIXED for size in stated])
+    planned = graph.origins[value]
+    if planned is not None and len(planned.axes) == rank:
+        return planned
+    return Origins([Origin.FIXED if fixed_axes >> axis & 1 else Origin.DATA for axis in range(rank)])
+
+
+def _widened(
+    graph: Graph, origins: list[Origins], examples: Sequence[Any], results: Sequence[TensorType | None]
+) -> list[Origins]:
+    """A size of a carried value stays fixed only if the body gives it back, so one plan serves every iteration."""
+    widened = list(origins)
+    for position in range(2, 2 + graph.carried):
+        axes, result = origins[position].axes, results[position - 1]
+        returned = result.shape if result and len(result.shape) == len(axes) else [-1] * len(axes)
+        sizes = zip(axes, getattr(examples[position], "shape", ()), returned, strict=True)
+        repeats = (origin == Origin.FIXED and same(size, after) for origin, size, after in sizes)
+        widened[position] = Origins([Origin.FIXED if does else Origin.DATA for does in repeats])
+    return widened
 
 
 class _Tracer:
-    def __init__(self, source: Graph, examples: Sequence[Any], fold: bool) -> None:
+    def __init__(self, source: Graph, examples: Sequence[Any], origins: Sequence[Origins], fold: bool) -> None:
         self.source = source
         self.scope = Scope()
-        self.builder = Builder(fold=fold)
-        self.symbols: list[InputSymbols] = []
-        self.inputs = [self._input(value, example) for value, example in zip(source.inputs, examples, strict=True)]
-        self.traced: dict[Value, Value] = source.bound | dict(zip(source.inputs, self.inputs, strict=True))
+        self.builder = Builder(fold=fold, scope=self.scope)
+        self.symbols: dict[Value, InputSymbols] = {}
+        inputs = [
+            self._input(value.name, *given) for value, *given in zip(source.inputs, examples, origins, strict=True)
+        ]
+        self.traced: dict[Value, Value] = source.bound | dict(zip(source.inputs, inputs, strict=True))
+        # The inputs from another region whose types nothing has asked for yet, with what is known of them.
+        self.opaque = {
+            self.traced[value]: source.origins[value] and given
+            for value, given in zip(source.inputs, origins, strict=True)
+            if value in source.origins
+        }
         self.queue = deque(source.nodes)
         self.deferred: list[Node] = []
-        # Nodes that read constants alone and were not folded. Whatever graph needs their results repeats them.
-        self.unfolded: dict[Value, Node] = {}
+        # The nodes that constants alone decide. Whatever graph needs their results repeats them.
+        self.repeatable: dict[Value, Node] = {}
 
-    def _input(self, source: Value, example: Any) -> Value:
-        declared = self.source.promised.get(source, source.declared)
-        _check(source.name, example, declared)
-        if not isinstance(example, np.ndarray):
-            self.symbols.append(InputSymbols(None))
-            return Value(source.name)
-        fixed = declared.shape or (None,) * example.ndim
-        shape: Shape = tuple(
-            self.scope.symbol(n) if dim is None else n for n, dim in zip(example.shape, fixed, strict=True)
-        )
-        self.symbols.append(InputSymbols(TensorType(example.dtype, shape)))
-        value = Value(source.name, None if example.dtype == dtypes.STRING else self.symbols[-1].type)
-        if holds_dims(example.dtype) and example.size <= MAX_SYMBOLIC_ELEMENTS:
-            value.derive = functools.partial(_read_elements, self.scope, self.symbols[-1], example)
+    def _input(self, name: str, example: Any, origins: Origins) -> Value:
+        value, symbols = Value(name), InputSymbols(None)
+        if isinstance(example, np.ndarray):
+            shape = tuple(
+                size if origin & Origin.FIXED else self.scope.symbol(size, is_data=bool(origin & Origin.DATA))
+                for size, origin in zip(example.shape, origins.axes, strict=True)
+            )
+            symbols.type = TensorType(example.dtype, shape)
+            value.type = None if example.dtype == dtypes.STRING else symbols.type
+            if holds_dims(example.dtype) and example.size <= MAX_SYMBOLIC_ELEMENTS:
+                value.derive = functools.partial(_read_elements, self.scope, symbols, example.copy(), origins.elements)
+        self.symbols[value] = symbols
         return value
 
     def trace(self) -> Region:
@@ -77,11 +123,16 @@ class _Tracer:
                 self.deferred.append(node)
         rest = self._close([], self.source.outputs, self.deferred) if self.deferred else None
         outputs = [self._read(value) for value in (rest.inputs if rest else self.source.outputs)]
-        graph = Graph(self.inputs, outputs, self.builder.nodes)
+        graph = Graph(list(self.symbols), outputs, self.builder.nodes)
         self.scope.frozen = True
         for value in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs)):
             refresh(value)
-        return Region(graph, self.scope, self.symbols, rest)
+        results = (value if value.is_constant else self.traced.get(value) for value in self.source.outputs)
+        output_types = [result.type if result else None for result in results]
+        for value in self.opaque:
+            value.type = None
+        symbols = [None if value in self.opaque else given for value, given in self.symbols.items()]
+        return Region(graph, self.scope, symbols, rest, output_types)
 
     def _read(self, value: Value) -> Value:
         return value if value.is_constant else self.traced[value]
@@ -89,57 +140,80 @@ class _Tracer:
     def _trace_node(self, node: Node) -> bool:
         """Add a node to this region, unless it has to wait for the next."""
         inputs = [value and self._read(value) for value in node.inputs]
-        given = [value for value in inputs if value is not None]
         operator, emitted = OPERATORS[node.op], len(self.builder.nodes)
         self.builder.label = node.label
         try:
             if node.op == "If":
-                self._inline_branch(node, given[0])
+                self._inline_branch(node)
                 return True
-            if node.subgraphs() or any(v.type is None or v.dtype == dtypes.STRING for v in given):
-                raise NeedsData
-            outputs = self.builder.emit(node.op, inputs, node.attributes, len(node.outputs))
+            outputs = self._emit(node, inputs)
         except NeedsData:
             del self.builder.nodes[emitted:]
             has_rule = (operator.rule or operator.expansion) and not node.subgraphs()
-            if has_rule and any(_may_be_known_later(self._read(v)) for v in node.reads() if v not in self.unfolded):
+            if has_rule and any(_may_be_known_later(self._read(v)) for v in node.reads() if v not in self.repeatable):
                 return False
-            outputs = self._evaluate_at_run_time(node, inputs)
+            outputs = self._leave_to_run_time(node, inputs)
         except REJECTIONS as error:
             raise Fail(failure(node.label, inputs, error)) from error
-        is_unfolded = operator.pure and all(self._read(v).is_constant or v in self.unfolded for v in node.reads())
+        is_repeatable = operator.pure and all(map(self._needs_no_input, node.reads()))
         for source, output in zip(node.outputs, outputs, strict=True):
             output.name = output.name or source.name
             self.traced[source] = output
-            if is_unfolded and output.type and not output.is_constant:
-                self.unfolded[source] = node
+            if is_repeatable and output.type:
+                self.repeatable[source] = node
         return True
 
-    def _inline_branch(self, node: Node, condition: Value) -> None:
-        require(condition.size == 1, "the condition must have one element")
-        branch = node.attributes["then_branch" if condition.ints()[0] != 0 else "else_branch"]
+    def _emit(self, node: Node, inputs: list[Value | None]) -> list[Value]:
+        operator, given = OPERATORS[node.op], [value for value in inputs if value is not None]
+        if node.op == "Identity":
+            return given
+        if node.subgraphs() or not (operator.rule or operator.expansion):
+            raise NeedsData
+        for value in given:
+            self.opaque.pop(value, None)
+        if any(value.type is None or value.dtype == dtypes.STRING for value in given):
+            raise NeedsData
+        return self.builder.emit(node.op, inputs, node.attributes, len(node.outputs))
+
+    def _inline_branch(self, node: Node) -> None:
+        """Take the branch now, if constants and the shapes that were fed decide which it is."""
+        condition = self._read(node.input(0))
+        self.opaque.pop(condition, None)
+        with self.scope.without_guards_on_data():
+            is_taken = [element != 0 for element in condition.ints()]
+        require(len(is_taken) == 1, "the condition must have one element")
+        branch = node.attributes["then_branch" if is_taken[0] else "else_branch"]
         require(len(branch.outputs) == len(node.outputs), "the branch has another number of outputs")
-        results = []
-        for result, output in zip(branch.outputs, node.outputs, strict=True):
-            forward = Node("Identity", [result], [], label=node.label)
-            forward.outputs = [output]  # set afterwards, so that the source graph's producers stay as they are
-            results.append(forward)
+        results = [forwarder(*pair, node.label) for pair in zip(branch.outputs, node.outputs, strict=True)]
         self.queue.extendleft(reversed([*branch.nodes, *results]))
 
-    def _evaluate_at_run_time(self, node: Node, inputs: list[Value | None]) -> list[Value]:
+    def _leave_to_run_time(self, node: Node, inputs: list[Value | None]) -> list[Value]:
         attributes = OPERATORS[node.op].complete(node.attributes, len(node.outputs))
-        captures = [v for v in node.captures if not self._read(v).is_constant and v not in self.unfolded]
+        captures = [value for value in node.captures if not self._needs_no_input(value)]
         for name, subgraph in node.subgraphs().items():
             attributes[name] = self._close([*subgraph.inputs, *captures], subgraph.outputs, subgraph.nodes)
+            attributes[name].is_last &= node.op == "If" and set(node.outputs) <= set(self.source.outputs)
+        if node.op == "Loop":
+            body, initial = attributes["body"], inputs[2:]
+            body.carried = len(initial)
+            body.origins[body.inputs[0]] = Origins([], [Origin.DATA | Origin.SIZE])
+            for carried, first in zip(body.inputs[2:], initial, strict=False):
+                origins = first and self._origins(first)
+                body.origins[carried] = origins and Origins(origins.axes)
         outputs = [Value(output.name) for output in node.outputs]
         self.builder.nodes.append(Node(node.op, inputs, outputs, attributes, node.label, [*map(self._read, captures)]))
         return outputs
 
+    def _needs_no_input(self, source: Value) -> bool:
+        """Whether another graph can have this value without being handed it."""
+        is_constant = source.is_constant or source in self.source.bound
+        return is_constant or source in self.repeatable or _is_small_and_known(self.traced[source])
+
     def _close(self, inputs: list[Value], outputs: list[Value], nodes: list[Node]) -> Graph:
-        """A graph that stands alone: what it reads from this region becomes a constant or a further input."""
-        graph = Graph(list(inputs), outputs, [])
-        seen, listed = set[Value](), set(inputs)
-        needed = [*outputs, *(value for node in nodes for value in node.reads()), *inputs][::-1]
+        """A graph that stands alone: what it reads from this region is a constant there, or a further input."""
+        graph = Graph(list(inputs), outputs, [], origins=dict.fromkeys(inputs), is_last=self.source.is_last)
+        repeated: set[Node] = set()
+        needed, seen = [*outputs, *(value for node in nodes for value in node.reads()), *inputs][::-1], set[Value]()
         while needed:
             source = needed.pop()
             if source in seen or source not in self.traced:
@@ -147,35 +221,78 @@ class _Tracer:
             seen.add(source)
             value = self.traced[source]
             refresh(value)
-            if source in self.unfolded:
-                needed.extend(self.unfolded[source].reads())
-            elif source not in listed and value.contents is not None and value.contents.dtype == value.dtype:
-                graph.bound[source] = Value.of(value.contents, source.name)
+            if source in graph.origins or not self._needs_no_input(source):
+                if source not in graph.origins:
+                    graph.inputs.append(source)
+                graph.origins[source] = self._origins(value)
+            elif source in self.source.bound:
+                graph.bound[source] = value
+            elif _is_small_and_known(value):
+                graph.bound[source] = Value.of(value.known(), source.name)
             else:
-                graph.inputs += [source] * (source not in listed)
-                graph.promised[source] = _promise(value)
-        repeated = dict.fromkeys(node for source, node in self.unfolded.items() if source in seen)
-        return replace(graph, nodes=[*repeated, *nodes])
+                repeated.add(self.repeatable[source])
+                needed.extend(self.repeatable[source].reads())
+        in_order = dict.fromkeys(node for node in self.repeatable.values() if node in repeated)
+        return replace(graph, nodes=[*in_order, *nodes])
+
+    def _origins(self, value: Value) -> Origins | None:
+        if value in self.opaque:
+            return self.opaque[value]
+        if value.type is None:
+            return None
+        refresh(value)
+        has_dims = (
+            value.contents is not None and holds_dims(value.dtype) and value.contents.size <= MAX_SYMBOLIC_ELEMENTS
+        )
+        elements = [*map(_origin, value.known().ravel().tolist())] if has_dims else None
+        return Origins([_origin(size) & ~Origin.SIZE for size in value.shape], elements)
+
+
+def forwarder(value: Value, output: Value, label: str) -> Node:
+    node = Node("Identity", [value], [], label=label)
+    node.outputs = [output]  # set afterwards, so that the source graph's producers stay as they are
+    return node
+
+
+def _origin(dim: Dim) -> Origin:
+    if isinstance(dim, int):
+        return Origin.FIXED
+    low, high = bounds(dim)
+    origin = Origin.DATA if depends_on_data(dim) else Origin.SHAPES
+    return origin | Origin.SIZE if low >= 0 and high <= MAX_SIZE else origin
+
+
+def _is_small_and_known(value: Value) -> bool:
+    contents = value.contents
+    is_known = contents is not None and contents.dtype == value.dtype != dtypes.STRING
+    return is_known and value.known().size <= MAX_SYMBOLIC_ELEMENTS
 
 
 def _may_be_known_later(value: Value) -> bool:
     """Whether the next region, to which this value is an input, could know more about it."""
     if value.producer is None or value.producer.op == DIMS:
         return False
-    return value.type is None or (holds_dims(value.dtype) and value.contents is None and value.derive is None)
+    return value.type is None or (holds_dims(value.dtype) and value.contents is None)
 
 
-def _promise(value: Value) -> Declared:
-    if value.type is None:
-        return Declared()
-    return Declared(value.dtype, tuple(None if isinstance(dim, Expr) else dim for dim in value.shape))
-
-
-def _read_elements(scope: Scope, symbols: InputSymbols, example: Array) -> Array:
+def _read_elements(scope: Scope, symbols: InputSymbols, example: Array, origins: Sequence[Origin] | None) -> Array:
     assert symbols.type is not None
+    numbers = [int(number) for number in example.flat]
+    if origins is None or len(origins) != len(numbers):
+        origins = [Origin.DATA] * len(numbers)
+    # No comparison of fed integers could be answered, so reading them would only add guards.
+    if (scope.refuses_data and Origin.DATA in origins) or max(numbers, default=0) > _MAX_INT64:
+        raise NeedsData
     shape = tuple(map(fix, symbols.type.shape))
-    symbols.elements = [scope.symbol(int(n), *dtypes.integer_range(example.dtype)) for n in example.flat]
-    return np.array(symbols.elements, object).reshape(shape)
+
+    def element(number: int, origin: Origin) -> Dim:
+        low, high = dtypes.integer_range(example.dtype)
+        if origin & Origin.SIZE:
+            low, high = 0, min(high, MAX_SIZE)
+        return number if origin & Origin.FIXED else scope.symbol(number, low, high, is_data=bool(origin & Origin.DATA))
+
+    symbols.elements = np.array([*map(element, numbers, origins)], object).reshape(shape)
+    return symbols.elements
 
 
 def _check(name: str, example: Any, declared: Declared) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from onnxjit.errors import InvalidGraph
-from onnxjit.graph.ir import Graph, Node, Value
+from onnxjit.graph.ir import Node, Value
 
 
 def in_order(nodes: Sequence[Node]) -> list[Node]:
@@ -27,14 +27,3 @@ def in_order(nodes: Sequence[Node]) -> list[Node]:
                 raise InvalidGraph(f"the graph has a cycle: {producer.label} depends on its own result")
             path[producer] = producer.reads()
     return ordered
-
-
-def captures(node: Node) -> list[Value]:
-    """The values that a node's subgraphs read from outside, other than constants."""
-    return list(dict.fromkeys(value for graph in node.subgraphs().values() for value in _free_values(graph)))
-
-
-def _free_values(graph: Graph) -> Iterator[Value]:
-    own = {*graph.inputs, *(output for node in graph.nodes for output in node.outputs)}
-    read = (*(value for node in graph.nodes for value in node.reads()), *graph.outputs)
-    return (value for value in read if value not in own and not value.is_constant)

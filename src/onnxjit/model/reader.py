@@ -15,6 +15,7 @@ from onnxjit.errors import InvalidGraph
 from onnxjit.graph import ir
 from onnxjit.graph.ir import Declared, Graph, Node, Value
 from onnxjit.graph.operator import require
+from onnxjit.labels import Label
 from onnxjit.model import functions, order, ports, validate
 from onnxjit.model.protobuf import text
 from onnxjit.model.tensors import TensorReader
@@ -143,9 +144,9 @@ class GraphReader:
         try:
             for proto in protos:
                 self.node_count += 1
-                names = _output_names(proto)
-                label = ir.label(text(proto.op_type), text(proto.name) or next(filter(None, names), ""))
-                if proto.op_type == "Constant" and not functions.domain_name(proto.domain):
+                names, domain = _output_names(proto), functions.domain_name(proto.domain)
+                label = Label(text(proto.op_type), text(proto.name) or next(filter(None, names), ""), domain)
+                if proto.op_type == "Constant" and not domain:
                     self._constant(proto, names, scope, depth)
                     continue
                 outputs = [results.get(name) or Value(name) for name in names]
@@ -188,7 +189,7 @@ class GraphReader:
         node = Node(functions.operator_name(domain, proto.op_type), inputs, outputs, converted, label)
         if node.op == "Loop":
             _give_declared_ranks(converted["body"], attributes["body"].proto.g)
-        node.captures = order.captures(node)
+        node.captures = ir.free_values(node.subgraphs().values())
         for current in upgrade(node, version):
             self.checker.check_current(current)
             nodes.append(current)
@@ -276,8 +277,8 @@ def _give_declared_ranks(body: Graph, proto: GraphProto) -> None:
         if len(info.type.tensor_type.shape.dim) == 1:
             body.inputs[position] = Value(value.name)
             operands: list[Value | None] = [body.inputs[position], Value.of(np.ones(1, np.int64))]
-            body.nodes.insert(0, Node("Reshape", operands, [value], label=ir.label("Reshape", value.name)))
+            body.nodes.insert(0, Node("Reshape", operands, [value], label=Label("Reshape", value.name)))
 
 
 def _forward(value: Value, output: Value) -> Node:
-    return Node("Identity", [value], [output], label=ir.label("Identity", output.name))
+    return Node("Identity", [value], [output], label=Label("Identity", output.name))

@@ -1,19 +1,27 @@
-"""A model's files, held open so that whatever is read from them later is what was hashed at first."""
+"""A model's files, held so that whatever is read from them later is what was hashed at first.
+
+A later plan may need a weight that no plan has packed yet, or need it packed another way. So a large file is copied to
+the cache, and the session reads only that copy. Without a cache it holds the file open, and notices if it changes.
+"""
 
 import functools
 import os
 import stat
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
+import numpy as np
 from blake3 import blake3
 
 from onnxjit.errors import Fail, InvalidGraph, NoSuchFile
+from onnxjit.graph.dtypes import Array
+from onnxjit.mapped import forget_pages, whole_file
+from onnxjit.runtime import cache
 
 _MAX_HELD_BYTES = 4 << 20
-_HASH_BUFFER_BYTES = 256 << 10
+_PIECE_BYTES = 1 << 20
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
@@ -25,13 +33,14 @@ class Content:
         self.name = name
         self.size = len(data)
         self.digest = blake3(data).hexdigest()
-        self._data = data
+        self._data = whole_file(data, self.digest)
 
     def read(self, offset: int, length: int) -> bytes:
-        return self._data[offset : offset + length]
+        return self.view(offset, length).tobytes()
 
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        buffer[:] = memoryview(self._data)[offset : offset + len(buffer)]
+    def view(self, offset: int, length: int) -> Array:
+        """The same, without a copy where none is needed."""
+        return self._data[offset : offset + length]
 
     def verify(self) -> None:
         """Refuse content that is no longer what was hashed. Call this after reading."""
@@ -46,14 +55,14 @@ class _OpenFile(Content):
         self._descriptor = descriptor
         self._seek_lock = threading.Lock()
         weakref.finalize(self, os.close, descriptor).atexit = False
-        self.digest = self._hash()
+        self.digest = _digest(self)
 
-    def read(self, offset: int, length: int) -> bytes:
-        buffer = bytearray(max(0, min(length, self.size - offset)))
-        self.read_into(memoryview(buffer), offset)
-        return bytes(buffer)
+    def view(self, offset: int, length: int) -> Array:
+        array = np.empty(max(0, min(length, self.size - offset)), np.uint8)
+        self._read_into(array.data, offset)
+        return array
 
-    def read_into(self, buffer: memoryview, offset: int) -> None:
+    def _read_into(self, buffer: memoryview, offset: int) -> None:
         while buffer:
             try:
                 count = self._read_some(buffer[: 1 << 30], offset)
@@ -64,7 +73,7 @@ class _OpenFile(Content):
             buffer, offset = buffer[count:], offset + count
 
     def verify(self) -> None:
-        if self._hash() != self.digest:
+        if _digest(self) != self.digest:
             raise self._changed()
 
     def _read_some(self, buffer: memoryview, offset: int) -> int:
@@ -74,19 +83,60 @@ class _OpenFile(Content):
             file.seek(offset)
             return file.readinto(buffer) or 0
 
-    def _hash(self) -> str:
-        state, buffer = blake3(), memoryview(bytearray(_HASH_BUFFER_BYTES))
-        for offset in range(0, self.size, len(buffer)):
-            piece = buffer[: self.size - offset]
-            self.read_into(piece, offset)
-            state.update(piece)
-        return state.hexdigest()
-
     def _changed(self) -> Fail:
         return Fail(f"{self.name} was changed after the session opened it; make a new session")
 
 
-def _open(path: Path, name: str) -> Content:
+class _Copy(Content):
+    """A large file's copy in the cache, which stays mapped even if it is evicted."""
+
+    def __init__(self, original: _OpenFile, path: Path) -> None:
+        self.name, self.size, self.digest = original.name, original.size, original.digest
+        self._path, self._cache = path.absolute(), cache.DiskCache(f"file {self.digest}")
+        # A warm start never reads it, so an old copy is checked only when something does.
+        self._is_checked = False
+        self.exists = self._map() or self._write(original)
+
+    def _map(self) -> bool:
+        mapping = self._cache.map_unchecked("file")
+        if mapping is None or len(mapping) < self.size:
+            return False
+        self._data = whole_file(mapping, self.digest)[: self.size]
+        return True
+
+    def _write(self, original: _OpenFile) -> bool:
+        self._cache.write("file", pieces(original))
+        self._cache.trim()
+        return self._map() and self._is_sound()
+
+    def _is_sound(self) -> bool:
+        self._is_checked = True  # so that it can be read
+        self._is_checked = _digest(self) == self.digest
+        return self._is_checked
+
+    def view(self, offset: int, length: int) -> Array:
+        if not self._is_checked and not self._is_sound():
+            original = _open(self._path, self.name, is_cached=False)
+            if not (isinstance(original, _OpenFile) and original.digest == self.digest and self._write(original)):
+                raise Fail(f"the cache's copy of {self.name} is damaged, and the file has changed; make a new session")
+        return super().view(offset, length)
+
+
+def pieces(content: Content) -> Iterator[memoryview]:
+    for offset in range(0, content.size, _PIECE_BYTES):
+        piece = content.view(offset, _PIECE_BYTES)
+        yield piece.data
+        forget_pages(piece)
+
+
+def _digest(content: Content) -> str:
+    state = blake3()
+    for piece in pieces(content):
+        state.update(piece)
+    return state.hexdigest()
+
+
+def _open(path: Path, name: str, *, is_cached: bool) -> Content:
     try:
         descriptor = os.open(path, _OPEN_FLAGS)
     except (OSError, ValueError) as error:
@@ -96,7 +146,8 @@ def _open(path: Path, name: str) -> Content:
         os.close(descriptor)
         raise NoSuchFile(f"cannot open {name}: it is not a regular file")
     if status.st_size > _MAX_HELD_BYTES:
-        return _OpenFile(name, descriptor, status.st_size)
+        original = _OpenFile(name, descriptor, status.st_size)
+        return copy if is_cached and (copy := _Copy(original, path)).exists else original
     with open(descriptor, "rb") as file:
         return Content(name, file.read())
 
@@ -104,13 +155,20 @@ def _open(path: Path, name: str) -> Content:
 class ModelSource:
     """A model given as a path or as bytes. `folder` says where the external weights of the latter lie."""
 
-    def __init__(self, model: str | os.PathLike[str] | bytes, folder: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        may_cache: bool = False,
+    ) -> None:
+        self.is_cached = may_cache and cache.is_used(for_file=not isinstance(model, bytes))
         self._external: dict[str, Content] = {}
         self.path = None if isinstance(model, bytes) else Path(model)
         if isinstance(model, bytes):
             self.main = Content("the model", model)
         else:
-            self.main = _open(Path(model), os.fspath(model))
+            self.main = _open(Path(model), os.fspath(model), is_cached=self.is_cached)
         self.name = self.main.name
         self.digest = self.main.digest
         folder = folder or (self.path and self.path.parent)
@@ -131,7 +189,8 @@ class ModelSource:
     def external(self, location: str) -> Content:
         """A file of external weights. It is opened once and kept."""
         if location not in self._external:
-            opened = _open(self._confined(location), f"{location!r} (external weights of {self.name})")
+            name = f"{location!r} (external weights of {self.name})"
+            opened = _open(self._confined(location), name, is_cached=self.is_cached)
             self._external.setdefault(location, opened)
         return self._external[location]
 

@@ -94,8 +94,7 @@ class TensorReader:
 
 
 def _read_place(content: Content, offset: int, dtype: DType, shape: tuple[int, ...]) -> Array:
-    data = np.empty(dtypes.packed_bytes(dtype, shape), np.uint8)
-    content.read_into(data.data, offset)
+    data = content.view(offset, dtypes.packed_bytes(dtype, shape))
     return _elements(data, dtype, math.prod(shape)).reshape(shape)
 
 

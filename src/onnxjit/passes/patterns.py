@@ -8,6 +8,7 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, same
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Node, Value
+from onnxjit.mapped import forget_pages
 from onnxjit.ops.common import axis_indices
 from onnxjit.passes.rule import producer
 
@@ -74,4 +75,5 @@ def safely(operation: np.ufunc, left: Array, right: Array) -> Array | None:
             result = np.asarray(operation(left, right))
     except FloatingPointError:
         return None
+    forget_pages(left)
     return result if np.isfinite(result).all() else None

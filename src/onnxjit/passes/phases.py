@@ -11,8 +11,9 @@ rounding error in that bin, whose sign selects +pi. So this is the one rewrite t
 import math
 
 from onnxjit.graph.dims import present
-from onnxjit.graph.ir import Node, Value, is_label_of
+from onnxjit.graph.ir import Node, Value
 from onnxjit.graph.operator import OPERATORS
+from onnxjit.labels import Label
 from onnxjit.passes.patterns import is_all, with_constant
 from onnxjit.passes.rule import Rewriter, producer, rule
 
@@ -51,7 +52,7 @@ def _frame_length(value: Value) -> int | None:
     """That of the STFT node whose elements `value` is picked from, if there is one."""
     while (node := value.producer) and node.op in OPERATORS:
         # A short STFT has been expanded by now. A model's own Conv has exact zeros on any runtime.
-        if node.op == "Conv" and is_label_of(node.label, "STFT"):
+        if node.op == "Conv" and Label.of(node.label).op_type == "STFT":
             return present(node.input(1).shape[-1])
         if node.op == "STFT" and node.output.type:
             return _stated_length(node)

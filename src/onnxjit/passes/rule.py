@@ -1,6 +1,7 @@
 """How a rewrite is defined: a named function that looks at one node and may decline.
 
-A rewrite keeps NaN and infinity behaviour, and adds no guard on a size. It may move a result within rounding only
+A rewrite keeps NaN and infinity behaviour, and adds no guard on a size.
+The one in `phases` alone changes a result on purpose. It may move a result within rounding only
 where that result is inexact anyway, since any value may end up in a Floor or a comparison.
 """
 

@@ -9,6 +9,7 @@ Inputs, weights, the model's own Casts and moves of these are *stored*: the narr
 form is a Cast of it. An embedding table is thus widened after the Gather, and a cache is appended to as it is.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from onnxjit.graph import dtypes, precision
@@ -22,15 +23,24 @@ from onnxjit.passes.rule import Rewriter
 _READ_AS_STORED = {("GroupedMatMul", 1)}
 
 
-def widen_narrow_floats(graph: Graph, *, fold: bool = True) -> Graph:
-    """A graph with the same inputs and types of output. `graph` is left as it is."""
-    if not any(_is_narrow(value) for node in graph.nodes for value in (*node.reads(), *node.outputs)):
+def widen_narrow_floats(
+    graph: Graph, *, fold: bool = True, wide_inputs: Collection[Value] | None = None, rounds: bool = True
+) -> Graph:
+    """A graph with the same inputs and types of output. `graph` is left as it is.
+
+    Given `wide_inputs`, which come as float32, nothing is rounded between regions either: what the graph computes
+    goes to its subgraphs as float32, and so do its outputs unless it `rounds`. Those values say what they stand for.
+    """
+    values = (*graph.inputs, *(value for node in graph.nodes for value in (*node.reads(), *node.outputs)))
+    if not any(map(_is_narrow, values)):
         return graph
     widener = _Widener(precision.caches(graph), fold)
+    widener.hands_on = wide_inputs is not None
+    inputs = [widener.wide_input(x) if x in (wide_inputs or ()) and _is_narrow(x) else x for x in graph.inputs]
     for node in graph.nodes:
         widener.add(node)
-    outputs = [widener.narrow(value) for value in graph.outputs]
-    return replace(graph, nodes=_needed(widener.b.nodes, outputs), outputs=outputs)
+    outputs = [*map(widener.narrow if rounds else widener.handed_on, graph.outputs)]
+    return replace(graph, inputs=inputs, nodes=_needed(widener.b.nodes, outputs), outputs=outputs)
 
 
 def _is_narrow(value: Value) -> bool:
@@ -48,6 +58,8 @@ def _retyped(value: Value, dtype: DType) -> Value:
 class _Widener:
     def __init__(self, caches: set[Value], fold: bool) -> None:
         self.b, self._caches = Rewriter(fold=fold), caches
+        self.hands_on = False
+        self._handed_on: dict[Value, Value] = {}
         self._narrow: dict[Value, Value] = {}  # also the copies of values of any other type
         self._wide: dict[Value, Value] = {}
         self._computed: set[Value] = set()  # the narrow values that are not stored
@@ -61,6 +73,30 @@ class _Widener:
         if value not in self._wide:
             self._wide[value] = self._cast(self.narrow(value), FLOAT32)
         return self._wide[value]
+
+    def wide_input(self, value: Value) -> Value:
+        given = self._handed_on[value] = Value(value.name, TensorType(FLOAT32, value.shape), stands_for=value.dtype)
+        self._wide[value] = self._renamed(given, None)
+        self._narrow[value] = self._cast(self._wide[value], value.dtype)
+        if value in self._caches:
+            del self._wide[value]
+        else:
+            self._computed.add(value)
+        return given
+
+    def handed_on(self, value: Value) -> Value:
+        """The form in which another region gets it."""
+        if value not in self._computed:
+            return self.narrow(value)
+        if value not in self._handed_on:
+            self._handed_on[value] = self._renamed(self._wide[value], value.dtype)
+        return self._handed_on[value]
+
+    def _renamed(self, wide: Value, stands_for: DType | None) -> Value:
+        result = Value(wide.name, wide.type, stands_for=stands_for)
+        attributes = OPERATORS["Cast"].complete({"to": dtypes.element(FLOAT32).code}, 1)
+        self.b.nodes.append(Node("Cast", [wide], [result], attributes, self.b.label))
+        return result
 
     def add(self, node: Node) -> None:
         self.b.label = node.label
@@ -80,7 +116,8 @@ class _Widener:
 
     def _add_as_it_is(self, node: Node) -> None:
         outputs = [replace(value) for value in node.outputs]
-        inputs, captures = [value and self.narrow(value) for value in node.inputs], [*map(self.narrow, node.captures)]
+        form = self.handed_on if node.subgraphs() and self.hands_on else self.narrow
+        inputs, captures = [value and form(value) for value in node.inputs], [*map(form, node.captures)]
         self.b.nodes.append(replace(node, inputs=inputs, outputs=outputs, captures=captures))
         self._narrow.update(zip(node.outputs, outputs, strict=True))
 

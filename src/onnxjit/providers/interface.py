@@ -31,14 +31,18 @@ class Buffer:
     contents: Array | None = None  # of a constant
     # Set once the buffer crosses to Python, where it is a C-ordered array of this shape.
     shape: Shape | None = None
-    # Of a constant. Such ones are stored together, so that their pages stay on disk until they are wanted.
-    is_rarely_read: bool = False
+    key: str | None = None  # of a constant that is in the weight store already, and so has no contents
+    stands_for: DType | None = None  # as for a `Value`
+
+    @property
+    def is_constant(self) -> bool:
+        return self.contents is not None or self.key is not None
 
     @classmethod
     def holding(cls, value: Value) -> Buffer:
         if value.type is None:
             return cls(STRING, 0, shape=())  # any Python object
-        return cls(value.dtype, product(value.shape), value.constant, value.shape)
+        return cls(value.dtype, product(value.shape), value.constant, value.shape, stands_for=value.stands_for)
 
 
 class Failure(NamedTuple):
@@ -61,6 +65,7 @@ class KernelCall:
     failures: list[Failure]
     multiply_adds: Dim
     work: Dim = 0  # in operations, by which the runner judges when to look out for Ctrl-C
+    copies: tuple[Buffer, Buffer] | None = None  # if all that it does is copy the whole of one buffer to another
 
     def buffers(self) -> list[Buffer]:
         return [argument for argument in self.arguments if isinstance(argument, Buffer)]
@@ -75,6 +80,7 @@ class NodeCall:
     outputs: list[Buffer]
     captures: list[Buffer] = field(default_factory=list)
     provider: str = "CPUExecutionProvider"
+    reason: str = ""  # why it has no kernel
 
     def buffers(self) -> list[Buffer]:
         return [buffer for buffer in (*self.inputs, *self.captures, *self.outputs) if buffer is not None]

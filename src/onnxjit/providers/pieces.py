@@ -8,7 +8,8 @@ import numpy as np
 from onnxjit.graph.builder import DIMS, Builder
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.interpreter import run_node
-from onnxjit.graph.ir import Graph, Node, Value, label
+from onnxjit.graph.ir import Graph, Node, Value
+from onnxjit.labels import Label
 from onnxjit.providers.interface import Buffer, Form, Provider, Step, failures_of
 from onnxjit.providers.partition import Partition, Piece
 
@@ -132,7 +133,7 @@ def _forms(provider: Provider, values: Sequence[Value], piece: Graph) -> list[Fo
 
 def _conversion(value: Value, source: Form, target: Form) -> Graph:
     b = Builder()
-    b.label = label("Convert", value.name)
+    b.label = Label("Convert", value.name)
     x = start = Value(value.name, source.type_of(value))
     if source.axes:
         x = b.Transpose(x, perm=np.argsort(source.axes).tolist())

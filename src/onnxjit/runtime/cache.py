@@ -108,6 +108,12 @@ class DiskCache(Cache):
                 return content
         return None
 
+    def map_unchecked(self, name: str) -> mmap.mmap | None:
+        """For an entry that is seldom read, and whose reader knows what it should hold. The checksum follows it."""
+        with contextlib.suppress(OSError, ValueError), self._open(name) as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return None
+
     def map(self, name: str) -> mmap.mmap | None:
         with contextlib.suppress(OSError), self._open(name) as file:
             # Checked through a small buffer: pages read through the mapping would count as this process's memory.

@@ -1,117 +1,66 @@
-"""A plan made ready to run in this process, and the frames that bind it to particular shapes."""
+"""A plan linked into this process."""
 
+import ctypes
 import functools
-import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import numpy as np
+import numpy.typing as npt
 
-from onnxjit.codegen import OUT_OF_BOUNDS, host
-from onnxjit.errors import Fail
+from onnxjit.codegen import host
 from onnxjit.runtime import threads
-from onnxjit.runtime.memory import Arena, Bytes
-from onnxjit.runtime.plan import Header, Kernel, Plan
+from onnxjit.runtime.layout import Frame, Row
+from onnxjit.runtime.memory import Bytes, address_of
+from onnxjit.runtime.plan import Kernel, Plan
 
-_STATUS, _NEXT_TASK = int(Header.STATUS), int(Header.NEXT_TASK)
-# Plans with the same kernels share their code, for as long as any of them lives.
+_Bind = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+# Plans with the same routines share their code, for as long as any of them lives.
 _loaded_code: weakref.WeakValueDictionary[tuple[bytes, ...], host.Code] = weakref.WeakValueDictionary()
 
 
-def _scaled(size: int, numerator: int, denominator: int) -> int:
-    return int(np.float32(size) * np.float32(numerator / denominator))
+def _load(objects: Iterable[bytes]) -> host.Code:
+    key = tuple(objects)
+    return _loaded_code.get(key) or _loaded_code.setdefault(key, host.load(key))
 
 
 class Binder:
-    """Tests inputs against a plan's guards."""
+    """A plan's binder alone, which is all that it takes to tell whether the plan serves some arguments."""
 
-    def __init__(self, plan: Plan, dtype_named: Callable[[str], np.dtype[Any]]) -> None:
-        self._kinds = [entry and (dtype_named(entry.dtype), len(entry.shape)) for entry in plan.inputs]
-        self.read = [i for i, entry in enumerate(plan.inputs) if entry and entry.elements is not None]
-        self._read_sizes = [len(entry.elements) for entry in plan.inputs if entry and entry.elements is not None]
-        namespace: dict[str, Any] = {"scale": _scaled}
-        exec(plan.binder, namespace)  # only numbers and arithmetic; no text from the model
-        self._bind = namespace["bind"]
+    def __init__(self, plan: Plan) -> None:
+        self._code = _load([plan.code[plan.binder]])
+        self.address = self._code.address(plan.binder)
+        self._words = np.array(plan.words, np.int64)
 
-    def __call__(self, inputs: Sequence[Any]) -> tuple[int, ...] | None:
-        """The numbers that vary, or None if the plan does not serve these inputs."""
-        if [(x.dtype, x.ndim) if type(x) is np.ndarray else None for x in inputs] != self._kinds:
-            return None
-        if [inputs[i].size for i in self.read] != self._read_sizes:
-            return None
-        shapes = [x.shape if type(x) is np.ndarray else () for x in inputs]
-        return self._bind(shapes, {i: inputs[i].ravel().tolist() for i in self.read})
+    def __call__(self, arguments: int) -> npt.NDArray[np.int64] | None:
+        """The frame's words for an array of descriptors, or None if a guard fails."""
+        frame = self._words.copy()
+        return None if _Bind(self.address)(address_of(frame), arguments) else frame
 
 
 class Executable:
-    def __init__(self, plan: Plan, weights: list[Bytes]) -> None:
-        self.plan, self.weights = plan, weights
-        self.kernels = [kernel for segment in plan.segments for kernel in segment.kernels]
-        self.pool = threads.pool(plan.runner, plan.objects[: len(plan.runner)])
-        self._arguments = np.array([word for kernel in self.kernels for word in kernel.arguments], np.int32)
-        self._table = np.empty((len(self.kernels), threads.STEP_WORDS), np.int64)
-        if self.kernels:
-            objects = tuple(plan.objects[len(plan.runner) :])
-            self._code = _loaded_code.get(objects) or _loaded_code.setdefault(objects, host.load(objects))
-            address = functools.cache(self._code.address)
-            sizes = [self._arguments.itemsize * len(kernel.arguments) for kernel in self.kernels]
-            starts = itertools.accumulate(sizes, initial=self._arguments.ctypes.data)
-            self._table[:] = [
-                (address(kernel.name), start, kernel.tasks, kernel.work)
-                for kernel, start in zip(self.kernels, starts, strict=False)
-            ]
+    def __init__(self, plan: Plan, binder: Binder, weights: Mapping[str, Bytes]) -> None:
+        self.plan, self.binder, self.weights = plan, binder, weights
+        self.pool = threads.pool(plan)
+        self._code = _load(code for name, code in plan.code.items() if name not in (plan.binder, plan.worker))
+        address = functools.cache(self._code.address)
+        self.entry = _Entry(address(plan.entry))
 
-        addresses = [weight.ctypes.data for weight in weights]
-        self.template = np.array(
-            [0] * (Header.SIZE + plan.slots) + addresses + [0] * plan.varying + plan.fixed, np.int64
-        )
-        self.template[[Header.POOL, Header.STEPS, Header.SLOTS]] = (
-            self.pool.address,
-            self._table.ctypes.data,
-            plan.slots,
-        )
-        first_varying = Header.SIZE + plan.slots + len(weights)
-        self.varying = slice(first_varying, first_varying + plan.varying)
+        self._operands = np.array([operand for step in plan.steps for operand in step.operands], np.int32)
+        rows, operands = [], address_of(self._operands)
+        for step in plan.steps:
+            kernel = address(step.detail.name) if isinstance(step.detail, Kernel) else 0
+            rows.append((address(step.routine), operands, kernel))
+            operands += self._operands.itemsize * len(step.operands)
+        self._steps = np.array(rows, np.int64).reshape(-1, Row.SIZE)
 
+        self._template = np.array(plan.words, np.int64)
+        self._template[[Frame.STEPS, Frame.BINDER]] = address_of(self._steps), binder.address
+        for word, key in plan.addresses:
+            self._template[word] = address_of(weights[key])
 
-class Frame:
-    """The words that one run at a time passes to an executable's kernels."""
-
-    def __init__(self, executable: Executable, thread_count: int) -> None:
-        self.executable, self._threads = executable, thread_count
-        self._array = executable.template.copy()
-        self._address = self._array.ctypes.data
-        self.words = self._array.data  # indexing a memoryview is several times quicker than indexing an array
-        self.words[Header.THREADS] = thread_count
-
-    def bind(self, numbers: tuple[int, ...]) -> None:
-        plan = self.executable.plan
-        self._array[self.executable.varying] = numbers
-        self.words[Header.SCRATCH_BYTES] = self.words[plan.scratch_bytes]
-        self._bytes = self.words[plan.arena_bytes] + self._threads * self.words[plan.scratch_bytes]
-        self._arena_address = -1
-
-    def prepare(self, arena: Arena) -> None:
-        address = arena.reserve(self._bytes)
-        if address != self._arena_address:
-            self.words[Header.ARENA] = address
-            self.words[Header.SCRATCH] = address + self.words[self.executable.plan.arena_bytes]
-            self._arena_address = address
-        self.words[_NEXT_TASK] = 0  # the last run may have been stopped
-        if self.executable.pool.size < self._threads:
-            self.executable.pool.grow(self._threads)
-
-    def run(self, objects: list[Any], first: int, stop: int) -> int:
-        """Run kernels without the GIL, up to `stop` or for a while, and return the first unfinished one."""
-        reached: int = self.executable.pool.run_steps(self._address, id(objects), first, stop)
-        if status := self.words[_STATUS]:
-            raise Fail(self._explain(self.executable.kernels[reached], status))
-        return reached
-
-    def _explain(self, kernel: Kernel, status: int) -> str:
-        if status == OUT_OF_BOUNDS:
-            raise SystemError(f"the kernel {kernel.name} for {', '.join(kernel.labels)} reached outside a buffer")
-        label, operands, cause = kernel.failures[status - 1]
-        types = (f"{dtype}[{','.join(str(self.words[word]) for word in shape)}]" for dtype, shape in operands)
-        return f"{label} cannot run on ({', '.join(types)}): {cause.format(self.words[Header.CULPRIT])}"
+    def new_frame(self, thread_count: int, arena_owner: int) -> npt.NDArray[np.int64]:
+        frame = self._template.copy()
+        frame[[Frame.THREADS, Frame.ARENA_OWNER]] = thread_count, arena_owner
+        return frame

@@ -1,48 +1,60 @@
-"""The memory that kernels work in."""
+"""Reaching native memory from Python. Indexing a memoryview is many times quicker than going through ctypes."""
 
-from typing import TypeAlias
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from onnxjit.runtime.layout import ALIGNMENT
+
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
-ALIGNMENT = 64
-# An arena is given back after this many runs in a row that need under a quarter of it.
-_SMALL_RUNS = 8
+# The whole address space. The word at `address` is `WORDS[address >> 3]`.
+WORDS = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B").cast("q")
+# NumPy takes a buffer that starts at zero for none.
+_BYTES_FROM_ONE = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
+# Where NumPy keeps an array's data pointer, which is part of its binary interface, in words from the object.
+DATA_POINTER = object.__basicsize__ // 8
+
+
+def function_address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+# These work without the GIL, and tracemalloc sees them.
+allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("PyMem_RawMalloc", ctypes.pythonapi))
+free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyMem_RawFree", ctypes.pythonapi))
+# Large blocks get huge pages only if they are asked for.
+ADVISE = function_address(ctypes.CDLL(None).madvise) if sys.platform == "linux" else 0
+
+
+def address_of(array: npt.NDArray[Any]) -> int:
+    return WORDS[(id(array) >> 3) + DATA_POINTER]
+
+
+def array_at(address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+    return np.ndarray(shape, dtype, _BYTES_FROM_ONE, address - 1)
 
 
 def aligned(size: int) -> Bytes:
     block = np.empty(size + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
+    start = -address_of(block) % ALIGNMENT
     return block[start : start + size]
 
 
-class Arena:
-    """One block for the intermediate values of one run at a time."""
+class _Block:
+    """Memory from `allocate`, which is freed with the last array over it."""
 
-    def __init__(self) -> None:
-        self._release()
-        self._small_runs = 0
-        self.needed = 0  # the most that the current run has asked for
+    def __init__(self, block: int, start: int, size: int) -> None:
+        self._block, self._free = block, free
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (start, False)}
 
-    def _release(self) -> None:
-        self._block: Bytes | None = None
-        self.size = self.address = 0
+    def __del__(self) -> None:
+        self._free(self._block)
 
-    def reserve(self, size: int) -> int:
-        """The address of at least `size` bytes. What they held is lost."""
-        if size > self.needed:
-            self.needed = size
-        if size > self.size:
-            self._release()
-            # Untouched pages cost nothing, and the slack spares a growing input a new block on every run.
-            self._block = aligned(size + size // 4)
-            self.size, self.address = self._block.size, self._block.ctypes.data
-        return self.address
 
-    def end_run(self) -> None:
-        self._small_runs = self._small_runs + 1 if self.needed < self.size >> 2 else 0
-        self.needed = 0
-        if self._small_runs >= _SMALL_RUNS:
-            self._release()
+def owning(block: int, start: int, size: int) -> Bytes:
+    return np.asarray(_Block(block, start, size))

@@ -1,83 +1,85 @@
-"""A plan: everything that one region needs to run, as plain data.
+"""A plan: everything that one region of a graph needs to run, as plain data.
 
-Kernels get their arguments from a frame, an array of 64-bit words:
-
-    header | addresses of arrays | addresses of weights | numbers that vary | numbers that do not
-
-`Word` below is an index into the frame, and `Slot` an index into the run's list of Python
-objects: its inputs, its outputs and whatever NumPy steps read or write.
+Generated code runs its steps. The rest tells the host how to set a frame up, and what to do when a step asks for it.
+A `Word` is an index into the frame, and a `Slot` is a word that points to a descriptor. See `layout`.
 """
 
 import json
-from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
+
+from onnxjit.labels import Label
 
 Word: TypeAlias = int
 Slot: TypeAlias = int
 
 
-class Header(IntEnum):
-    POOL = 0
-    THREADS = 1
-    STEPS = 2  # the address of the step table
-    SLOTS = 3  # how many there are
-    ARENA = 4
-    SCRATCH = 5  # the address of the first thread's scratch memory
-    SCRATCH_BYTES = 6  # for each thread
-    STATUS = 7
-    NEXT_TASK = 8  # of a step that the runner left unfinished
-    CULPRIT = 9  # the number that a kernel failed on, for the `{}` in the cause
-    SIZE = 10
-
-
-class Input(NamedTuple):
-    """An array input. Besides passing the guards, it must have this dtype and rank."""
-
-    dtype: str
-    shape: list[int]  # as it was when the plan was made
-    elements: list[int] | None  # likewise, if they decide a shape or a branch
-
-
 class Weight(NamedTuple):
-    digest: str
+    """An array in the weight store."""
+
+    key: str
+    dtype: str
+    shape: list[int]
     file: str
     offset: int
     size: int
 
 
-class Failure(NamedTuple):
-    """What a kernel means by a status: its index in the step's list, plus one."""
+class Stored(NamedTuple):
+    """Stands for one of the plan's weights."""
 
-    label: str
-    operands: list[tuple[str, list[Word]]]  # dtypes and shapes
-    cause: str
+    key: str
 
 
-class Kernel(NamedTuple):
-    name: str
-    tasks: Word
-    arguments: list[Word]
-    labels: list[str]
-    failures: list[Failure]
-    multiply_adds: Word
-    work: Word
+class Strings(NamedTuple):
+    items: list[str]
+    shape: list[int]
 
 
-class Allocation(NamedTuple):
-    slot: Slot
+class Subgraph(NamedTuple):
+    """A graph attribute of a node that the host evaluates."""
+
+    program: int
+    declared_outputs: list[tuple[str | None, list[int | None] | None]]
+
+
+class Type(NamedTuple):
     dtype: str
     shape: list[Word]
 
 
+class Failure(NamedTuple):
+    label: str
+    operands: list[Type]
+    cause: str  # `{}` stands for the frame's culprit
+
+
+class Kernel(NamedTuple):
+    name: str
+    labels: list[str]
+    failures: list[Failure]
+    multiply_adds: Word
+
+
+class Result(NamedTuple):
+    """Where the host puts what it has computed."""
+
+    slot: Slot
+    type: Type | None  # if the plan relies on it
+    address: Word | None  # if kernels read it
+
+
 class Evaluation(NamedTuple):
+    """A node that the host evaluates."""
+
     op: str
     label: str
     provider: str
-    attributes: dict[str, Any]  # see `encoding`
+    reason: str  # why generated code does not
+    attributes: dict[str, Any]  # with `Stored`, `Strings` and `Subgraph` for arrays and graphs
     inputs: list[Slot | None]
     captures: list[Slot]
-    outputs: list[Slot]
-    promised: list[Allocation]  # the outputs whose types the plan relies on
+    results: list[Result]
+    replaces: bool = False  # whether the results take the place of what their slots hold
 
 
 class Delegation(NamedTuple):
@@ -86,74 +88,114 @@ class Delegation(NamedTuple):
     provider: str
     kernel: str
     labels: list[str]
-    attributes: dict[str, Any]  # see `encoding`
+    attributes: dict[str, Any]  # as for an evaluation
     inputs: list[Slot]
-    outputs: list[Slot]
+    results: list[Result]
     dims: list[Word]
     multiply_adds: Word
-    read_again: list[Slot]  # the inputs and outputs that a later step of this provider reads
-    read_on_host: list[Slot]  # the outputs that a kernel or a NumPy step reads
-    promised: list[Allocation]
+    read_again: list[Slot]  # the inputs and results that a later step of this provider reads
+    read_on_host: list[Slot]  # the results that a kernel or an evaluation reads
+    # For each result, which of the program's outputs it is; -1 if it goes on to another program, and otherwise None.
+    destinations: list[int | None]
 
 
-class Segment(NamedTuple):
-    """Kernels that one native call runs, and the NumPy or delegate step that interrupts them."""
+class Download(NamedTuple):
+    """Inputs that kernels read, and that another provider may have left on its device."""
 
-    allocations: list[Allocation]
-    kernels: list[Kernel]
-    evaluation: Evaluation | None
-    delegation: Delegation | None
-    releases: list[Slot]
+    inputs: list[tuple[Slot, Word]]  # with the word for the address
+
+
+class Call(NamedTuple):
+    """A step that runs another program: a branch, a loop's body, or the rest of the graph."""
+
+    program: int
+    site: Word
+    arguments: range
+    is_tail: bool = False  # the callee takes this plan's place
+    companion: int | None = None  # a program to compile with it: the other branch of a small If
+
+
+class Check(NamedTuple):
+    """A step of control flow that refuses some operands."""
+
+    label: str
+    operands: list[Slot]
+    cause: str
+
+
+Detail: TypeAlias = Kernel | Evaluation | Delegation | Download | Call | Check | None
+
+
+class Step(NamedTuple):
+    routine: str
+    operands: list[int]
+    detail: Detail = None
 
 
 class Plan(NamedTuple):
-    inputs: list[Input | None]
-    # Python source for `bind(shapes, elements)`: the numbers that vary, or None if a guard fails.
-    binder: str
-    varying: int
-    fixed: list[int]
-    arena_bytes: Word
-    scratch_bytes: Word
-    slots: int
-    stored: list[tuple[Slot, Any]]  # constants that NumPy steps read, or that are outputs
+    words: list[int]  # the frame, as far as it is the same in every process
     weights: list[Weight]
-    segments: list[Segment]
-    outputs: list[Slot]
-    fresh: list[bool]  # for each output, whether nothing else refers to its memory
-    read_on_host: list[Slot]  # the inputs that a kernel or a NumPy step reads
+    addresses: list[tuple[Word, str]]  # the keys of the weights that kernels read
+    constants: list[tuple[Slot, Stored | Strings | None]]  # those that other programs or the host get
+    steps: list[Step]
+    output_types: list[Type | None]  # of the program's outputs, where this region decides them
+    programs: list[Any]  # the graph of each, as an `Excerpt` of this one's
     refusals: list[tuple[str, str, str]]  # a node's label, a provider that declined it, and why
-    has_rest: bool  # whether the outputs go on to another region
-    runner: list[str]  # the names of the step runner and the worker loop
-    objects: list[bytes]  # their object code, in that order, and then the kernels'
+    # The names of routines: the binder, the entry point and a worker's loop.
+    binder: str
+    entry: str
+    worker: str
+    code: dict[str, bytes]  # each routine's object code
 
     def to_bytes(self) -> bytes:
-        text = json.dumps(self._replace(objects=[len(code) for code in self.objects]))  # type: ignore[misc]
-        return b"".join([text.encode(), b"\n", *self.objects])
+        sizes = {name: len(code) for name, code in self.code.items()}
+        text = json.dumps(_tagged([*self[:-1], sizes]), separators=(",", ":"))
+        return b"".join([text.encode(), b"\n", *self.code.values()])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Plan":
-        text, _, code = data.partition(b"\n")
-        *fields, sizes = json.loads(text)
-        plan, objects, end = cls._make([*fields, []]), [], 0
-        for size in sizes:
-            objects.append(code[end : end + size])
-            end += size
-        return plan._replace(
-            inputs=[entry and Input(*entry) for entry in plan.inputs],
-            weights=[Weight(*weight) for weight in plan.weights],
-            segments=[_segment(*segment) for segment in plan.segments],
-            objects=objects,
-        )
+        start = data.index(b"\n") + 1
+        *fields, sizes = json.loads(data[:start], object_hook=_untagged)
+        code = {}
+        for name, size in sizes.items():
+            code[name] = data[start : start + size]
+            start += size
+        return cls._make([*fields, code])
 
 
-def _segment(
-    allocations: list[Any], kernels: list[Any], evaluation: Any, delegation: Any, releases: list[Slot]
-) -> Segment:
-    kernels = [Kernel(*kernel) for kernel in kernels]
-    return Segment(
-        [Allocation(*allocation) for allocation in allocations],
-        [kernel._replace(failures=[Failure(*failure) for failure in kernel.failures]) for kernel in kernels],
-        evaluation and Evaluation._make([*evaluation[:-1], [Allocation(*entry) for entry in evaluation[-1]]]),
-        delegation and Delegation._make([*delegation[:-1], [Allocation(*entry) for entry in delegation[-1]]]),
-        releases,
-    )
+_RECORDS = (
+    Weight,
+    Stored,
+    Strings,
+    Subgraph,
+    Type,
+    Failure,
+    Kernel,
+    Result,
+    Evaluation,
+    Delegation,
+    Download,
+    Call,
+    Check,
+    Step,
+)
+_MAKERS: dict[str, Any] = {kind.__name__: kind for kind in (*_RECORDS, Label, range, dict)}
+
+
+def _tagged(value: Any) -> Any:
+    """What JSON can hold. Each object has one key, which names a maker, and a list of that maker's arguments."""
+    if isinstance(value, Label):
+        return {"Label": value.__getnewargs__()}
+    if isinstance(value, range):
+        return {"range": [value.start, value.stop]}
+    if isinstance(value, dict):
+        return {"dict": [_tagged(list(value.items()))]}
+    if isinstance(value, list | tuple):
+        items = [item if type(item) in (int, float) else _tagged(item) for item in value]
+        return {type(value).__name__: items} if type(value) in _RECORDS else items
+    return value
+
+
+def _untagged(tagged: dict[str, list[Any]]) -> Any:
+    ((maker, arguments),) = tagged.items()
+    return _MAKERS[maker](*arguments)

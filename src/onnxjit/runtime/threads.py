@@ -5,39 +5,16 @@ import functools
 import math
 import os
 import threading
-from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
 
 from onnxjit.codegen import host
+from onnxjit.runtime.layout import Board, Mailbox
+from onnxjit.runtime.memory import function_address
+from onnxjit.runtime.plan import Plan
 
 MAX_THREADS = 256
-# A row of the step table: the kernel's address, its argument list's address, and the words that hold
-# its numbers of tasks and of operations.
-STEP_WORDS = 4
-
-
-class Board(IntEnum):
-    """The words that all threads share. Those written by different threads are two cache lines apart."""
-
-    ARRAY_TYPE = 0
-    OWNED = 1
-    FRAME = 16
-    STEP = 17
-    FIRST_TASK = 18
-    DONE = 32
-    SIZE = 48
-
-
-class Mailbox(IntEnum):
-    """Each thread's words, after the board's. The first is its range of tasks."""
-
-    ASLEEP = 1
-    LOCK = 2
-    THREAD = 3
-    SIZE = 16
-
 
 _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
@@ -50,11 +27,9 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void
 
 
 class Pool:
-    def __init__(self, names: list[str], objects: list[bytes]) -> None:
-        code = host.load(objects)
-        pointer, word = ctypes.c_void_p, ctypes.c_int64
-        self.run_steps = ctypes.CFUNCTYPE(ctypes.c_int32, pointer, pointer, word, word)(code.address(names[0]))
-        self._serve = code.address(names[1])
+    def __init__(self, plan: Plan) -> None:
+        code = host.load([plan.code[plan.worker]])
+        self._worker = code.address(plan.worker)
         code.keep_forever()
         self._board = np.zeros(Board.SIZE + MAX_THREADS * Mailbox.SIZE, np.int64)
         # Workers outlive the interpreter's modules, so the board must too.
@@ -66,7 +41,9 @@ class Pool:
         """Start without workers, as a forked child does."""
         self._growing = threading.Lock()
         self._board[:] = 0
-        self._board[Board.ARRAY_TYPE] = id(np.ndarray)
+        # CPython's locks are portable, and work without the GIL.
+        self._board[Board.SLEEP] = function_address(ctypes.pythonapi.PyThread_acquire_lock_timed)
+        self._board[Board.WAKE] = function_address(ctypes.pythonapi.PyThread_release_lock)
         self._make_mailbox(0)
         self.size = 1
 
@@ -76,7 +53,7 @@ class Pool:
                 # Counted first: were Ctrl-C to come in between, two workers could later share one scratch area.
                 self.size = thread + 1
                 # Where the system allows no more threads, this fails and the others take this one's tasks.
-                _start_thread(self._serve, self._make_mailbox(thread))
+                _start_thread(self._worker, self._make_mailbox(thread))
 
     def _make_mailbox(self, thread: int) -> int:
         """Its address."""
@@ -90,9 +67,9 @@ class Pool:
 _pools: dict[None, Pool] = {}
 
 
-def pool(names: list[str], objects: list[bytes]) -> Pool:
-    """The pool. Every plan carries the runner's code, and the first one loaded supplies it."""
-    return _pools.get(None) or _pools.setdefault(None, Pool(names, objects))
+def pool(plan: Plan) -> Pool:
+    """The pool. Every plan carries a worker's code, and the first one loaded supplies it."""
+    return _pools.get(None) or _pools.setdefault(None, Pool(plan))
 
 
 def _after_fork() -> None:

@@ -1,19 +1,25 @@
-"""Packed weights. Each is stored once, by content, however many of a model's plans use it."""
+"""The weight store. Each weight is kept once, however many of a model's plans use it, and is mapped from the cache."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from blake3 import blake3
 
+from onnxjit.mapped import fingerprint, forget_pages
 from onnxjit.runtime.cache import Cache
-from onnxjit.runtime.memory import ALIGNMENT, Bytes, aligned
+from onnxjit.runtime.layout import ALIGNMENT
+from onnxjit.runtime.memory import Bytes, aligned
 from onnxjit.runtime.plan import Weight
+
+Array = npt.NDArray[Any]
 
 # A mapping holds a file descriptor open, and a process has few of those.
 _LEAST_MAPPED_BYTES = 1 << 20
+# New weights wait in memory until they fill a file. Files grow with the model, so that there are few of them.
+_LEAST_FILE_BYTES, _FILE_GROWTH = 16 << 20, 1 / 16
 
 
 class Weights:
@@ -22,66 +28,92 @@ class Weights:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._files: weakref.WeakValueDictionary[str, Bytes] = weakref.WeakValueDictionary()
-        self._by_digest: dict[str, Weight] = {}
+        self._known: dict[str, Weight] = {}
+        self._waiting: dict[str, Array] = {}
+        self._rarely_read: dict[str, bool] = {}
+        self._waiting_bytes = self._written_bytes = 0
         # The files of the plan that is being made, which nothing else holds yet.
-        self._unopened: list[Bytes] = []
+        self._unopened: dict[str, Bytes] = {}
 
-    def store(self, arrays: Sequence[npt.NDArray[Any]]) -> list[Weight]:
-        """Put those that are new into one file, in order."""
-        contents = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
-        digests = [blake3(content.data).hexdigest() for content in contents]
-        self._unopened, new = [], {}
-        for digest, content in zip(digests, contents, strict=True):
-            known = self._by_digest.get(digest)
-            if known and (file := self._files.get(known.file)) is not None:
-                self._unopened.append(file)
-            else:
-                new[digest] = content
-        if new:
-            self._write(new)
-        return [self._by_digest[digest] for digest in digests]
+    def put(self, array: Array) -> str:
+        """Store an array, and give its key."""
+        return self.derive(array, "", lambda: array)[0]
 
-    def open(self, weights: Sequence[Weight]) -> list[Bytes] | None:
-        """Their bytes, or None if the cache has lost any."""
-        views = []
+    def derive(
+        self, source: Array, method: str, make: Callable[[], Array], *, is_rarely_read: bool = False
+    ) -> tuple[str, str, list[int]]:
+        """Store what `make` makes of `source`, unless `method` has before. Gives its key, dtype and shape."""
+        key = blake3(f"{fingerprint(source)} {method}".encode()).hexdigest(16)
+        if (known := self._known.get(key)) and (file := self._file(known.file)) is not None:
+            self._unopened[known.file] = file
+            return key, known.dtype, known.shape
+        if key not in self._waiting:
+            self._waiting[key] = make()
+            self._waiting_bytes += self._waiting[key].nbytes
+            self._rarely_read[key] = is_rarely_read
+            forget_pages(source)
+        made = self._waiting[key]
+        if self._waiting_bytes >= max(_LEAST_FILE_BYTES, self._written_bytes * _FILE_GROWTH):
+            self._write()
+        return key, made.dtype.name, list(made.shape)
+
+    def locate(self, keys: Iterable[str]) -> list[Weight]:
+        if self._waiting:
+            self._write()
+        return [self._known[key] for key in keys]
+
+    def learn(self, weights: Iterable[Weight]) -> None:
+        """Take note of a cached plan's weights, so that a new plan need not pack them again."""
+        self._known = {weight.key: weight for weight in weights} | self._known
+
+    def open(self, weights: Iterable[Weight]) -> dict[str, Bytes] | None:
+        """The bytes of each by its key, or None if the cache has lost any."""
+        views = {}
         for weight in weights:
-            file = self._files.get(weight.file)
-            if file is None and (file := self._load(weight.file)) is None:
+            if (file := self._file(weight.file)) is None:
                 return None
-            views.append(file[weight.offset : weight.offset + weight.size])
-        self._by_digest |= {weight.digest: weight for weight in weights}
-        self._unopened = []
+            views[weight.key], self._known[weight.key] = file[weight.offset : weight.offset + weight.size], weight
+        self._unopened = {}
         return views
 
     def forget_unused(self) -> None:
-        self._by_digest = {digest: weight for digest, weight in self._by_digest.items() if weight.file in self._files}
+        self._known = {key: weight for key, weight in self._known.items() if weight.file in self._files}
 
-    def _write(self, contents: dict[str, Bytes]) -> None:
-        name = f"weights-{blake3(' '.join(contents).encode()).hexdigest()}"
-        sizes = [-(-content.size // ALIGNMENT) * ALIGNMENT for content in contents.values()]
-        block, offset, weights = aligned(sum(sizes)), 0, {}
-        for (digest, content), size in zip(contents.items(), sizes, strict=True):
-            block[offset : offset + content.size] = content
-            block[offset + content.size : offset + size] = 0
-            weights[digest] = Weight(digest, name, offset, content.size)
-            offset += size
-        self._cache.write(name, [block.data])
-        file = self._load(name)
-        self._unopened.append(self._hold(name, block.data) if file is None else file)
-        self._by_digest |= weights
+    def _write(self) -> None:
+        # Those that are rarely read lie together, so that their pages stay on disk until they are wanted.
+        arrays = {key: self._waiting[key] for key in sorted(self._waiting, key=self._rarely_read.__getitem__)}
+        self._waiting, self._rarely_read, self._waiting_bytes = {}, {}, 0
+        name, size, weights = f"weights-{blake3(' '.join(arrays).encode()).hexdigest(16)}", 0, {}
+        for key, array in arrays.items():
+            weights[key] = Weight(key, array.dtype.name, list(array.shape), name, size, array.nbytes)
+            size += array.nbytes + -array.nbytes % ALIGNMENT
+        self._cache.write(name, _pieces(arrays.values()))
+        file = self._file(name)
+        self._unopened[name] = self._held(name, size, _pieces(arrays.values())) if file is None else file
+        self._known |= weights
+        self._written_bytes += size
 
-    def _load(self, name: str) -> Bytes | None:
-        mapping = self._cache.map(name)
-        if mapping is None:
+    def _file(self, name: str) -> Bytes | None:
+        if (file := self._files.get(name)) is not None:
+            return file
+        if (mapping := self._cache.map(name)) is None:
             return None
         if len(mapping) >= _LEAST_MAPPED_BYTES:
-            return self._hold(name, memoryview(mapping))
+            return self._files.setdefault(name, np.frombuffer(mapping, np.uint8))
         with mapping:
-            block = aligned(len(mapping))
-            block.data[:] = mapping.read()
-        return self._hold(name, block.data)
+            return self._held(name, len(mapping), [mapping.read()])
 
-    def _hold(self, name: str, memory: memoryview) -> Bytes:
+    def _held(self, name: str, size: int, pieces: Iterable[bytes | memoryview]) -> Bytes:
+        block, start = aligned(size).data, 0
+        for piece in pieces:
+            block[start : start + len(piece)] = piece
+            start += len(piece)
         # An array made from a buffer is the base of its views, so they keep it alive.
-        file = self._files[name] = np.frombuffer(memory.toreadonly(), np.uint8)
-        return file
+        return self._files.setdefault(name, np.frombuffer(block.toreadonly(), np.uint8))
+
+
+def _pieces(arrays: Iterable[Array]) -> Iterator[bytes | memoryview]:
+    for array in arrays:
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        yield bytes(-array.nbytes % ALIGNMENT)
+        forget_pages(array)

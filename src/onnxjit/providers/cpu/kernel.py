@@ -11,7 +11,7 @@ from onnxjit.graph.dims import Dim, simplify
 from onnxjit.providers.interface import Buffer, Failure
 from onnxjit.providers.lazy.tensor import Tensor
 from onnxjit.providers.lazy.terms import register_dtype
-from onnxjit.runtime.plan import Header
+from onnxjit.runtime.layout import Frame
 
 _ALIGNMENT = 64
 
@@ -95,7 +95,7 @@ class Kernel(Function):
         self.failures.append(failure)
         with self.when(is_bad.any(), rarely=True):
             if culprit is not None:
-                self._frame[Header.CULPRIT] = where(is_bad, culprit, -(2**63)).reduced(Vector.at_least)
+                self._frame[Frame.CULPRIT] = where(is_bad, culprit, -(2**63)).reduced(Vector.at_least)
             self.leave(len(self.failures))
 
     def unravel(self, flat: Index, sizes: Sequence[Index]) -> list[Vector]:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxjit.graph.dims import Dim
+from onnxjit.graph.dims import Dim, same
 from onnxjit.providers.interface import Buffer
 from onnxjit.providers.lazy import terms
 from onnxjit.providers.lazy.tensor import Tensor, typical
@@ -62,6 +62,16 @@ class Loop(Host):
     def vector_axis(self) -> int | None:
         strides = self.body.term.args[0].args[1].data.by_axis()
         return next((axis for axis, stride in strides.items() if is_static(stride, 1)), None)
+
+    def copies(self) -> tuple[Buffer, Buffer] | None:
+        """The source and the target, if this only copies the whole of one buffer to the same places in another."""
+        store, *others = self.body.term.args
+        value, written_at = store.args
+        if others or not terms.is_plain_load(value) or value.args[0] is not written_at:
+            return None
+        source, target = value.data, store.data
+        is_whole = same(source.size, self.body.size) and same(target.size, self.body.size)
+        return (source, target) if is_whole and source.dtype == target.dtype else None
 
     def written_order(self) -> list[int]:
         """The axes that are longer than 1, in the order of the first store's memory."""

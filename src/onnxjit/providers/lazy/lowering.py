@@ -133,7 +133,17 @@ class Lowering:
         captures = [self._exposed(value) for value in node.captures]
         outputs = [Buffer.holding(value) for value in node.outputs]
         self._objects.update(zip(node.outputs, outputs, strict=True))
-        self.jobs.append(NodeCall(node, inputs, outputs, captures))
+        self.jobs.append(NodeCall(node, inputs, outputs, captures, reason=self._reason(node)))
+
+    def _reason(self, node: Node) -> str:
+        """Why a node has no kernel."""
+        if any(value.type is None for value in node.reads()):
+            return "it works on strings, sequences or maps"
+        if node.op not in self.rules:
+            return "the operator has no kernel"
+        if any(value.type is None for value in node.outputs):
+            return "the shape of its result depends on data"
+        return "there is no kernel for these types and attributes"
 
     def _exposed(self, value: Value) -> Buffer:
         """A buffer that Python can see as this value."""
@@ -143,12 +153,15 @@ class Lowering:
             tensor = self.dense(self.read(value))
             assert tensor.view is not None
             buffer = tensor.view.buffer
-            is_whole = same(buffer.size, tensor.size) and same(tensor.view.offset, 0) and buffer.contents is None
-            if not is_whole or not (buffer.shape is None or same_shape(buffer.shape, value.shape)):
+            is_whole = same(buffer.size, tensor.size) and same(tensor.view.offset, 0) and not buffer.is_constant
+            is_alike = buffer.shape is None or (
+                same_shape(buffer.shape, value.shape) and buffer.stands_for is value.stands_for
+            )
+            if not (is_whole and is_alike):
                 copy = self.allocate(value.dtype, value.shape)
                 self.assign(copy, tensor)
                 buffer = copy.term.data
-            buffer.shape = value.shape
+            buffer.shape, buffer.stands_for = value.shape, value.stands_for
             self._objects[value] = buffer
         return self._objects[value]
 

@@ -280,7 +280,7 @@ def dominant(tensors: Iterable[Tensor]) -> Tensor:
 
     def weight(tensor: Tensor) -> tuple[int, int]:
         buffers = [load.data for load in tensor.term.find("load")]
-        preference = max((isinstance(buffer, Sums) + (buffer.contents is None) for buffer in buffers), default=0)
+        preference = max((isinstance(buffer, Sums) + (not buffer.is_constant) for buffer in buffers), default=0)
         return sum(bool(tensor.grain[axis]) for axis in tensor.long_axes), preference
 
     candidates = [tensor for tensor in tensors if any(tensor.grain)] or list(tensors)

@@ -8,7 +8,7 @@ A very deep product moves its sums to the result every so often, and carries on 
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -27,6 +27,7 @@ from onnxjit.providers.lazy.terms import MAX_PLAIN_SUM, is_static
 _UNROLL = 4
 _SHORT_RUN = 24
 _MAX_ROWS = 8  # each takes an address register
+_NOT_IN_PACKING = ("target", "run", "shift", "is_deep")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ class Tile:
     def widest(self) -> int:
         """The widest vector that divides a panel."""
         return self.columns & -self.columns
+
+    @property
+    def packing(self) -> str:
+        """Text that differs between any two tiles that pack weights differently."""
+        choices = [getattr(self, field.name) for field in fields(self) if field.name not in _NOT_IN_PACKING]
+        return f"{type(self).__name__} {self.lanes} {choices}"
 
     def for_runs(self, run: Dim, taps: Dim) -> Self:
         if not isinstance(run, int) or not 0 < run <= _SHORT_RUN * self.group or is_static(taps, 1):

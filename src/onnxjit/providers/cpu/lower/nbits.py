@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxjit.graph.dtypes import FLOAT32, INT8, UINT8
 from onnxjit.graph.ir import Node
+from onnxjit.mapped import fingerprint
 from onnxjit.ops.microsoft.nbits import unpack_weights
 from onnxjit.providers.cpu.kernels.nbits import PackedTile, QuantisedTile, QuantiseRows, narrowest_format
 from onnxjit.providers.cpu.lower.products import multiply_packed
@@ -44,7 +45,8 @@ def matmul_nbits(lowering: CpuLowering, node: Node) -> Tensor | None:
     else:
         tile = PackedTile(target, FLOAT32, UINT8, FLOAT32, target.tile_rows, target.tile_vectors, **formats)
         left = lowering.stored(x, x.rank - 1)
-    right = lowering.table(tile.pack_blocks(np.ascontiguousarray(codes), scales, zeros))
+    method = f"{tile.packing} {layout} {fingerprint(scales)} {fingerprint(zeros)}"
+    right = lowering.packed(packed, method, lambda: tile.pack_blocks(np.ascontiguousarray(codes), scales, zeros))
     left = left.split([*left.shape[:-1], 1, left.shape[-1]])
     return multiply_packed(lowering, tile, left, right, layout["N"], range(x.rank))
 

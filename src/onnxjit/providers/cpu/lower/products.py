@@ -49,7 +49,10 @@ def multiply_packed(
 
 def packed(lowering: CpuLowering, tile: Tile, right: Tensor | Array, batch_rank: int) -> Tensor:
     """[*batch, taps, run, columns] as [*batch, panels, a panel's elements], in memory."""
-    blocks = lowering.table(tile.pack(right)) if isinstance(right, np.ndarray) else _packed(lowering, tile, right)
+    if isinstance(right, np.ndarray):
+        blocks = lowering.packed(right, tile.packing, lambda: tile.pack(right))
+    else:
+        blocks = _packed(lowering, tile, right)
     return lowering.stored(blocks.split([*blocks.shape[: batch_rank + 1], product(blocks.shape[batch_rank + 1 :])]))
 
 

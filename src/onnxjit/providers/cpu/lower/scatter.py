@@ -38,6 +38,14 @@ def _operand(lowering: CpuLowering, node: Node, position: int) -> Tensor:
     return lowering.without_reductions(lowering.read(node.input(position)), lambda _: True)
 
 
+def _apart_from(lowering: CpuLowering, updates: Tensor, x: Tensor) -> Tensor:
+    if x.view is None or all(load.data is not x.view.buffer for load in updates.term.find("load")):
+        return updates
+    copy = lowering.allocate(updates.dtype, updates.shape)
+    lowering.assign(copy, updates)
+    return copy
+
+
 def _scattered(
     lowering: CpuLowering, node: Node, indices: Mapping[int, Tensor], moves: Moves, ordered: range
 ) -> Tensor | None:
@@ -48,6 +56,8 @@ def _scattered(
         if combine == "mean" or not is_computable(x):
             return None
         combine = _ON_BOOLEANS.get(combine, combine) if x.dtype == BOOL else combine
+    # If nothing reads the data after this copy, the plan may update it in place instead.
+    updates = _apart_from(lowering, updates, x)
     result = lowering.allocate(x.dtype, x.shape)
     lowering.assign(result, x)
     shifts, strides = Tensor.filled(0, INT64, updates.shape), dense_strides(x.shape)

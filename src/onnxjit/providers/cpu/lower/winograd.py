@@ -14,7 +14,6 @@ from onnxjit.providers.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.providers.cpu.kernels.winograd import Axis, Winograd
 from onnxjit.providers.cpu.kernels.winograd_repair import MAX_WEIGHT
 from onnxjit.providers.cpu.lowering import CpuLowering
-from onnxjit.providers.interface import Buffer
 from onnxjit.providers.lazy import terms
 from onnxjit.providers.lazy.jobs import assignment, given
 from onnxjit.providers.lazy.lower.movement import padded
@@ -114,13 +113,14 @@ def _convolve(lowering: CpuLowering, tile: Tile, axes: list[Axis], x: Tensor, we
     order = [0, *range(2, x.rank), 1]
     source = padded(lowering, x, padding, Tensor.filled(0, x.dtype)).transposed(order)
     sums = lowering.allocate_sums(tile.sums, [x.shape[0], *window.output, len(weights)])
-    packed = lowering.table(winograd.pack(tile, axes, _in_segments(weights, [axis.taps for axis in axes])))
-    direct = _direct_weights(tile, weights) if x.dtype == FLOAT32 else None
+    segmented = _in_segments(weights, [axis.taps for axis in axes])
+    packed = lowering.packed(segmented, f"{tile.packing} {axes}", lambda: winograd.pack(tile, axes, segmented))
+    direct = _direct_weights(lowering, tile, weights) if x.dtype == FLOAT32 else None
     length = next(taps for taps in window.kernel if taps > 1)
     lowering.add(Winograd(assignment(sums, given(sums)), source, packed, axes, tile, length, direct, labels=x.labels))
     return sums.untransposed(order)
 
 
-def _direct_weights(tile: Tile, weights: Array) -> Tensor:
-    panels = tile.pack(weights.reshape(*weights.shape[:2], -1).T)
-    return Tensor.of(Buffer(panels.dtype, panels.size, panels, is_rarely_read=True), panels.shape)
+def _direct_weights(lowering: CpuLowering, tile: Tile, weights: Array) -> Tensor:
+    by_tap = weights.reshape(*weights.shape[:2], -1)
+    return lowering.packed(by_tap, f"{tile.packing} direct", lambda: tile.pack(by_tap.T), is_rarely_read=True)

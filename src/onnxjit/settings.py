@@ -15,8 +15,11 @@ class Settings:
     threads: int = 0  # 0: as many as this process may use
     fixed_dims: tuple[tuple[str, int], ...] = ()  # sizes for the inputs' named dims
     target: str | None = None  # a name from `codegen.targets`; None: the host's
-    cache: bool = True  # whether the disk cache may be used
     checked: bool = False  # whether kernels test every access against its buffer
+
+    def allows(self, name: str) -> bool:
+        """Whether an optional rewrite or method is switched on."""
+        return self.optimise and name not in self.disabled_rules
 
 
 class StepEvent(NamedTuple):
@@ -28,6 +31,7 @@ class StepEvent(NamedTuple):
     start: float  # time.perf_counter()
     seconds: float
     multiply_adds: int
+    reason: str = ""  # why a step of NumPy's is not generated code
 
 
 @dataclass

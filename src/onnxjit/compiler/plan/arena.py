@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnxjit.graph.dims import Dim, ceil_div, maximum, present
 from onnxjit.providers.interface import Buffer
-from onnxjit.runtime.memory import ALIGNMENT
+from onnxjit.runtime.layout import ALIGNMENT
 
 
 @dataclass(eq=False)

@@ -1,0 +1,121 @@
+"""The steps for control flow. Each subgraph is a program of its own, which generated code calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onnxjit.compiler.plan import steps
+from onnxjit.compiler.plan.steps import Transfer
+from onnxjit.providers.interface import NodeCall
+from onnxjit.providers.registry import CPU
+from onnxjit.runtime.layout import Site
+from onnxjit.runtime.plan import Call, Check, Evaluation, Result, Slot
+
+if TYPE_CHECKING:
+    from onnxjit.compiler.plan.planner import Planner
+
+# A branch of up to this many nodes is compiled when the other one is, so that no later request has to.
+_SMALL_BRANCH = 48
+
+
+def _call(
+    planner: Planner,
+    program: int,
+    arguments: range,
+    results: range,
+    outputs: Sequence[int] = (),
+    companion: int | None = None,
+) -> None:
+    """`outputs` says which output of the caller's program each result is, so that it can be written in place."""
+    outputs = outputs if max(outputs, default=-1) >= 0 else ()
+    site, offers = planner.frame.area(Site.SIZE).start, planner.frame.area(len(outputs)).start
+    detail = Call(program, site, arguments, companion=companion)
+    planner.sequence.add(
+        steps.call, site, arguments.start, results.start, offers, len(outputs), *outputs, detail=detail
+    )
+
+
+def _subroutine(planner: Planner, step: NodeCall) -> None:
+    arguments, results = planner.hand_over(step.captures), planner.receive(step.outputs)
+    program = planner.sequence.program(step.node.attributes["body"])
+    _call(planner, program, arguments, results, [*map(planner.output_of, step.outputs)])
+
+
+def _branch(planner: Planner, step: NodeCall) -> None:
+    sequence, (condition,) = planner.sequence, map(planner.slot, step.inputs)
+    arguments, results = planner.hand_over(step.captures, keeping=step.inputs), planner.receive(step.outputs)
+    programs = [sequence.program(step.node.attributes[name]) for name in ("then_branch", "else_branch")]
+
+    def call(taken: int, other: int) -> None:
+        is_small = sum(1 for _ in sequence.programs[other].walk()) <= _SMALL_BRANCH
+        _call(planner, taken, arguments, results, [*map(planner.output_of, step.outputs)], other if is_small else None)
+
+    check = Check(step.node.label, [condition], "the condition must have one element, and be boolean")
+    land_at_else = sequence.jump_ahead(steps.jump_unless, condition, detail=check)
+    call(*programs)
+    land_at_end = sequence.jump_ahead(steps.jump)
+    land_at_else()
+    call(*reversed(programs))
+    land_at_end()
+
+
+def _loop(planner: Planner, step: NodeCall) -> None:
+    """The body takes [number, condition, *carried, *captures] and gives [condition, *carried, *a row of each]."""
+    frame, sequence, label = planner.frame, planner.sequence, step.node.label
+    (trip_count, condition), initial = [*step.inputs, None, None][:2], step.inputs[2:]
+    body, captures = sequence.program(step.node.attributes["body"]), [*map(planner.slot, step.captures)]
+    arguments, results = frame.area(2 + len(initial) + len(captures)), frame.area(1 + len(step.outputs))
+    state, items = results[: 1 + len(initial)], results[1 + len(initial) :]
+    rows, counter = frame.area(len(items)), frame.new()
+    planner.receive(step.outputs, [*state[1:], *rows])
+
+    first = [planner.constant(np.array(True)) if condition is None else condition, *initial]
+    planner.hand_over(first, state, keeping=[trip_count, *step.captures])
+    planner.hand_over([None] * len(rows), rows)
+    top = sequence.target_here()
+    limit = [] if trip_count is None else [planner.slot(trip_count)]
+    check = Check(label, [*limit, state[0]], "the trip count and the condition must have one element each")
+    land_after = sequence.jump_ahead(steps.iterate, state[0], *limit or [0], counter, arguments[0], detail=check)
+    sequence.transfer(zip([Transfer.MOVE] * len(state), state, arguments[1:], strict=False))
+    sequence.transfer(zip([Transfer.SHARE] * len(captures), captures, arguments[1 + len(state) :], strict=True))
+    _call(planner, body, arguments, results)
+    for collected, item in zip(rows, items, strict=True):
+        _append_to(planner, label, collected, item, is_row=True)
+    sequence.release(items)
+    sequence.add(steps.jump, top)
+    land_after()
+
+    attributes, empty = {"body": sequence.subgraph(body)}, [Result(slot, None, None) for slot in rows]
+    reason = "it has no iterations"
+    shaping = Evaluation("onnxjit.NoRows", label, CPU, reason, attributes, [*state], captures, empty, replaces=True)
+    sequence.add(steps.end_loop, counter, bool(rows), detail=shaping)
+    sequence.release(state[:1])
+
+
+def _append_to(planner: Planner, label: str, rows: Slot, item: Slot, *, is_row: bool) -> None:
+    results, reason = [Result(rows, None, None)], "its items are not tensors of numbers with one shape"
+    unusual = Evaluation("onnxjit.Append", label, CPU, reason, {"is_row": is_row}, [rows, item], [], results, True)
+    planner.sequence.add(steps.append, rows, item, is_row, detail=unusual)
+
+
+def _append(planner: Planner, step: NodeCall) -> None:
+    rows, item = step.inputs
+    (result,) = planner.hand_over([rows], planner.receive(step.outputs), keeping=[item])
+    _append_to(planner, step.node.label, result, planner.slot(item), is_row=bool(step.node.attributes["is_row"]))
+
+
+def _nothing(planner: Planner, step: NodeCall) -> None:
+    planner.hand_over([None], planner.receive(step.outputs))
+
+
+# The operators that generated code runs without a kernel.
+CONTROL: dict[str, Callable[[Planner, NodeCall], None]] = {
+    "If": _branch,
+    "Loop": _loop,
+    "onnxjit.Call": _subroutine,
+    "onnxjit.Append": _append,
+    "onnxjit.Nothing": _nothing,
+}

@@ -1,0 +1,285 @@
+"""From a region's steps to a plan.
+
+A buffer that only kernels touch lies in the arena, or is a weight. Any other has a slot and a descriptor: the region's
+inputs and outputs, and what the host, another provider or another program reads or writes.
+"""
+
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from onnxjit.codegen import llvm
+from onnxjit.codegen.targets import Target
+from onnxjit.compiler.plan import arena, pool, steps
+from onnxjit.compiler.plan.binder import binder
+from onnxjit.compiler.plan.control import CONTROL
+from onnxjit.compiler.plan.frame import FrameLayout
+from onnxjit.compiler.plan.sequence import StepSequence
+from onnxjit.compiler.plan.steps import Transfer
+from onnxjit.graph import dtypes
+from onnxjit.graph.dims import maximum, simplify
+from onnxjit.graph.dtypes import STRING, Array
+from onnxjit.graph.excerpts import Numbering
+from onnxjit.graph.ir import Graph
+from onnxjit.graph.specialise import Region
+from onnxjit.providers.interface import Buffer, DelegateCall, KernelCall, NodeCall, Step
+from onnxjit.runtime.layout import UNROUNDED, Frame, Site
+from onnxjit.runtime.plan import Call, Delegation, Download, Evaluation, Failure, Kernel, Plan, Result, Slot, Word
+from onnxjit.runtime.weights import Weights
+
+
+class Planner:
+    def __init__(
+        self,
+        region: Region,
+        inputs: Sequence[Buffer],
+        calls: Sequence[Step],
+        outputs: Sequence[Buffer],
+        target: Target,
+        weights: Weights,
+    ) -> None:
+        self._region, self._inputs, self._calls, self._outputs, self._weights = region, inputs, calls, outputs, weights
+        # Bounds checks are for kernels.
+        self.frame, self.sequence = FrameLayout(len(inputs), weights), StepSequence(replace(target, checked=False))
+        self._last_use: dict[Any, int] = {
+            buffer: index for index, call in enumerate(calls) for buffer in call.buffers()
+        }
+        self._last_use |= dict.fromkeys(outputs, len(calls))
+        self._index = 0  # of the call that is being planned
+        self._destinations = _destinations(region, outputs)
+
+        kernels = [call for call in calls if isinstance(call, KernelCall)]
+        self._read_by_kernels = {buffer for call in kernels for buffer in call.buffers()}
+        self._read_on_host = {b for call in calls if _is_on_host(call) for b in call.buffers()}
+        self._read_by_programs = {b for call in calls if _is_control(call) for b in call.buffers()}
+        self._last_delegated = {
+            (call.provider, buffer): index
+            for index, call in enumerate(calls)
+            if isinstance(call, DelegateCall)
+            for buffer in call.inputs
+        }
+
+        described = {
+            *inputs,
+            *outputs,
+            *(b for call in calls if not isinstance(call, KernelCall) for b in call.buffers()),
+        }
+        in_arena = [[b for b in call.buffers() if b not in described and not b.is_constant] for call in calls]
+        self._offsets, arena_bytes = arena.place(in_arena, self._last_use)
+        self.frame.assign(Frame.ARENA_BYTES, arena_bytes)
+        scratch_bytes = [0, *(arena.round_up(call.scratch_bytes) for call in kernels)]
+        self.frame.assign(Frame.SCRATCH_BYTES, functools.reduce(maximum, scratch_bytes))
+
+        self._slots: dict[Buffer | None, Slot] = {buffer: Frame.SIZE + n for n, buffer in enumerate(inputs)}
+        self._addresses: dict[Buffer, Word] = {}
+        # The buffers whose slots hold a reference, which must be released or passed on.
+        self._held: set[Buffer | None] = set(inputs)
+
+    def plan(self, source: Graph, refusals: list[tuple[str, str, str]], *, has_devices: bool) -> Plan:
+        frame, sequence, region = self.frame, self.sequence, self._region
+        read = {n: self._address(buffer) for n, buffer in enumerate(self._inputs) if buffer in self._read_by_kernels}
+        if has_devices and read:
+            sequence.add(steps.host, detail=Download([(Frame.SIZE + n, address) for n, address in read.items()]))
+        self._release(buffer for buffer in self._inputs if buffer not in self._last_use)
+        for index, call in enumerate(self._calls):
+            self._index = index
+            self._add(call)
+            self._release(buffer for buffer in call.buffers() if self._last_use[buffer] == self._index)
+        self._index = len(self._calls)
+        self._finish()
+
+        output_types = [result and frame.type(*result) for result in region.output_types]
+        unrounded = [buffer.stands_for is not None for buffer in self._inputs]
+        bind = sequence.need(binder(sequence.target, region, unrounded, frame.varying, read, frame.new))
+        entry, worker = sequence.need(steps.entry(sequence.target)), sequence.need(pool.worker(sequence.target))
+        numbering = Numbering(source) if sequence.programs else None
+        return Plan(
+            words=frame.words,
+            weights=self._weights.locate(frame.weight_keys),
+            addresses=[(word, key) for key, word in frame.addresses.items()],
+            constants=frame.constants,
+            steps=sequence.steps,
+            output_types=output_types,
+            programs=[*map(numbering.excerpt, sequence.programs)] if numbering else [],
+            refusals=refusals,
+            binder=bind,
+            entry=entry,
+            worker=worker,
+            code={
+                name: llvm.compile_object(x.source, sequence.target.machine) for name, x in sequence.routines.items()
+            },
+        )
+
+    def _add(self, call: Step) -> None:
+        if isinstance(call, KernelCall):
+            self._launch(call)
+        elif isinstance(call, DelegateCall):
+            self.sequence.add(steps.host, detail=self._delegation(call))
+        elif call.node.op in CONTROL:
+            CONTROL[call.node.op](self, call)
+        else:
+            self.sequence.add(steps.host, detail=self._evaluation(call))
+
+    def _finish(self) -> None:
+        results = self.hand_over(self._outputs)
+        if self._region.rest is None:
+            self.sequence.add(steps.finish, results.start, len(results))
+        else:
+            rest, site = self.sequence.program(self._region.rest), self.frame.area(Site.SIZE).start
+            self.sequence.add(steps.tail_call, site, results.start, detail=Call(rest, site, results, is_tail=True))
+
+    # Slots
+
+    def slot(self, buffer: Buffer | None) -> Slot:
+        """None stands for a value that is absent. A buffer that nothing has written is empty, and is allocated now."""
+        if buffer not in self._slots:
+            if buffer is None or buffer.contents is not None:
+                self._slots[buffer] = self.frame.constant(buffer.contents if buffer else None)
+            else:
+                self._allocate(buffer)
+        return self._slots[buffer]
+
+    @staticmethod
+    def constant(contents: Array) -> Buffer:
+        return Buffer(contents.dtype, contents.size, contents, contents.shape)
+
+    def output_of(self, buffer: Buffer) -> int:
+        """Which of the program's outputs a buffer is, or -1."""
+        return self._destinations.get(buffer, -1)
+
+    def receive(self, buffers: Sequence[Buffer], slots: Sequence[Slot] | None = None) -> range:
+        """Slots for the results of a step, new and in a row unless they are given."""
+        area = self.frame.area(0 if slots is not None else len(buffers))
+        self._slots.update(zip(buffers, area if slots is None else slots, strict=True))
+        self._held.update(buffers)
+        return area
+
+    def hand_over(
+        self, buffers: Sequence[Buffer | None], area: range | None = None, keeping: Collection[Buffer | None] = ()
+    ) -> range:
+        """Put references in a row of slots. A buffer that is not needed again gives up its own."""
+        area = self.frame.area(len(buffers)) if area is None else area
+        transfers = []
+        for buffer, source, target in zip(buffers, [*map(self.slot, buffers)], area, strict=True):
+            gives_up = buffer in self._held and buffer not in keeping and self._last_use[buffer] == self._index
+            transfers.append((Transfer.MOVE if gives_up else Transfer.SHARE, source, target))
+            if gives_up:
+                self._held.remove(buffer)
+        self.sequence.transfer(transfers)
+        return area
+
+    def _release(self, buffers: Iterable[Buffer]) -> None:
+        held = [buffer for buffer in dict.fromkeys(buffers) if buffer in self._held]
+        self._held.difference_update(held)
+        self.sequence.release(self._slots[buffer] for buffer in held)
+
+    def _address(self, buffer: Buffer) -> Word:
+        if buffer not in self._addresses:
+            self._addresses[buffer] = self.frame.new()
+        return self._addresses[buffer]
+
+    def _allocate(self, buffer: Buffer, donor: Slot = 0) -> None:
+        assert buffer.shape is not None
+        (slot,), number = self.receive([buffer]), self.frame.number
+        fixed_axes = sum(1 << axis for axis, size in enumerate(buffer.shape) if isinstance(simplify(size), int))
+        kind = _type_code(buffer), buffer.dtype.itemsize, number(fixed_axes)
+        memory = number(buffer.size * buffer.dtype.itemsize), self.output_of(buffer), donor
+        shape = len(buffer.shape), *map(number, buffer.shape)
+        self.sequence.add(steps.allocate, slot, self._address(buffer), *kind, *memory, *shape)
+
+    # Calls
+
+    def _launch(self, call: KernelCall) -> None:
+        new = [b for b in call.buffers() if b not in self._offsets and not b.is_constant and b not in self._slots]
+        source, copy = call.copies or (None, None)
+        may_donate = source in self._held and self._last_use[source] == self._index and new == [copy]
+        for buffer in new:
+            self._allocate(buffer, self._slots[source] if may_donate else 0)
+        if may_donate:
+            self.sequence.add(steps.skip_if_equal, *map(self._address, call.copies or ()))
+
+        number, arguments = self.frame.number, []
+        for argument in call.arguments:
+            arguments += self._location(argument) if isinstance(argument, Buffer) else [number(argument)]
+        failures = [
+            Failure(label, [self.frame.type(*operand) for operand in operands], cause)
+            for label, operands, cause in call.failures
+        ]
+        kernel = Kernel(self.sequence.need(call.routine), call.labels, failures, number(call.multiply_adds))
+        self.sequence.add(pool.launch, number(call.tasks), number(call.work), *arguments, detail=kernel)
+        if may_donate:
+            self.sequence.target_here()
+
+    def _location(self, buffer: Buffer) -> list[Word]:
+        """The words that hold an address, and an offset from it."""
+        if buffer in self._offsets:
+            return [Frame.ARENA, self.frame.number(self._offsets[buffer])]
+        weight = buffer.key or buffer.contents
+        if weight is not None and buffer not in self._addresses:
+            self._addresses[buffer] = self.frame.address(weight)
+        return [self._address(buffer), self.frame.number(0)]
+
+    def _results(self, buffers: Sequence[Buffer]) -> list[Result]:
+        return [
+            Result(
+                slot,
+                None if buffer.dtype == STRING else self.frame.type(buffer.dtype, buffer.shape or ()),
+                self._address(buffer) if buffer in self._read_by_kernels else None,
+            )
+            for buffer, slot in zip(buffers, self.receive(buffers), strict=True)
+        ]
+
+    def _evaluation(self, call: NodeCall) -> Evaluation:
+        node, sequence = call.node, self.sequence
+        attributes = {
+            name: sequence.subgraph(sequence.program(value)) if isinstance(value, Graph) else self.frame.plain(value)
+            for name, value in node.attributes.items()
+        }
+        inputs, captures = (
+            [self.slot(buffer) if buffer else None for buffer in call.inputs],
+            [*map(self.slot, call.captures)],
+        )
+        results = self._results(call.outputs)
+        return Evaluation(node.op, node.label, call.provider, call.reason, attributes, inputs, captures, results)
+
+    def _delegation(self, call: DelegateCall) -> Delegation:
+        inputs, results = [*map(self.slot, call.inputs)], self._results(call.outputs)
+        read_again = (b for b in call.buffers() if self._last_delegated.get((call.provider, b), 0) > self._index)
+        goes_on = {*self._read_by_programs, *(self._outputs if self._region.rest else ())}
+        return Delegation(
+            provider=call.provider,
+            kernel=call.kernel,
+            labels=call.labels,
+            attributes=self.frame.plain(dict(call.attributes)),
+            inputs=inputs,
+            results=results,
+            dims=[*map(self.frame.number, call.dims)],
+            multiply_adds=self.frame.number(call.multiply_adds),
+            read_again=[*map(self.slot, read_again)],
+            read_on_host=[self.slot(buffer) for buffer in call.outputs if buffer in self._read_on_host],
+            destinations=[-1 if buffer in goes_on else self._destinations.get(buffer) for buffer in call.outputs],
+        )
+
+
+def _destinations(region: Region, outputs: Sequence[Buffer]) -> dict[Buffer, int]:
+    """The position among the whole program's outputs of those of the region's that are there."""
+    if region.rest is None:
+        return {buffer: position for position, buffer in enumerate(outputs)}
+    positions = {value: position for position, value in enumerate(region.rest.outputs)}
+    pairs = zip(outputs, region.rest.inputs, strict=True)
+    return {buffer: positions[value] for buffer, value in pairs if value in positions}
+
+
+def _type_code(buffer: Buffer) -> int:
+    if buffer.stands_for is None:
+        return dtypes.element(buffer.dtype).code
+    return dtypes.element(buffer.stands_for).code + UNROUNDED
+
+
+def _is_control(call: Step) -> bool:
+    return isinstance(call, NodeCall) and call.node.op in CONTROL
+
+
+def _is_on_host(call: Step) -> bool:
+    return not isinstance(call, DelegateCall) and not _is_control(call)

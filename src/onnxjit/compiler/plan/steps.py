@@ -1,0 +1,346 @@
+"""The generated code of the entry point, and of each kind of step but a kernel's launch.
+
+Every plan uses the same few routines. What a step does in particular is in its operands, which each docstring lists.
+A slot holds one reference to its descriptor, which a step either passes on or releases.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from onnxjit.codegen.function import Function, Routine
+from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import I32, I64, U8, Index, Vector, where
+from onnxjit.compiler.plan.allocator import acquire, is_changeable, release, reserve
+from onnxjit.graph import dtypes
+from onnxjit.runtime import layout
+from onnxjit.runtime.layout import Descriptor, Frame, Row, Run, Site, Status
+
+# The entry point returns after this many operations for each thread, about a fifth of a second, so that Ctrl-C and
+# `terminate` are noticed. A task or an iteration that has few or none counts as the least work.
+WORK_BETWEEN_PAUSES = 1 << 32
+LEAST_WORK = 1 << 18
+
+
+class Here(NamedTuple):
+    """What a step's routine is given."""
+
+    f: Function
+    run: Pointer
+    frame: Pointer
+    row: Pointer
+
+    def operand(self, position: Index) -> Vector:
+        return self.row.pointer(Row.OPERANDS, I32)[position].to(I64)
+
+    def operands(self, count: int, first: Index = 0) -> list[Vector]:
+        return [self.operand(first + offset) for offset in range(count)]
+
+    def descriptor(self, slot: Vector) -> Pointer:
+        return self.frame.pointer(slot, I64)
+
+    def count_work(self, work: Index) -> None:
+        self.run[Run.WORK] += work
+
+    def pause_if_due(self) -> None:
+        with self.f.when(self.run[Run.WORK] > self.frame[Frame.THREADS] * WORK_BETWEEN_PAUSES, rarely=True):
+            self.run[Run.WORK] = 0
+            self.f.leave(Status.PAUSED)
+
+
+StepKind = Callable[[Target], Routine]
+
+
+def step(write: Callable[[Here], None]) -> StepKind:
+    @functools.cache
+    def routine(target: Target) -> Routine:
+        f = Function(write.__name__, target)
+        write(Here(f, *(f.pointer_parameter(I64) for _ in range(3))))
+        return f.finish()
+
+    return routine
+
+
+@functools.cache
+def entry(target: Target) -> Routine:
+    """Start a run, or go on with it."""
+    f = Function("entry", target)
+    run = f.pointer_parameter(I64)
+    with f.when(run[Run.FRAME] == 0):
+        run[Run.WORK] = 0
+        site, arguments = run.pointer(Run.SITE, I64), run.pointer(Run.ARGUMENTS, I64)
+        f.call(_entering(target), run, site, arguments, 0, run[Run.RESULTS], run[Run.OFFERS], may_fail=True)
+    with f.forever():
+        frame = run.pointer(Run.FRAME, I64)
+        row = frame.pointer(Frame.STEPS, I64) + frame[Frame.NEXT_STEP] * Row.SIZE
+        frame[Frame.NEXT_STEP] += 1
+        status = f.call_through(row.pointer(Row.ROUTINE, U8), run, frame, row)
+        f.fail_if(status != Status.GO_ON, status)
+    return f.finish()
+
+
+# Calls
+
+
+@functools.cache
+def _entering(target: Target) -> Routine:
+    """Make the first frame of a site that accepts the arguments the running one. It takes over their references."""
+    f = Function("enter", target)
+    run, site, arguments = (f.pointer_parameter(I64) for _ in range(3))
+    caller, results, offers = (f.parameter() for _ in range(3))
+
+    site[Site.LATEST] = site[Site.FIRST]
+    with f.forever() as leave_if:
+        f.fail_if(site[Site.LATEST] == 0, Status.MISSED)
+        candidate = site.pointer(Site.LATEST, I64)
+        leave_if(f.call_through(candidate.pointer(Frame.BINDER, U8), candidate, arguments) == 0)
+        site[Site.LATEST] = candidate[Frame.SIBLING]
+    frame = site.pointer(Site.LATEST, I64)
+
+    arena = frame.pointer(Frame.ARENA_OWNER, I64)
+    needed = frame[Frame.ARENA_BYTES] + frame[Frame.THREADS] * frame[Frame.SCRATCH_BYTES]
+    arena[Descriptor.PEAK] = arena[Descriptor.PEAK].at_least(needed)
+    # Untouched pages cost nothing, and the slack spares a growing input a new block on every run.
+    reserve(run, arena, where(needed > arena[Descriptor.CAPACITY], needed + (needed >> 2), needed))
+    run[Run.HAS_LARGE_ARENA] |= (arena[Descriptor.CAPACITY] > layout.LARGE_ARENA_BYTES).to(I64)
+    frame[Frame.ARENA], frame[Frame.SCRATCH] = arena[Descriptor.DATA], arena[Descriptor.DATA] + frame[Frame.ARENA_BYTES]
+
+    for position in f.range(frame[Frame.INPUTS]):
+        frame[position + Frame.SIZE] = arguments[position]
+    frame[Frame.NEXT_STEP], frame[Frame.CALLER] = 0, caller
+    frame[Frame.RESULTS], frame[Frame.OFFERS] = results, offers
+    run.store_pointer(Run.FRAME, frame)
+    return f.finish()
+
+
+def _offer(here: Here, output: Vector) -> Vector:
+    """The descriptor that is offered for one of the program's outputs, or null. -1 stands for no output."""
+    offer = here.f.variable(0)
+    with here.f.when((output >= 0) & (here.frame[Frame.OFFERS] != 0)):
+        offer.value = here.frame.pointer(Frame.OFFERS, I64)[output]
+    return offer.value
+
+
+@step
+def call(here: Here) -> None:
+    """site, arguments, results, offers, their count or 0, and for each result the output that it becomes"""
+    f, run, frame, _ = here
+    site, arguments, results, offers, count = here.operands(5)
+    for position in f.range(count):
+        frame[offers + position] = _offer(here, here.operand(position + 5))
+    offered = where(count > 0, (frame + offers).address(), 0)
+    callee = frame + site, frame + arguments, frame.address(), (frame + results).address(), offered
+    f.call(_entering(f.target), run, *callee, may_fail=True)
+
+
+@step
+def tail_call(here: Here) -> None:
+    """site, arguments"""
+    f, run, frame, _ = here
+    site, arguments = here.operands(2)
+    inherited = frame[Frame.CALLER], frame[Frame.RESULTS], frame[Frame.OFFERS]
+    f.call(_entering(f.target), run, frame + site, frame + arguments, *inherited, may_fail=True)
+
+
+@step
+def finish(here: Here) -> None:
+    """the first of the results, their count"""
+    f, run, frame, _ = here
+    first, count = here.operands(2)
+    for position in f.range(count):
+        frame.pointer(Frame.RESULTS, I64)[position] = frame[first + position]
+    run[Run.FRAME] = frame[Frame.CALLER]
+    f.leave(where(frame[Frame.CALLER] == 0, f.constant(Status.DONE), Status.GO_ON))
+
+
+@step
+def host(here: Here) -> None:
+    here.f.leave(Status.HOST)
+
+
+# Values
+
+
+class Transfer(IntEnum):
+    MOVE = 0
+    SHARE = 1
+    RELEASE = 2  # which has no target
+
+
+@step
+def transfer(here: Here) -> None:
+    """a count, and that many of: a `Transfer`, the source, the target"""
+    f, run, frame, _ = here
+    for number in f.range(here.operand(0)):
+        kind, source, target = here.operands(3, number * 3 + 1)
+        with f.when(kind == Transfer.RELEASE):
+            release(run, here.descriptor(source))
+        with f.when(kind != Transfer.RELEASE):
+            frame[target] = frame[source]
+            here.descriptor(source)[Descriptor.REFERENCES] += kind
+
+
+@step
+def allocate(here: Here) -> None:
+    """slot, address, type, item bytes, fixed axes, bytes, the output that it is, donor or 0, rank, and the sizes
+
+    The donor is a slot that is about to be copied here and is not read again. Its memory is reused if nothing else
+    can see it change, and the copy is then skipped.
+    """
+    f, run, frame, _ = here
+    slot, address, element_type, item_bytes, fixed_axes, size, output, donor_slot, rank = here.operands(9)
+
+    def sizes() -> Iterator[tuple[Vector, Vector]]:
+        for axis in f.range(rank):
+            yield axis + Descriptor.SHAPE, frame[here.operand(axis + 9)]
+
+    frame[slot] = _offer(here, output)
+    with f.when(frame[slot] != 0):
+        offer = here.descriptor(slot)
+        fits = f.variable((offer[Descriptor.TYPE] == element_type) & (offer[Descriptor.RANK] == rank))
+        for word, length in sizes():
+            fits.value &= offer[word] == length
+        is_safe = f.variable(offer[Descriptor.IS_INPUT] == 0)
+        with f.when(donor_slot != 0):
+            # Besides the donor's own reference, the host has one.
+            donor = here.descriptor(donor_slot)
+            is_safe.value |= (donor[Descriptor.DATA] == offer[Descriptor.DATA]) & (donor[Descriptor.REFERENCES] == 2)
+        with f.when(fits.value & is_safe.value):
+            offer[Descriptor.FIXED_AXES], frame[address] = frame[fixed_axes], offer[Descriptor.DATA]
+            f.leave()
+
+    is_donated = f.variable(donor_slot != 0)
+    with f.when(is_donated.value):
+        is_donated.value = is_changeable(here.descriptor(donor_slot))
+    with f.when(is_donated.value):
+        frame[slot] = frame[donor_slot]
+        here.descriptor(slot)[Descriptor.REFERENCES] += 1
+    with f.when(~is_donated.value):
+        acquire(run, frame[size], frame + slot)
+    result = here.descriptor(slot)
+    result[Descriptor.TYPE], result[Descriptor.ITEM_BYTES], result[Descriptor.RANK] = element_type, item_bytes, rank
+    result[Descriptor.FIXED_AXES], frame[address] = frame[fixed_axes], result[Descriptor.DATA]
+    for word, length in sizes():
+        result[word] = length
+
+
+@step
+def skip_if_equal(here: Here) -> None:
+    """two words"""
+    first, second = here.operands(2)
+    here.frame[Frame.NEXT_STEP] += (here.frame[first] == here.frame[second]).to(I64)
+
+
+def _is_native(descriptor: Pointer) -> Vector:
+    """Whether it holds numbers in the host's memory."""
+    element_type = descriptor[Descriptor.TYPE]
+    return (element_type > layout.ABSENT) & (element_type != layout.STRING) & (descriptor[Descriptor.DATA] != 0)
+
+
+def _count(descriptor: Pointer) -> Vector:
+    f = descriptor.function
+    count = f.variable(1)
+    for axis in f.range(descriptor[Descriptor.RANK]):
+        count.value *= descriptor[axis + Descriptor.SHAPE]
+    return count.value
+
+
+def _copy_bytes(target: Pointer, source: Pointer, size: Vector) -> None:
+    for position, width in target.function.strips(0, size, [4 * target.function.target.lanes, 4, 1]):
+        target[position] = source.load(position, width)
+
+
+@step
+def append(here: Here) -> None:
+    """rows, item, whether the item is one row or has an axis of rows itself
+
+    Rows that nothing else holds grow in place, into room that doubles. Whatever is unusual is left to the host.
+    """
+    f, run, frame, _ = here
+    rows_slot, item_slot, is_row = here.operands(3)
+    rows, item = here.descriptor(rows_slot), here.descriptor(item_slot)
+    rank, is_first = item[Descriptor.RANK] + is_row, rows[Descriptor.TYPE] == layout.ABSENT
+    f.fail_if(~_is_native(item) | (rank < 1) | (rank > layout.MAX_RANK), Status.HOST)
+
+    filled, length = f.variable(0), f.variable(0)
+    with f.when(~is_first):
+        fits = f.variable(_is_native(rows) & (rows[Descriptor.TYPE] == item[Descriptor.TYPE]))
+        for axis in f.range(1, rank):
+            fits.value &= rows[axis + Descriptor.SHAPE] == item[axis - is_row + Descriptor.SHAPE]
+        f.fail_if(~fits.value | (rows[Descriptor.RANK] != rank), Status.HOST)
+        filled.value, length.value = _count(rows) * rows[Descriptor.ITEM_BYTES], rows[Descriptor.SHAPE]
+
+    added = _count(item) * item[Descriptor.ITEM_BYTES]
+    with f.when(~is_changeable(rows) | (filled.value + added > rows[Descriptor.CAPACITY])):
+        grown = acquire(run, filled.value * 2 + added, frame + rows_slot)
+        _copy_bytes(grown.pointer(Descriptor.DATA, U8), rows.pointer(Descriptor.DATA, U8), filled.value)
+        here.count_work(filled.value)
+        release(run, rows)
+        grown[Descriptor.TYPE], grown[Descriptor.ITEM_BYTES] = item[Descriptor.TYPE], item[Descriptor.ITEM_BYTES]
+        grown[Descriptor.RANK], grown[Descriptor.FIXED_AXES] = rank, item[Descriptor.FIXED_AXES] << is_row
+        for axis in f.range(1, rank):
+            grown[axis + Descriptor.SHAPE] = item[axis - is_row + Descriptor.SHAPE]
+    rows = here.descriptor(rows_slot)
+    _copy_bytes(rows.pointer(Descriptor.DATA, U8) + filled.value, item.pointer(Descriptor.DATA, U8), added)
+    rows[Descriptor.SHAPE] = length.value + where(is_row != 0, 1, item[Descriptor.SHAPE])
+    rows[Descriptor.FIXED_AXES] &= -2
+    here.count_work(added)
+
+
+# Control flow
+
+
+def _scalar(descriptor: Pointer) -> Vector:
+    """The only element of a tensor of integers or booleans. Anything else fails the step."""
+    f = descriptor.function
+    f.fail_if(~_is_native(descriptor) | (_count(descriptor) != 1), Status.FAILED)
+    number, is_read = f.variable(0), f.variable(f.constant(0) != 0)
+    for dtype in (dtypes.BOOL, dtypes.INT64, dtypes.INT32):
+        with f.when(descriptor[Descriptor.TYPE] == dtypes.element(dtype).code):
+            number.value, is_read.value = descriptor.pointer(Descriptor.DATA, dtype)[0].to(I64), True
+    f.fail_if(~is_read.value, Status.FAILED)
+    return number.value
+
+
+@step
+def jump(here: Here) -> None:
+    """a step"""
+    here.frame[Frame.NEXT_STEP] = here.operand(0)
+
+
+@step
+def jump_unless(here: Here) -> None:
+    """a step, the condition"""
+    target, condition = here.operands(2)
+    with here.f.when(_scalar(here.descriptor(condition)) == 0):
+        here.frame[Frame.NEXT_STEP] = target
+
+
+@step
+def iterate(here: Here) -> None:
+    """the step after the loop, the condition, the trip count or 0, the counter, the slot for the iteration number"""
+    f, run, frame, _ = here
+    after, condition, trip_count, counter, slot = here.operands(5)
+    goes_on = f.variable(_scalar(here.descriptor(condition)) != 0)
+    with f.when(trip_count != 0):
+        goes_on.value &= frame[counter] < _scalar(here.descriptor(trip_count))
+    with f.when(~goes_on.value):
+        frame[Frame.NEXT_STEP] = after
+        f.leave()
+    number = acquire(run, 8, frame + slot)
+    number[Descriptor.TYPE], number[Descriptor.ITEM_BYTES] = dtypes.element(dtypes.INT64).code, 8
+    number[Descriptor.RANK] = 0
+    number.pointer(Descriptor.DATA, I64)[0] = frame[counter]
+    frame[counter] += 1
+    here.count_work(LEAST_WORK)
+    here.pause_if_due()
+
+
+@step
+def end_loop(here: Here) -> None:
+    """the counter, and whether a loop that never ran needs the host, to shape the rows that it does not have"""
+    counter, has_rows = here.operands(2)
+    iterations, here.frame[counter] = here.frame[counter], 0
+    here.f.fail_if((iterations == 0) & (has_rows != 0), Status.HOST)

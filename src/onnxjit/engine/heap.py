@@ -1,0 +1,187 @@
+"""The host's side of a run's descriptors: lending Python's values to generated code, and taking its results.
+
+A descriptor is known by its address. Generated code counts the references to each, and hands back those that were lent
+when it has none left. A heap that an exception has passed through is not used again, so nothing here is unwound.
+"""
+
+import ctypes
+import functools
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from onnxjit.graph import dtypes
+from onnxjit.runtime import layout, memory
+from onnxjit.runtime.layout import KEPT_BLOCK_BYTES, UNROUNDED, Descriptor, Run
+from onnxjit.runtime.memory import WORDS, address_of, array_at
+
+# So many references that generated code never lets go of them all.
+PINNED = 1 << 62
+# An arena is given back after this many runs in a row that need under a quarter of it.
+_SMALL_RUNS = 8
+
+# Plain integers, since an enum's members are slow to look up.
+_REFERENCES, _TYPE, _ITEM_BYTES, _RANK, _FIXED_AXES, _DATA, _IS_LENT, _BLOCK, _CAPACITY = range(Descriptor.PEAK)
+_NEXT, _SHAPE, _FREE_LIST = int(Descriptor.NEXT), int(Descriptor.SHAPE), int(Run.FREE_LIST)
+_ndarray, _dtype_of = np.ndarray, functools.cache(dtypes.from_code)
+
+
+class Heap:
+    def __init__(self) -> None:
+        run = np.zeros(Run.SIZE, np.int64)
+        self.address, self.run = address_of(run), run.data
+        self.run[Run.ALLOCATE] = memory.function_address(memory.allocate)
+        self.run[Run.FREE] = memory.function_address(memory.free)
+        self.run[Run.ADVISE] = memory.ADVISE
+        self.objects: dict[int, Any] = {}  # by the descriptor that each was lent through
+        self.tables: list[dict[int, Any]] = [self.objects]  # whatever is forgotten with a descriptor
+        self._arenas: list[int] = []
+        self._small_runs: dict[int, int] = {}
+        # Not at exit, when daemon threads may still be running.
+        weakref.finalize(self, _free_all, self.run).atexit = False
+
+    def new(self, references: int = 1) -> int:
+        """A descriptor to lend a value through."""
+        run = self.run
+        if descriptor := run[_FREE_LIST]:
+            run[_FREE_LIST] = WORDS[(descriptor >> 3) + _NEXT]
+        else:
+            if not (descriptor := memory.allocate(8 * Descriptor.SIZE)):
+                raise MemoryError("a descriptor cannot be allocated")
+            ctypes.memset(descriptor, 0, 8 * Descriptor.SIZE)
+            WORDS[(descriptor >> 3) + Descriptor.NEXT_OF_ALL] = run[Run.ALL]
+            run[Run.ALL] = descriptor
+        at = descriptor >> 3
+        WORDS[at + _REFERENCES], WORDS[at + _IS_LENT], WORDS[at + _FIXED_AXES] = references, True, 0
+        return descriptor
+
+    def lend(self, value: Any, references: int = 1) -> int:
+        descriptor = self.new(references)
+        self.put(descriptor, value)
+        return descriptor
+
+    def put(self, descriptor: int, value: Any) -> None:
+        if isinstance(value, _ndarray):
+            value = np.asarray(value, order="C")
+            describe(descriptor, value.dtype, value.shape, address_of(value))
+        else:
+            at = descriptor >> 3
+            WORDS[at + _TYPE], WORDS[at + _RANK] = layout.ABSENT if value is None else layout.OBJECT, 0
+        self.objects[descriptor] = value
+
+    def peek(self, descriptor: int) -> Any:
+        """The value, perhaps as a view that is good only until the run goes on."""
+        at = descriptor >> 3
+        if WORDS[at + _IS_LENT]:
+            return self.objects[descriptor]
+        shape = WORDS[at + _SHAPE : at + _SHAPE + WORDS[at + _RANK]].tolist()
+        if (code := WORDS[at + _TYPE]) < UNROUNDED:
+            return array_at(WORDS[at + _DATA], shape, _dtype_of(code))
+        with np.errstate(over="ignore"):
+            return array_at(WORDS[at + _DATA], shape, dtypes.FLOAT32).astype(_dtype_of(code - UNROUNDED))
+
+    def get(self, descriptor: int) -> Any:
+        """The value, for Python to keep. It is the host's from now on, so nothing changes it in place."""
+        at = descriptor >> 3
+        if not WORDS[at + _IS_LENT]:
+            self.objects[descriptor] = self._detached(descriptor)
+            WORDS[at + _IS_LENT] = True
+        return self.objects[descriptor]
+
+    def take(self, descriptor: int) -> Any:
+        """Give up a reference, for a value that shares no memory with any other."""
+        at = descriptor >> 3
+        if WORDS[at + _IS_LENT] or WORDS[at + _REFERENCES] > 1 or WORDS[at + _TYPE] > UNROUNDED:
+            value = _copy(self.peek(descriptor))
+            self.release(descriptor)
+            return value
+        value = self._detached(descriptor)
+        WORDS[at + _NEXT], self.run[_FREE_LIST] = self.run[_FREE_LIST], descriptor
+        return value
+
+    def _detached(self, descriptor: int) -> dtypes.Array:
+        """An array that does not depend on the descriptor: a copy if it is small, or else the block's new owner."""
+        at, view = descriptor >> 3, self.peek(descriptor)
+        if WORDS[at + _CAPACITY] <= KEPT_BLOCK_BYTES or WORDS[at + _TYPE] > UNROUNDED:
+            return view.copy()
+        block, WORDS[at + _BLOCK], WORDS[at + _CAPACITY] = WORDS[at + _BLOCK], 0, 0
+        return _ndarray(view.shape, view.dtype, memory.owning(block, WORDS[at + _DATA], view.nbytes))
+
+    def release(self, descriptor: int) -> None:
+        at = descriptor >> 3
+        WORDS[at + _REFERENCES] -= 1
+        if not WORDS[at + _REFERENCES]:
+            self._recycle(descriptor)
+
+    def take_back(self) -> None:
+        """Forget the lent values that generated code is done with."""
+        descriptor, self.run[Run.RETURNED] = self.run[Run.RETURNED], 0
+        while descriptor:
+            following = WORDS[(descriptor >> 3) + _NEXT]
+            self._recycle(descriptor)
+            descriptor = following
+
+    def _recycle(self, descriptor: int) -> None:
+        at = descriptor >> 3
+        for table in self.tables:
+            table.pop(descriptor, None)
+        if WORDS[at + _CAPACITY] > KEPT_BLOCK_BYTES:
+            _free_block(descriptor)
+        WORDS[at + _NEXT], self.run[_FREE_LIST] = self.run[_FREE_LIST], descriptor
+
+    def arena(self, depth: int) -> int:
+        """The owner of the memory for intermediate values, at a depth of calls."""
+        while len(self._arenas) <= depth:
+            self._arenas.append(self.new(PINNED))
+        return self._arenas[depth]
+
+    def shrink_arenas(self) -> None:
+        """Call this after each run, while an arena is large."""
+        capacities = []
+        for arena in self._arenas:
+            at = arena >> 3
+            is_small = WORDS[at + Descriptor.PEAK] < WORDS[at + _CAPACITY] >> 2
+            self._small_runs[arena] = self._small_runs.get(arena, 0) + 1 if is_small else 0
+            WORDS[at + Descriptor.PEAK] = 0
+            if self._small_runs[arena] >= _SMALL_RUNS:
+                _free_block(arena)
+            capacities.append(WORDS[at + _CAPACITY])
+        self.run[Run.HAS_LARGE_ARENA] = max(capacities) > layout.LARGE_ARENA_BYTES
+
+
+def describe(descriptor: int, dtype: dtypes.DType, shape: tuple[int, ...], address: int) -> None:
+    at = descriptor >> 3
+    WORDS[at + _TYPE], WORDS[at + _ITEM_BYTES] = dtypes.element(dtype).code, dtype.itemsize
+    WORDS[at + _RANK], WORDS[at + _DATA] = len(shape), address
+    for word, size in enumerate(shape, at + _SHAPE):
+        WORDS[word] = size
+
+
+def extent(descriptor: int) -> range:
+    """The addresses of a tensor's elements."""
+    at = descriptor >> 3
+    if WORDS[at + _TYPE] in (layout.ABSENT, layout.OBJECT):
+        return range(0)
+    count = math.prod(WORDS[at + _SHAPE : at + _SHAPE + WORDS[at + _RANK]])
+    return range(WORDS[at + _DATA], WORDS[at + _DATA] + count * WORDS[at + _ITEM_BYTES])
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_copy(item) for item in value]
+    return value.copy() if isinstance(value, np.ndarray | dict) else value
+
+
+def _free_block(descriptor: int) -> None:
+    at = descriptor >> 3
+    block, WORDS[at + _BLOCK], WORDS[at + _CAPACITY] = WORDS[at + _BLOCK], 0, 0
+    memory.free(block)
+
+
+def _free_all(run: memoryview) -> None:
+    while descriptor := run[Run.ALL]:
+        run[Run.ALL] = WORDS[(descriptor >> 3) + Descriptor.NEXT_OF_ALL]
+        _free_block(descriptor)
+        memory.free(descriptor)

@@ -1,0 +1,143 @@
+"""The records that generated code and its host share. Each is an array of 64-bit words, and these are their indices.
+
+    Run ── FRAME ──> Frame ── CALLER ──> Frame ...      the plans that are running, the innermost first
+                       ├─ a slot ──> Descriptor         a tensor that passes between plans, or to the host
+                       └─ a site ──> Frame ── SIBLING ──> Frame ...    the plans that a step can call
+
+The one entry point takes a run, works until it needs its host, and returns a `Status`. Calling it again goes on.
+"""
+
+from enum import IntEnum
+
+ALIGNMENT = 64
+MAX_RANK = 64
+# A descriptor that is let go keeps a block of up to this size, for its next use.
+KEPT_BLOCK_BYTES = 32 << 10
+# A smaller arena is not worth giving back.
+LARGE_ARENA_BYTES = 256 << 10
+
+
+class Status(IntEnum):
+    GO_ON = 0  # what a step gives when the next may follow; the entry point never returns it
+    DONE = 1
+    PAUSED = 2  # after a bounded amount of work, so that the host can look out for Ctrl-C
+    STEPPED = 3  # a kernel has ended, and the run is being watched
+    MISSED = 4  # no plan at a site accepts the arguments
+    HOST = 5  # the last step is the host's to do
+    FAILED = 6  # the last step met bad data
+    NO_MEMORY = 7
+
+
+class Run(IntEnum):
+    FRAME = 0  # null between runs
+    POOL = 1
+    # The host's functions: `allocate(bytes)`, `free(block)`, and `madvise` or null.
+    ALLOCATE = 2
+    FREE = 3
+    ADVISE = 4
+    # What to call: a site, and arrays of descriptors as for any other call.
+    SITE = 5
+    ARGUMENTS = 6
+    RESULTS = 7
+    OFFERS = 8
+    # Lists of descriptors: every one, those that are free, and those that the host has yet to take back.
+    ALL = 9
+    FREE_LIST = 10
+    RETURNED = 11
+    WORK = 12  # operations since the last pause
+    NEXT_TASK = 13  # of a kernel that was paused
+    IS_WATCHED = 14
+    HAS_LARGE_ARENA = 15
+    WANTED_BYTES = 16  # what could not be allocated
+    SIZE = 17
+
+
+class Site(IntEnum):
+    FIRST = 0  # the first of the frames to try
+    LATEST = 1  # the one that last accepted a call
+    SIZE = 2
+
+
+class Frame(IntEnum):
+    """One plan's state in one run. The slots of its inputs follow, and then whatever words the planner adds."""
+
+    STEPS = 0
+    BINDER = 1  # `bind(frame, arguments)`: checks the guards, and works out the frame's numbers
+    INPUTS = 2  # how many there are
+    THREADS = 3
+    SIBLING = 4
+    ARENA_OWNER = 5  # a descriptor, which the frames at one depth of calls share
+    # Set by the binder.
+    IS_BOUND = 6
+    ARENA_BYTES = 7
+    SCRATCH_BYTES = 8  # for each thread
+    # Set by each call.
+    NEXT_STEP = 9
+    CALLER = 10
+    RESULTS = 11
+    OFFERS = 12  # null, or for each result null or a descriptor of memory that it may be written to
+    ARENA = 13
+    SCRATCH = 14
+    # Set by a kernel that fails: which of its failures it met, plus one, and the number to show.
+    FAILURE = 15
+    CULPRIT = 16
+    SIZE = 17
+
+
+class Row(IntEnum):
+    """A step in a plan's table."""
+
+    ROUTINE = 0  # `step(run, frame, row)`, which gives a `Status`
+    OPERANDS = 1  # an array of 32-bit numbers, most of which are indices into the frame
+    KERNEL = 2  # `kernel(frame, arguments, task, scratch)`, or null
+    SIZE = 3
+
+
+class Descriptor(IntEnum):
+    """A dense tensor, or one of the host's objects."""
+
+    REFERENCES = 0
+    TYPE = 1  # ONNX's code for the element type, `ABSENT` or `OBJECT`
+    ITEM_BYTES = 2
+    RANK = 3
+    FIXED_AXES = 4  # a bit for each axis whose size is a constant of the plan that made it
+    DATA = 5  # null while the elements are on a device
+    IS_LENT = 6  # whether the data is the host's. It is then never changed in place.
+    BLOCK = 7  # memory from `allocate`, or null
+    CAPACITY = 8  # of the block, in bytes from its first aligned address
+    PEAK = 9  # of an arena: the most bytes that this run has needed
+    IS_INPUT = 10  # of an offer: whether its memory is also one of the run's inputs
+    NEXT = 11  # in the free or the returned list
+    NEXT_OF_ALL = 12
+    SHAPE = 13
+    SIZE = SHAPE + MAX_RANK
+
+
+# An optional without a value, or rows of which there is none yet; a sequence or a map; and ONNX's code for strings.
+ABSENT, OBJECT, STRING = 0, -1, 8
+# Added to the code of a narrow float whose elements are held as float32, since they have not been rounded yet.
+UNROUNDED = 256
+
+
+class Board(IntEnum):
+    """The words that all threads share. Those written by different threads are two cache lines apart."""
+
+    OWNED = 0
+    # The host's functions: `sleep(lock, microseconds or -1, 0)` takes a lock, and `wake(lock)` releases it.
+    SLEEP = 8
+    WAKE = 9
+    FRAME = 16
+    ROW = 17
+    FIRST_TASK = 18
+    DONE = 32
+    SIZE = 48
+
+
+class Mailbox(IntEnum):
+    """Each thread's words, after the board's."""
+
+    TASKS = 0
+    ASLEEP = 1
+    LOCK = 2
+    THREAD = 3
+    SIZE = 16
