@@ -24,10 +24,10 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def compilations(monkeypatch):
     """A list that gets each region for which a plan is made."""
-    from onnxjit.engine import compiler
+    from onnxjit.compiler import pipeline
 
-    regions, plan = [], compiler.plan
-    monkeypatch.setattr(compiler, "plan", lambda region, *others: regions.append(region) or plan(region, *others))
+    regions, plan = [], pipeline.plan
+    monkeypatch.setattr(pipeline, "plan", lambda region, *others: regions.append(region) or plan(region, *others))
     return regions
 
 

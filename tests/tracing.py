@@ -73,12 +73,12 @@ def live_ops(graph):
 def _symbol_values(region, inputs):
     values = {}
     for symbols, array in zip(region.inputs, inputs, strict=True):
-        if symbols.type is not None:
+        if symbols is not None and symbols.type is not None:
             pairs = [
                 *zip(symbols.type.shape, array.shape, strict=True),
-                *zip(symbols.elements or (), array.flat, strict=False),
+                *zip(() if symbols.elements is None else symbols.elements.flat, array.flat, strict=False),
             ]
-            values |= {dim.key[0][0][0]: int(number) for dim, number in pairs if isinstance(dim, Expr)}
+            values |= {dim.atom_index: int(number) for dim, number in pairs if isinstance(dim, Expr)}
     return values
 
 
@@ -95,6 +95,9 @@ class _Body:
     @property
     def declared_outputs(self):
         return [value.declared for value in self.graph.outputs]
+
+    def output_types(self, *inputs):
+        return [None] * len(self.graph.outputs)
 
     def __call__(self, *inputs):
         return interpret(self.graph, [*inputs, *self.captured])

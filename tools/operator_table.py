@@ -9,11 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 
-import onnxjit.ops
-import onnxjit.providers.cpu.lower  # noqa: F401 (registers the lowerings)
+from onnxjit.compiler.cpu.lowering import LOWERINGS
 from onnxjit.graph.operator import CUSTOM, OPERATORS
 from onnxjit.model.upgrade.rewrite import retired_operators
-from onnxjit.providers.cpu.lowering import LOWERINGS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

@@ -27,7 +27,10 @@ def fingerprint(array: npt.NDArray[Any]) -> str:
         place = array.ctypes.data - array.base.ctypes.data
         digest.update(f"{_files[id(array.base)][0]} {place} {array.strides}".encode())
     else:
-        digest.update(b"=").update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        # In the order of its memory, which spares a transposed array a copy.
+        order = np.argsort([-stride for stride in array.strides], stable=True).tolist()
+        digest.update(f"{order}".encode())
+        digest.update(np.ascontiguousarray(array.transpose(order)).reshape(-1).view(np.uint8).data)
     return digest.hexdigest(16)
 
 

@@ -25,7 +25,7 @@ def test_workers_share_one_compilation_and_the_cores(tmp_path, monkeypatch):
     session = example.open_session(str(tmp_path / "model.onnx"), WORKERS)
 
     def history():
-        has_compiled = "onnxjit.engine.compiler" in sys.modules
+        has_compiled = "onnxjit.compiler.pipeline" in sys.modules
         return has_compiled, 1 + sum(thread.name == "onnxjit" for thread in threading.enumerate())
 
     with example.local_cluster(WORKERS) as cluster, Client(cluster) as client:

@@ -80,7 +80,7 @@ def test_a_compiled_model_starts_warm_under_exec(cli, layer):
         "import sys, numpy, onnxruntime, sibling\n"
         "for rows in (1, 5):\n"
         "    onnxruntime.InferenceSession('layer.onnx').run(None, {'x': numpy.load('x.npy')[:rows]})\n"
-        "print(onnxruntime.InferenceSession.__module__, 'onnxjit.engine.compiler' in sys.modules, *sys.argv)\n"
+        "print(onnxruntime.InferenceSession.__module__, 'onnxjit.compiler.pipeline' in sys.modules, *sys.argv)\n"
         "sys.exit(sibling.STATUS)\n"
     )
     command = [sys.executable, "-m", "onnxjit", "exec", "script.py", "--help"]

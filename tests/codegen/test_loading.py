@@ -13,8 +13,8 @@ from llvmlite import binding
 from onnxjit.codegen import llvm, maths, targets
 from onnxjit.codegen.function import Function
 from onnxjit.codegen.vectors import F32
-from onnxjit.providers.cpu.kernels.tiles import float_tile
-from onnxjit.providers.cpu.kernels.winograd_repair import Span, convolve_directly
+from onnxjit.compiler.cpu.kernels.tiles import float_tile
+from onnxjit.compiler.cpu.kernels.winograd_repair import Span, convolve_directly
 from onnxjit.runtime import runner
 
 triple, cpu, tiling = sys.argv[1:]

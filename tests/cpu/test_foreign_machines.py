@@ -10,10 +10,12 @@ from llvmlite import binding
 from support import loaded, parse
 
 from onnxjit.codegen import llvm
-from onnxjit.engine import compiler
-from onnxjit.providers.cpu.provider import CpuProvider
+from onnxjit.compiler import pipeline
+from onnxjit.compiler.cpu.provider import CpuProvider
+from onnxjit.compiler.plan import pool, steps
 from onnxjit.providers.interface import Buffer
-from onnxjit.runtime import runner
+from onnxjit.runtime.cache import Cache
+from onnxjit.runtime.weights import Weights
 from onnxjit.settings import Settings
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -56,9 +58,12 @@ def test_kernels_compile_to_the_intended_instructions(target):
     target = replace(target, machine=llvm.Machine(triple, cpu, target.needs | features))
     model = parse(MODEL, w=normal(16, 32), integers=full_range(np.int8, 64, 32), scale=np.float32(3))
     types = [("f4", (5, 16)), ("u1", (5, 64)), ("f2", (5, 16)), ("i8", 5), ("f8", 5)]
-    graph = compiler.first_region(loaded(model).graph, [np.ones(shape, t) for t, shape in types], Settings()).graph
-    steps, _ = CpuProvider(target, lambda _: True).lower(graph, [*map(Buffer.holding, graph.inputs)])
-    routines = {*runner.routines(target), *(routine for step in steps for routine in step.routine.with_callees())}
+    graph = pipeline.first_region(loaded(model).graph, [np.ones(shape, t) for t, shape in types], Settings()).graph
+    calls, _ = CpuProvider(target, lambda _: True, Weights(Cache()), threads=2).lower(
+        graph, [*map(Buffer.holding, graph.inputs)]
+    )
+    routines = {kind(target) for kind in (steps.entry, steps.append, steps.allocate, pool.launch, pool.worker)}
+    routines = {part for routine in (*routines, *(call.routine for call in calls)) for part in routine.with_callees()}
 
     for routine in routines:
         # The helpers of compiler-rt, which is not there to link against, are named like __truncsfhf2.

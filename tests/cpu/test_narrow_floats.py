@@ -9,9 +9,9 @@ from kernel_support import check_kernel
 from support import assert_same, loaded, parse, plain, run_with_kernels, session, single_node, with_open_dims
 
 from onnxjit.codegen import targets
+from onnxjit.compiler.cpu.provider import CpuProvider
 from onnxjit.graph.specialise import specialise
 from onnxjit.passes.optimise import optimise
-from onnxjit.providers.cpu.provider import CpuProvider
 from onnxjit.providers.interface import Buffer
 
 HALF = np.float16

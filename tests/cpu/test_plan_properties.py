@@ -5,7 +5,7 @@ import pytest
 from comparing import check, full_range, normal
 from support import parse, session
 
-from onnxjit.engine import compiler
+from onnxjit.compiler import pipeline
 
 WEIGHTS = {
     "w": normal(64, 64) / 8,
@@ -76,6 +76,6 @@ def test_a_new_batch_size_or_length_compiles_nothing(name, first, monkeypatch, t
     monkeypatch.setenv("ONNXJIT_CACHE_DIR", str(tmp_path))
     compiled = session(block(name))
     compiled.run(None, {"x": normal(*first, 64)})
-    monkeypatch.setattr(compiler, "plan", lambda *_: pytest.fail("a second plan was compiled"))
+    monkeypatch.setattr(pipeline, "plan", lambda *_: pytest.fail("a second plan was compiled"))
     for sizes in [(1, 1), (2, 7), (5, 1), (1, 64), (3, 300)]:
         compiled.run(None, {"x": normal(*sizes, 64)})

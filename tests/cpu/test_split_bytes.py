@@ -3,7 +3,7 @@ import pytest
 from support import plain, session, single_node, with_open_dims
 
 from onnxjit.codegen import targets
-from onnxjit.providers.cpu.kernels.integer_tiles import SplitByteTile, integer_tile
+from onnxjit.compiler.cpu.kernels.integer_tiles import SplitByteTile, integer_tile
 
 
 def trained(rng, shape):

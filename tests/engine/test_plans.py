@@ -8,7 +8,8 @@ import pytest
 from support import assert_same, parse, plain, session
 
 import onnxjit
-from onnxjit.engine import compiler, parts, program
+from onnxjit.compiler import parts, pipeline
+from onnxjit.compiler.plan import control
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.runtime.cache import DiskCache
 
@@ -27,6 +28,7 @@ BRANCH_IN_LOOP = """(float[n,4] x, int64 count) => (y) {
         u = If(c) <then_branch = a () => (p) { p = MatMul(v, w) }, else_branch = b () => (q) { q = Sub(v, x) }>
     }>
 }"""
+WITH_NUMPY_STEP = "(float[n,4] x) => (y) { p = MatMul(x, w) y = Unique(p) }"
 WEIGHTS = {"w": np.eye(4, dtype=np.float32) * 2, "zero": np.float32(0)}
 
 
@@ -36,8 +38,12 @@ def check(model, compiled, **feed):
 
 @pytest.mark.parametrize(
     ("text", "also_spared"),
-    [("(float[n,4] x) => (y) { y = MatMul(x, w) }", ["onnxjit.ops"]), (BRANCH_IN_LATER_REGION, [])],
-    ids=["kernels alone", "with a NumPy step"],
+    [
+        ("(float[n,4] x) => (y) { y = MatMul(x, w) }", ["onnxjit.ops"]),
+        (BRANCH_IN_LATER_REGION, ["onnxjit.ops"]),
+        (WITH_NUMPY_STEP, []),
+    ],
+    ids=["kernels alone", "control flow", "with a NumPy step"],
 )
 def test_a_warm_start_imports_no_compiler(empty_cache, tmp_path, text, also_spared):
     onnx.save(parse(text, **WEIGHTS), tmp_path / "model.onnx")
@@ -48,13 +54,14 @@ def test_a_warm_start_imports_no_compiler(empty_cache, tmp_path, text, also_spar
         print(*sys.modules)
     """
     cold, warm = (set(subprocess.check_output([sys.executable, "-c", code, n], text=True).split()) for n in "79")
-    slow = {"onnx", "ml_dtypes", "onnxjit.engine.compiler", *also_spared}
+    slow = {"onnx", "ml_dtypes", "onnxjit.compiler.pipeline", *also_spared}
     assert slow <= cold
     assert not slow & warm
 
 
 @pytest.mark.parametrize("text", [BRANCH_IN_LATER_REGION, BRANCH_ON_DATA, BRANCH_IN_LOOP], ids=["region", "if", "loop"])
-def test_a_later_part_compiles_after_a_warm_start(empty_cache, compilations, text):
+def test_a_later_part_compiles_after_a_warm_start(empty_cache, compilations, monkeypatch, text):
+    monkeypatch.setattr(control, "_SMALL_BRANCH", 0)
     model, count = parse(text, **WEIGHTS), np.array(2)
     check(model, session(model), x=X, count=count)
     compilations.clear()
@@ -68,7 +75,7 @@ def test_a_later_part_compiles_after_a_warm_start(empty_cache, compilations, tex
 
 
 def test_a_long_series_of_regions_is_cut_into_parts(empty_cache, monkeypatch):
-    monkeypatch.setattr(program, "_REGIONS_BEFORE_PARTS", 2)
+    monkeypatch.setattr(pipeline, "_REGIONS_BEFORE_PARTS", 2)
     monkeypatch.setattr(parts, "_NODES_IN_PART", 7)
     block = "a{0} = NonZero(v{0}) b{0} = Cast<to=1>(a{0}) c{0} = ReduceSum(b{0}) d{0} = Sin(c{0}) v{1} = Add(x, d{0})"
     body = " ".join(block.format(i, i + 1) for i in range(8))
@@ -130,8 +137,9 @@ def test_a_session_survives_ctrl_c_while_it_compiles(empty_cache, monkeypatch, e
 
 
 def test_a_run_does_not_wait_for_another_that_compiles(empty_cache, monkeypatch):
+    monkeypatch.setattr(control, "_SMALL_BRANCH", 0)
     model = parse(BRANCH_ON_DATA, **WEIGHTS)
-    compiled, plan, served = session(model), compiler.plan, []
+    compiled, plan, served = session(model), pipeline.plan, []
     check(model, compiled, x=X)
 
     def plan_after_another_run(*arguments):
@@ -141,7 +149,7 @@ def test_a_run_does_not_wait_for_another_that_compiles(empty_cache, monkeypatch)
         assert served
         return plan(*arguments)
 
-    monkeypatch.setattr(compiler, "plan", plan_after_another_run)
+    monkeypatch.setattr(pipeline, "plan", plan_after_another_run)
     check(model, compiled, x=-X)
     assert len(served) == 1
 

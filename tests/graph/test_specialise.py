@@ -57,7 +57,7 @@ def test_broadcasting_guards_that_sizes_are_equal():
 def test_contents_become_symbols_only_when_a_shape_needs_them():
     model = parse("(int64[1] data, int64[1] size) => (y) { a = Neg(data) y = Expand(a, size) }")
     region = trace(model, [3], [4])
-    assert [len(symbols.elements or ()) for symbols in region.inputs] == [0, 1]
+    assert [symbols.elements is not None for symbols in region.inputs] == [False, True]
     assert_same(run_region(region, [5], [2]), [np.int64([-5, -5])])
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 import support
-from onnxjit.engine.compiler import first_region
 from quantising import TOOLS, checked, dynamic, normal, operators, perceptron, residual_network, static, weights_only
 
+from onnxjit.compiler.pipeline import first_region
 from onnxjit.errors import InvalidArgument
 from onnxjit.quantization import QuantType
 from onnxjit.settings import Settings

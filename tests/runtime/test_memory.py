@@ -5,13 +5,11 @@ import weakref
 
 import numpy as np
 import pytest
-from runtime.serving import Dense
+from runtime.serving import Dense, finish, start
 from support import parse, session
 
-import onnxjit
-from onnxjit.engine import program
+from onnxjit.engine import program, workspace
 from onnxjit.graph.ir import Node
-from onnxjit.runtime import memory
 from onnxjit.runtime.executable import Executable
 
 
@@ -49,7 +47,7 @@ def test_a_closed_session_frees_its_code_weights_and_files_at_once(empty_cache, 
     compiled = session(dense.model)
     dense.check(compiled)
     (executable,) = (item for item in live(Executable) if item not in others)
-    held = [weakref.ref(item) for item in (executable, executable._code, executable.weights[0].base)]
+    held = [weakref.ref(item) for item in (executable, executable._code, next(iter(executable.weights.values())).base)]
     del executable, compiled
     assert [reference() for reference in held] == [None] * 3
     assert len(os.listdir("/dev/fd")) == descriptors
@@ -73,7 +71,8 @@ def test_a_large_graph_is_freed_once_it_is_compiled(empty_cache, without_collect
 
 
 def test_plans_are_bounded_in_memory_and_on_disk(empty_cache, monkeypatch):
-    monkeypatch.setattr(program, "_MAX_VARIANTS", 3)
+    monkeypatch.setattr(program, "MAX_VARIANTS", 3)
+    monkeypatch.setattr(workspace, "MAX_VARIANTS", 3)
     monkeypatch.setattr(program, "_MAX_CACHED_VARIANTS", 4)
     gc.collect()
     before = len(live(Executable))
@@ -85,13 +84,32 @@ def test_plans_are_bounded_in_memory_and_on_disk(empty_cache, monkeypatch):
     assert max(int(path.name.rpartition("-")[2]) for path in empty_cache.glob("*/plan-*")) == 3
 
 
-def test_a_run_without_memory_fails_alone(monkeypatch):
-    dense = Dense(64)
-    compiled = session(dense.model)
-    dense.check(compiled)
-    with monkeypatch.context() as patched:
-        patched.setattr(memory, "aligned", lambda size: np.empty(1 << 60, np.uint8))
+def test_a_run_without_memory_fails_alone():
+    code = """
+        import resource, onnxjit, pytest
+        compiled = session(parse("(float[1] x, int64[1] s) => (y) { y = Expand(x, s) }"))
+        feed = {"x": np.ones(1, np.float32), "s": np.int64([3])}
+        compiled.run(None, feed)
+        resource.setrlimit(resource.RLIMIT_AS, (16 << 30, 16 << 30))
         with pytest.raises(onnxjit.RuntimeException, match="not enough memory"):
-            dense.check(compiled, 5000)
-    dense.check(compiled)
-    dense.check(compiled, 5000)
+            compiled.run(None, feed | {"s": np.int64([1 << 34])})
+        print(compiled.run(None, feed)[0].sum())
+    """
+    assert finish(start(code)) == "3.0"
+
+
+def test_values_that_pass_between_plans_are_freed():
+    body = """b (int64 i, bool go, v) => (again, u, row) {
+        again = Identity(go) found = NonZero(v) kept = Unique(found) count = Size(kept) row = Cast<to=1>(count)
+        u = Add(v, row)
+    }"""
+    compiled = session(parse(f"(float[n] x, int64 count) => (y, z) {{ y, z = Loop<body = {body}>(count, , x) }}"))
+    feed = {"x": np.ones(20_000, np.float32), "count": np.array(5)}
+    compiled.run(None, feed)
+    tracemalloc.start()
+    try:
+        for _ in range(20):
+            compiled.run(None, feed)
+        assert tracemalloc.get_traced_memory()[0] < 60_000
+    finally:
+        tracemalloc.stop()

@@ -71,11 +71,10 @@ def test_outputs_are_identical_at_any_thread_count():
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_step_that_is_cut_into_rounds_runs_every_task(count):
-    # Set before the first plan, since the first one supplies the process's runner.
     code = f"""
         import tempfile, onnxjit
-        from onnxjit.runtime import runner
-        runner._WORK_BETWEEN_RETURNS = 1
+        from onnxjit.compiler.plan import steps
+        steps.WORK_BETWEEN_PAUSES = 1
         with tempfile.TemporaryDirectory() as os.environ["ONNXJIT_CACHE_DIR"]:
             dense, options = Dense(), onnxjit.RunOptions()
             compiled = session(dense.model, threads={count})

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnxjit.codegen import targets
+from onnxjit.compiler.cpu.provider import CpuProvider
 from onnxjit.compiler.parts import in_parts
 from onnxjit.compiler.plan.planner import Planner
 from onnxjit.errors import Fail
@@ -14,7 +15,6 @@ from onnxjit.graph.specialise import Region, specialise
 from onnxjit.passes.optimise import optimise
 from onnxjit.passes.widening import widen_narrow_floats
 from onnxjit.providers import pieces
-from onnxjit.providers.cpu.provider import CpuProvider
 from onnxjit.providers.interface import Buffer, Provider
 from onnxjit.providers.partition import Partition
 from onnxjit.runtime.plan import Plan

@@ -22,6 +22,8 @@ PINNED = 1 << 62
 # An arena is given back after this many runs in a row that need under a quarter of it.
 _SMALL_RUNS = 8
 
+_FOREIGN = ">" if np.little_endian else "<"
+
 # Plain integers, since an enum's members are slow to look up.
 _REFERENCES, _TYPE, _ITEM_BYTES, _RANK, _FIXED_AXES, _DATA, _IS_LENT, _BLOCK, _CAPACITY = range(Descriptor.PEAK)
 _NEXT, _SHAPE, _FREE_LIST = int(Descriptor.NEXT), int(Descriptor.SHAPE), int(Run.FREE_LIST)
@@ -64,7 +66,7 @@ class Heap:
 
     def put(self, descriptor: int, value: Any) -> None:
         if isinstance(value, _ndarray):
-            value = np.asarray(value, order="C")
+            value = np.asarray(value, value.dtype.newbyteorder("=") if value.dtype.byteorder == _FOREIGN else None, "C")
             describe(descriptor, value.dtype, value.shape, address_of(value))
         else:
             at = descriptor >> 3

@@ -99,6 +99,7 @@ class Workspace:
         # The positions of the outputs of the next run that may stay on a device.
         self.kept: Collection[int] = ()
         self._offered_inputs: list[int] = []
+        self._refused: object = None  # what `output_types` last failed for, so that it is not compiled again
 
     def run(
         self, program: Program, inputs: Sequence[Any], control: Control, buffers: Mapping[int, Array] | None = None
@@ -154,6 +155,7 @@ class Workspace:
                 WORDS[(descriptor >> 3) + _DATA] = WORDS[(id(x) >> 3) + DATA_POINTER]
             else:
                 self._put(descriptor, x)
+                x = objects[descriptor]
                 types[position] = (x.dtype, x.shape) if type(x) is _ndarray else None
         if root.entry is None:
             executable = self._link(root.site, program, address_of(root.arguments), root.inputs).executable
@@ -312,7 +314,8 @@ class Workspace:
         bodies = {}
         for name, subgraph in attributes.items():
             if type(subgraph) is Subgraph:
-                self._inner = self._inner or type(self)(self._threads)
+                if self._inner is None or self._inner.is_crowded:
+                    self._inner = type(self)(self._threads)
                 captured = [self._value(words[slot]) for slot in step.captures]
                 program = frame.variant.program(subgraph.program)
                 bodies[name] = _Body(self._inner, program, captured, control, subgraph)
@@ -340,15 +343,22 @@ class Workspace:
             frame.words[result.address] = WORDS[(descriptor >> 3) + _DATA]
         return descriptor
 
-    def output_types(self, program: Program, inputs: Sequence[Any]) -> list[Declared | None]:
-        """What a program would give, as far as its first region tells."""
-        root = self.begin(program, inputs)
-        arguments = self._arguments(address_of(root.arguments), root.inputs)
-        executable = program.select(arguments).executable
+    def output_types(self, program: Program, inputs: Sequence[Any]) -> list[Declared | None] | None:
+        """What a program would give, as far as its first region tells. None if it cannot take these inputs."""
+        kinds = program, *((x.dtype, x.shape) if isinstance(x, _ndarray) else None for x in inputs)
+        if kinds == self._refused:
+            return None
+        try:
+            root = self.begin(program, inputs)
+            arguments = self._arguments(address_of(root.arguments), root.inputs)
+            executable = program.select(arguments).executable
+        except Error:
+            self._refused = kinds
+            return None
         words = executable.binder(arguments.address)
         assert words is not None
         types = executable.plan.output_types
-        return [x and Declared(dtypes.from_name(x.dtype), tuple(words[x.shape].tolist())) for x in types]
+        return [Declared(dtypes.from_name(x.dtype), tuple(words[x.shape].tolist())) if x else None for x in types]
 
 
 @dataclass
@@ -369,10 +379,8 @@ class _Body:
         ]
 
     def output_types(self, *inputs: Any) -> list[Declared | None]:
-        try:
-            return self.workspace.output_types(self.program, [*inputs, *self.captured])
-        except Error:
-            return [None] * len(self.subgraph.declared_outputs)
+        types = self.workspace.output_types(self.program, [*inputs, *self.captured])
+        return types or [None] * len(self.subgraph.declared_outputs)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return self.workspace.run(self.program, [*inputs, *self.captured], self.control)

@@ -18,7 +18,7 @@ class Excerpt(NamedTuple):
     bound: list[int]  # the values that stand for the same constants as in the whole
     known: list[tuple[int, str, list[int], str]]  # small constants: the value, dtype, shape and bytes in hexadecimal
     origins: list[tuple[list[int], list[int] | None] | None]
-    carried: int
+    carried: int | None
     is_last: bool
 
 

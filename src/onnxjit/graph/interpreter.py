@@ -98,11 +98,10 @@ class _Body:
 
     def output_types(self, *inputs: Any) -> list[Declared | None]:
         closed = replace(self.graph, inputs=[*self.graph.inputs, *self.captured])
-        closed.origins = dict.fromkeys(closed.inputs)
         try:
             types = specialise(closed, [*inputs, *self.captured.values()]).output_types
         except Fail:
-            types = [None] * len(closed.outputs)
+            types = [None] * len(self.graph.outputs)
         return [Declared(x.dtype, tuple(map(present, x.shape))) if x else None for x in types]
 
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -160,7 +160,7 @@ class Graph:
     # For the inputs that come from another region, and not from the user. None where only the run can tell.
     origins: dict[Value, Origins | None] = field(default_factory=dict)
     # Of a loop's body: how many values it carries. They follow the iteration number and the condition.
-    carried: int = 0
+    carried: int | None = None
     # Whether its outputs go straight to the user, and not to another region.
     is_last: bool = True
 

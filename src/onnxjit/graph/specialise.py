@@ -48,10 +48,11 @@ def specialise(graph: Graph, examples: Sequence[Any], *, fold: bool = True, fixe
         for value, example, mask in zip(graph.inputs, examples, fixed_axes or [0] * len(examples), strict=True)
     ]
     while True:
-        region = _Tracer(graph, examples, origins, fold).trace()
-        widened = _widened(graph, origins, examples, region.output_types)
+        tracer = _Tracer(graph, examples, origins, fold)
+        tracer.trace()
+        widened = _widened(graph, origins, examples, tracer.output_types())
         if widened == origins:
-            return region
+            return tracer.region()
         origins = widened
 
 
@@ -72,7 +73,7 @@ def _widened(
 ) -> list[Origins]:
     """A size of a carried value stays fixed only if the body gives it back, so one plan serves every iteration."""
     widened = list(origins)
-    for position in range(2, 2 + graph.carried):
+    for position in range(2, 2 + (graph.carried or 0)):
         axes, result = origins[position].axes, results[position - 1]
         returned = result.shape if result and len(result.shape) == len(axes) else [-1] * len(axes)
         sizes = zip(axes, getattr(examples[position], "shape", ()), returned, strict=True)
@@ -116,23 +117,31 @@ class _Tracer:
         self.symbols[value] = symbols
         return value
 
-    def trace(self) -> Region:
+    def trace(self) -> None:
         while self.queue:
             node = self.queue.popleft()
             if not all(v.is_constant or v in self.traced for v in node.reads()) or not self._trace_node(node):
                 self.deferred.append(node)
+
+    def output_types(self) -> list[TensorType | None]:
+        results = (value if value.is_constant else self.traced.get(value) for value in self.source.outputs)
+        return [result.type if result else None for result in results]
+
+    def region(self) -> Region:
+        if self.source.carried is not None:
+            # A loop that never runs still needs the shapes of its rows.
+            for row in filter(self.traced.__contains__, self.source.outputs[1 + self.source.carried :]):
+                self.opaque.pop(self.traced[row], None)
         rest = self._close([], self.source.outputs, self.deferred) if self.deferred else None
         outputs = [self._read(value) for value in (rest.inputs if rest else self.source.outputs)]
         graph = Graph(list(self.symbols), outputs, self.builder.nodes)
         self.scope.frozen = True
         for value in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs)):
             refresh(value)
-        results = (value if value.is_constant else self.traced.get(value) for value in self.source.outputs)
-        output_types = [result.type if result else None for result in results]
         for value in self.opaque:
             value.type = None
         symbols = [None if value in self.opaque else given for value, given in self.symbols.items()]
-        return Region(graph, self.scope, symbols, rest, output_types)
+        return Region(graph, self.scope, symbols, rest, self.output_types())
 
     def _read(self, value: Value) -> Value:
         return value if value.is_constant else self.traced[value]

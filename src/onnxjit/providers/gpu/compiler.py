@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxjit.compiler.loops import fusion
+from onnxjit.compiler.loops.jobs import Job, buffer_of
 from onnxjit.graph.dims import Dim, present, simplify, structure
 from onnxjit.graph.dtypes import UINT32, Array, DType
 from onnxjit.graph.ir import Graph, Node
@@ -13,8 +15,6 @@ from onnxjit.providers.gpu.language import Kernel, Traits, Unsupported
 from onnxjit.providers.gpu.lowering import GpuLowering
 from onnxjit.providers.gpu.program import STATUS, Launch, Number, Program, Shader, Slot, Type
 from onnxjit.providers.interface import Buffer, DelegateCall, Failure
-from onnxjit.providers.lazy import fusion
-from onnxjit.providers.lazy.jobs import Job, buffer_of
 
 
 class _Call(NamedTuple):

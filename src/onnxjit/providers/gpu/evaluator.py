@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops.terms import Term
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, maximum, product
 from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
 from onnxjit.providers.gpu import scalars, storage
 from onnxjit.providers.gpu.dialects import THREADS
 from onnxjit.providers.gpu.language import Cells, Kernel, Unsupported, Value, Variable
-from onnxjit.providers.lazy import terms
-from onnxjit.providers.lazy.terms import Term
 
 # The magnitude of these is at most the sum of their int64 operands' magnitudes.
 _BOUNDED_BY_SUM = {"add", "sub", "neg", "abs", "min", "max", "at_least", "at_most", "select", "div", "remainder"}

@@ -4,7 +4,25 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-import onnxjit.providers.lazy.lower  # noqa: F401 (registers the lowerings)
+import onnxjit.compiler.loops.lower  # noqa: F401 (registers the lowerings)
+from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops.attention import attention, remember_factors
+from onnxjit.compiler.loops.jobs import assignment, given
+from onnxjit.compiler.loops.lower.elementwise import is_computable
+from onnxjit.compiler.loops.lower.movement import lazily_padded
+from onnxjit.compiler.loops.lower.reductions import reduced, window_padding, windows
+from onnxjit.compiler.loops.lowering import SHARED, Lowering, Table
+from onnxjit.compiler.loops.products import (
+    arranged,
+    as_image,
+    as_matrices,
+    batch_shape,
+    by_phases,
+    weights_of,
+    with_bias,
+)
+from onnxjit.compiler.loops.tensor import Sums, Tensor, typical
+from onnxjit.compiler.loops.terms import Term, is_static
 from onnxjit.graph.dims import product
 from onnxjit.graph.dtypes import INT32, Array
 from onnxjit.graph.ir import Graph, Node
@@ -15,24 +33,6 @@ from onnxjit.providers.gpu.kernels.loop import Loop
 from onnxjit.providers.gpu.kernels.product import BlasProduct, Product
 from onnxjit.providers.gpu.language import Traits
 from onnxjit.providers.interface import Buffer
-from onnxjit.providers.lazy import terms
-from onnxjit.providers.lazy.attention import attention, remember_factors
-from onnxjit.providers.lazy.jobs import assignment, given
-from onnxjit.providers.lazy.lower.elementwise import is_computable
-from onnxjit.providers.lazy.lower.movement import lazily_padded
-from onnxjit.providers.lazy.lower.reductions import reduced, window_padding, windows
-from onnxjit.providers.lazy.lowering import SHARED, Lowering, Table
-from onnxjit.providers.lazy.products import (
-    arranged,
-    as_image,
-    as_matrices,
-    batch_shape,
-    by_phases,
-    weights_of,
-    with_bias,
-)
-from onnxjit.providers.lazy.tensor import Sums, Tensor, typical
-from onnxjit.providers.lazy.terms import Term, is_static
 
 _TABLE: Table["GpuLowering"] = Table(SHARED)
 lowers = _TABLE.lowers

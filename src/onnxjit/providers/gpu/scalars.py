@@ -5,11 +5,11 @@ import math
 import operator
 from collections.abc import Callable
 
+from onnxjit.compiler.loops.terms import Term
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, UINT32, DType
 from onnxjit.providers.gpu import maths, storage
 from onnxjit.providers.gpu.language import Value
-from onnxjit.providers.lazy.terms import Term
 
 
 def _extreme(x: Value, y: Value, *, largest: bool) -> Value:

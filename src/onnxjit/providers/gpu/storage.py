@@ -2,11 +2,11 @@
 
 import functools
 
+from onnxjit.compiler.loops.terms import register_dtype
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT32, UINT64, DType
 from onnxjit.providers.gpu.language import Kernel, Unsupported, Value
 from onnxjit.providers.interface import Buffer
-from onnxjit.providers.lazy.terms import register_dtype
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxjit.compiler.loops import jobs
+from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, product
 from onnxjit.graph.dtypes import FLOAT32
 from onnxjit.providers.gpu import maths
@@ -17,8 +19,6 @@ from onnxjit.providers.gpu.dialects import THREADS
 from onnxjit.providers.gpu.evaluator import Evaluator
 from onnxjit.providers.gpu.kernels.tiles import MAX_PER_THREAD, SIDE, Factor, Tile, factor, per_thread
 from onnxjit.providers.gpu.language import Cells, Kernel, Value, Variable
-from onnxjit.providers.lazy import jobs
-from onnxjit.providers.lazy.tensor import Tensor
 
 _BLOCK_KEYS = MAX_PER_THREAD * SIDE
 # Starting from a finite maximum spares a block that is wholly masked the subtraction of infinities.

@@ -6,12 +6,12 @@ out together, and then shares out the stores along the other axes. Without reduc
 
 from dataclasses import dataclass
 
+from onnxjit.compiler.loops import jobs
+from onnxjit.compiler.loops.tensor import typical
 from onnxjit.graph.dims import Dim, ceil_div, product
 from onnxjit.providers.gpu.dialects import THREADS
 from onnxjit.providers.gpu.evaluator import Evaluator
 from onnxjit.providers.gpu.language import Kernel
-from onnxjit.providers.lazy import jobs
-from onnxjit.providers.lazy.tensor import typical
 
 # About how many threads keep a GPU busy.
 _MANY_THREADS = 16_384

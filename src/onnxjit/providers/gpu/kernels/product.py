@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from onnxjit.compiler.loops.jobs import Host, Job, buffer_of
+from onnxjit.compiler.loops.tensor import Tensor, typical
+from onnxjit.compiler.loops.terms import is_static
 from onnxjit.graph.dims import Dim, ceil_div, product, provably_at_most
 from onnxjit.graph.dtypes import FLOAT32
 from onnxjit.providers.gpu import scalars, storage
@@ -9,9 +12,6 @@ from onnxjit.providers.gpu.evaluator import Evaluator
 from onnxjit.providers.gpu.kernels.tiles import SIDE, Tile, factor, per_thread
 from onnxjit.providers.gpu.language import Kernel
 from onnxjit.providers.interface import Buffer
-from onnxjit.providers.lazy.jobs import Host, Job, buffer_of
-from onnxjit.providers.lazy.tensor import Tensor, typical
-from onnxjit.providers.lazy.terms import is_static
 
 # With fewer workgroups than this, smaller tiles put more of a GPU to work.
 _FEW_GROUPS = 64

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onnxjit.compiler.loops.tensor import Tensor, typical
 from onnxjit.graph.dims import Dim, product
 from onnxjit.graph.dtypes import DType
 from onnxjit.providers.gpu.dialects import THREADS
 from onnxjit.providers.gpu.evaluator import Evaluator
 from onnxjit.providers.gpu.language import Kernel, Value, Variable
-from onnxjit.providers.lazy.tensor import Tensor, typical
 
 SIDE = math.isqrt(THREADS)
 MAX_PER_THREAD = 4

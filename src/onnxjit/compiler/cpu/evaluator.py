@@ -1,0 +1,240 @@
+"""Writing the code for terms, at a place in a loop nest."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, where
+from onnxjit.compiler.cpu import scalars
+from onnxjit.compiler.cpu.kernel import Kernel, dot, vector_widths
+from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops.terms import MAX_PLAIN_SUM, Term
+from onnxjit.graph.dims import Dim
+
+# A reduction over this many elements or fewer is unrolled.
+_MAX_UNROLLED = 9
+
+# Where a bound variable starts and stops.
+_Span = tuple[Index, Index]
+
+
+def add_exactly(total: Vector, part: Vector) -> tuple[Vector, Vector]:
+    """The rounded sum, and what it lost of `part`. Adding that to the next part is Kahan's summation."""
+    rounded = total + part
+    lost = part - (rounded - total)
+    return rounded, where(abs(lost) < math.inf, lost, 0.0)
+
+
+class Evaluator:
+    """Knows the coordinates of the loops around it, and the values that have been worked out in them.
+
+    At most one axis runs along the lanes. A term that does not depend on it stays a scalar.
+    """
+
+    def __init__(self, k: Kernel) -> None:
+        self.k = k
+        self._coordinates: dict[int, Index] = {}
+        self._known: dict[Term, Vector] = {}
+        self._lane_axis: int | None = None
+        self._lanes = 1
+
+    def at(self, coordinates: Mapping[int, Index], lanes: int = 1) -> Evaluator:
+        """Inside more loops. With `lanes`, the last of their axes is vectorised from its coordinate on."""
+        inner = Evaluator(self.k)
+        inner._coordinates, inner._known = {**self._coordinates, **coordinates}, dict(self._known)
+        inner._lane_axis, inner._lanes = (list(coordinates)[-1], lanes) if lanes > 1 else (self._lane_axis, self._lanes)
+        return inner
+
+    def given(self, value: Vector) -> Evaluator:
+        self._known[terms.make("given", value.dtype)] = value
+        return self
+
+    def hoist(self, term: Term) -> Evaluator:
+        """Work out the parts of a term that the loops still to be entered do not affect."""
+        waiting, seen = [term], {term}
+        while waiting:
+            part = waiting.pop()
+            if part.op in ("index", "constant") or part in self._known:
+                continue
+            if part.op not in ("store", "all") and part.axes <= self._coordinates.keys():
+                self.value(part)
+            elif part.op != "reduce":
+                waiting += [arg for arg in part.args if arg not in seen]
+                seen.update(part.args)
+        return self
+
+    def run(self, body: Term) -> None:
+        # All loads come first: LLVM cannot know that the stores leave them alone.
+        values = [self.storable(store) for store in body.args]
+        for store, value in zip(body.args, values, strict=True):
+            at = store.args[1]
+            pointer = self.k.buffer(store.data) + self._first(at)
+            stride, value = self._lane_stride(at), value.splat(self._lanes)
+            if self._lanes == 1 or (isinstance(stride, int) and stride == 1):
+                pointer[0] = value
+            else:
+                for lane in range(self._lanes):
+                    pointer[stride * lane] = value[lane]
+
+    def storable(self, store: Term) -> Vector:
+        value, narrow = store.args[0], scalars.NARROW.get(store.data.dtype.name)
+        if narrow is None:
+            return self.value(value)
+        is_rounded_twice = value.op == "narrow" and value.data == store.data.dtype.name
+        return narrow(self.value(value.args[0] if is_rounded_twice else value).to(F32))
+
+    def value(self, term: Term) -> Vector:
+        if term not in self._known:
+            self._known[term] = self._compute(term)
+        return self._known[term]
+
+    def _compute(self, term: Term) -> Vector:
+        match term.op:
+            case "constant":
+                return self._constant(term)
+            case "index":
+                first, stride = self.k.index(self._first(term)), self._lane_stride(term)
+                if self._lane_axis not in term.axes:
+                    return first
+                return first + self.k.constants(range(self._lanes), I64) * stride
+            case "load":
+                loaded, widen = self._load(term), scalars.WIDEN.get(term.data.dtype.name)
+                return widen(loaded) if widen else loaded
+            case "reduce":
+                return self._reduce(term)
+            case "check":
+                self.k.require(term.data, *map(self.value, term.args[1:]))
+                return self.value(term.args[0])
+        return scalars.compute(term, [self.value(arg) for arg in term.args])
+
+    def _constant(self, term: Term) -> Vector:
+        number = term.data
+        if term.dtype != F32 or not math.isfinite(number) or (abs(number) <= 8 and (number * 2).is_integer()):
+            return self.k.constant(number, term.dtype)
+        # Scales differ from layer to layer. As arguments, they do not make each layer's kernel a new one.
+        bits = self.k.argument(int(np.float32(number).view(np.int32)), term)
+        with self.k.at_entry():
+            return bits.to(I32).view(F32)
+
+    def _first(self, index: Term) -> Index:
+        """The value of an index term in the first lane."""
+        k, strides = self.k, index.data.by_axis()
+        axes = [axis for axis in self._coordinates if axis in strides]
+        assert len(axes) == len(strides), "a coordinate is missing"
+        steps = [k.size(strides[axis]) if axis < 0 else k.count(strides[axis], (index, axis)) for axis in axes]
+        return dot([1, *(self._coordinates[axis] for axis in axes)], [k.count(index.data.offset, index), *steps])
+
+    def _lane_stride(self, index: Term) -> Index:
+        return self.k.size(index.data.by_axis().get(self._lane_axis, 0))
+
+    def _load(self, term: Term) -> Vector:
+        at, shift_term, mask_term = term.args
+        pointer = self.k.buffer(term.data)
+        first = self.k.index(self._first(at))
+        if shift_term is not terms.ZERO:
+            first += self.value(shift_term)
+        mask = None if mask_term is terms.TRUE else self.value(mask_term)
+        stride = self._lane_stride(at)
+        if first.lanes == 1 and isinstance(stride, int):
+            if stride == 1:
+                return pointer.load(first, self._lanes, mask)
+            if stride == 0 and (mask is None or mask.lanes == 1):
+                return pointer.load(first, 1, mask)
+            if stride == -1 and mask is None:
+                return pointer.load(first - (self._lanes - 1), self._lanes).shuffle(range(self._lanes)[::-1])
+        if first.lanes == 1 and mask is None:
+            return (pointer + first).strided(stride, self._lanes)
+        if self._lane_axis in at.axes:
+            first += self.k.constants(range(self._lanes), I64) * stride
+        return pointer.gather(first.splat(max(first.lanes, mask.lanes if mask is not None else 1)), mask)
+
+    def _reduce(self, term: Term) -> Vector:
+        """A long sum of floats is taken in blocks, whose totals are added with compensation."""
+        k, (body,), (name, extents) = self.k, term.args, term.data
+        outside = self.at({}).hoist(body)
+        self._known |= outside._known
+        if self._lane_axis in term.axes:
+            widths = [1]
+        else:
+            outside._lane_axis, outside._lanes = None, 1
+            widths = _widths_along(term, k.target.lanes)
+        spans: list[_Span] = [(0, k.size(extent)) for extent in extents]
+        cut = _cut(extents, MAX_PLAIN_SUM * widths[0]) if name == "add" and term.dtype.kind == "f" else None
+        if cut is None:
+            return outside._reduce_over(term, spans, widths)
+
+        variable, step = cut
+        zero = k.constant(0, term.dtype, outside._lanes)
+        total, lost, stop = k.variable(zero), k.variable(zero), spans[variable][1]
+        for coordinates in self._nest(spans[:variable]):
+            for start in k.range(0, stop, step):
+                block = [(start, (start + step).at_most(stop)), *spans[variable + 1 :]]
+                part = outside.at(coordinates)._reduce_over(term, block, widths)
+                total.value, lost.value = add_exactly(total.value, part + lost.value)
+        return total.value
+
+    def _reduce_over(self, term: Term, spans: Sequence[_Span], widths: Sequence[int]) -> Vector:
+        """Over some values of the last bound variables. The lanes run along the very last, at these widths."""
+        k, (body,), (name, extents) = self.k, term.args, term.data
+        combine, neutral = scalars.combiner(name, term.dtype)
+        first = len(extents) - len(spans)
+
+        def accumulate(total: Vector, inside: Evaluator) -> Vector:
+            if name == "add" and body.op == "mul":
+                return fma(inside.value(body.args[0]), inside.value(body.args[1]), total)
+            return combine(total, inside.value(body))
+
+        if self._lane_axis is not None:
+            total = k.variable(k.constant(neutral, term.dtype, self._lanes))
+            for coordinates in self._nest(spans, first):
+                total.value = accumulate(total.value, self.at(coordinates))
+            return total.value
+
+        totals = {width: k.variable(k.constant(neutral, term.dtype, width)) for width in widths}
+        for coordinates in self._nest(spans[:-1], first):
+            for position, width in k.strips(*spans[-1], widths):
+                inside = self.at({**coordinates, -len(extents): position}, width)
+                totals[width].value = accumulate(totals[width].value, inside)
+        result = totals[widths[0]].value
+        while result.lanes > 1:
+            result = combine(*result.split(2))
+            if result.lanes in totals:
+                result = combine(result, totals[result.lanes].value)
+        return result
+
+    def _nest(self, spans: Sequence[_Span], first: int = 0) -> Iterator[dict[int, Index]]:
+        """Loops over the bound variables from `first` on."""
+        fixed = [range(start, stop) for start, stop in spans if isinstance(start, int) and isinstance(stop, int)]
+        if len(fixed) == len(spans) and math.prod(map(len, fixed)) <= _MAX_UNROLLED:
+            for coordinates in itertools.product(*fixed):
+                yield {-1 - variable: coordinate for variable, coordinate in enumerate(coordinates, first)}
+            return
+        for coordinate in self.k.range(*spans[0]):
+            for inner in self._nest(spans[1:], first + 1):
+                yield {-1 - first: coordinate, **inner}
+
+
+def _widths_along(reduction: Term, lanes: int) -> list[int]:
+    """The vectors that cover a reduction's last variable."""
+    extent = reduction.data.extents[-1]
+    widest = lanes * (4 if terms.cost(reduction.args[0]) < 16 else 2)
+    widths = vector_widths(extent, lanes, widest)
+    if len(widths) > 1 and not (isinstance(extent, int) and extent < 4 * widest):
+        return [widest, *widths]  # one accumulator would wait on itself
+    return widths
+
+
+def _cut(extents: Sequence[Dim], most: int) -> tuple[int, int] | None:
+    """For blocks of at most so many elements: the variable to cut, and how many of its values a block has.
+
+    None if one block is sure to hold everything.
+    """
+    for variable, extent in reversed(list(enumerate(extents))):
+        if not isinstance(extent, int) or extent > most:
+            return variable, most
+        most //= max(extent, 1)
+    return None

@@ -1,0 +1,135 @@
+"""Depthwise convolution, with channels along the lanes.
+
+A tile is a few neighbouring outputs of one row. Each input that they share is loaded once for all
+of them. The border is masked, not stored.
+"""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnxjit.codegen.function import Function, Routine
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import F32, I32, I64, fma, where
+from onnxjit.compiler.cpu.evaluator import Evaluator
+from onnxjit.compiler.cpu.kernel import Kernel, Odometer, vector_widths
+from onnxjit.compiler.cpu.kernels.loop import TASK_WORK
+from onnxjit.compiler.loops.jobs import Host
+from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.graph.dims import Dim, ceil_div, maximum, product
+from onnxjit.ops.window import Window
+
+_TILE = 8
+MAX_TAPS_IN_ROW = 32
+
+
+@dataclass(eq=False)
+class Depthwise(Host):
+    """The body ranges over [batch, height, width, channels]. There must be a vector's worth of channels."""
+
+    source: Tensor  # likewise, in memory and contiguous along the channels
+    weights: Tensor  # [height, width, channels], dense
+    window: Window
+
+    def inputs(self) -> list[Tensor]:
+        return [self.body, self.source, self.weights]
+
+    def vector_axis(self) -> int:
+        return 3
+
+    def multiply_adds(self) -> Dim:
+        return self.body.size * product(self.window.kernel)
+
+    def emit(self, k: Kernel) -> Dim:
+        window, body, (batch, height, width, channel_count) = self.window, self.body.term, self.body.shape
+        tiles_in_row = ceil_div(width, _TILE)
+        tiles = batch * height * tiles_in_row
+        per_task = maximum(2 * TASK_WORK // (_TILE * channel_count * product(window.kernel)), 1)
+        routine = _convolve_tile(k.target, _Row(window.kernel[1], window.strides[1], window.dilations[1]))
+
+        source, (image_stride, row_stride, pixel_stride, _) = k.start_of(self.source), k.strides_of(self.source)
+        channels, sums = k.argument(channel_count), k.scratch(F32, _TILE * channel_count)
+        taps, stride, dilation = (k.argument(field[0]) for field in (window.kernel, window.strides, window.dilations))
+        everywhere = Evaluator(k).hoist(body)
+        first = k.task * k.argument(per_task)
+        odometer = Odometer(k, [*map(k.argument, (batch, height, tiles_in_row))], first)
+        for _ in k.range(first, (first + k.argument(per_task)).at_most(k.argument(tiles))):
+            image, row, tile = odometer.next()
+            # The rows of the kernel that fall inside the image.
+            top, step = row * stride - k.argument(window.pads_begin[0]), k.count(window.dilations[0])
+            low = ((-top).at_least(0) + step - 1) // step
+            high = (((k.argument(self.source.shape[1]) - top).at_least(0) + step - 1) // step).at_most(taps)
+            k.call(
+                routine,
+                source + (image * image_stride + (top + low * dilation) * row_stride),
+                dilation * row_stride,
+                high - low,
+                pixel_stride,
+                tile * (_TILE * window.strides[1]) - k.argument(window.pads_begin[1]),
+                k.argument(self.source.shape[2]),
+                k.start_of(self.weights) + low * window.kernel[1] * channels,
+                channels,
+                sums,
+            )
+            for pixel in k.range((k.argument(width) - tile * _TILE).at_most(_TILE)):
+                place = everywhere.at({0: image, 1: row, 2: tile * _TILE + pixel}).hoist(body)
+                for channel, lanes in k.strips(
+                    0, channels, vector_widths(channel_count, k.target.lanes, 2 * k.target.lanes)
+                ):
+                    place.at({3: channel}, lanes).given(sums.load(pixel * channels + channel, lanes)).run(body)
+        return ceil_div(tiles, per_task)
+
+
+class _Row(NamedTuple):
+    taps: int
+    stride: int
+    dilation: int
+
+    def readers(self) -> dict[int, list[tuple[int, int]]]:
+        """For each input column of a tile, the outputs that read it and with which tap."""
+        found = defaultdict(list)
+        for output in range(_TILE):
+            for tap in range(self.taps):
+                found[output * self.stride + tap * self.dilation].append((output, tap))
+        return dict(sorted(found.items()))
+
+
+@functools.cache
+def _convolve_tile(target: Target, row: _Row) -> Routine:
+    f = Function("depthwise_tile", target)
+    source, row_stride, rows = f.pointer_parameter(F32), f.parameter(), f.parameter()
+    pixel_stride, left, width = f.parameter(), f.parameter(), f.parameter()
+    weights, channels, result = f.pointer_parameter(F32), f.parameter(), f.pointer_parameter(F32)
+    readers, lanes = row.readers(), target.lanes
+    is_inside = (left >= 0) & (left + max(readers) < width)
+    offsets, masks = f.stack(I64, len(readers)), f.stack(I32, len(readers))
+    # The next tile's share of the newest row is contiguous, but is read in an order that no prefetcher follows.
+    ahead = source + (rows - 1) * row_stride + (left + max(readers) + 1) * pixel_stride
+
+    for is_masked in (False, True):
+        with f.when((~is_inside & (width > 0)) if is_masked else is_inside | (width == 0)):
+            for number, column in enumerate(readers if is_masked else ()):
+                offsets[number] = (left + column).clamp(0, width - 1) * pixel_stride
+                masks[number] = where((left + column >= 0) & (left + column < width), f.constant(-1, I32), 0)
+            for position in f.range(0, channels, lanes):
+                channel = position.at_most(channels - lanes)  # the last vector overlaps the one before
+                for line in range(0, _TILE * row.stride * lanes, 16):
+                    ahead.prefetch(position * _TILE * row.stride + line)
+                sums = [f.variable(f.constant(0, F32, lanes)) for _ in range(_TILE)]
+                for tap_row in f.range(where(width > 0, rows, 0)):
+                    inputs, taps = (
+                        source + tap_row * row_stride + channel,
+                        weights + tap_row * row.taps * channels + channel,
+                    )
+                    loaded = [taps.load(tap * channels, lanes) for tap in range(row.taps)]
+                    for number, (column, uses) in enumerate(readers.items()):
+                        if is_masked:
+                            value = (inputs.load(offsets[number], lanes).view(I32) & masks[number]).view(F32)
+                        else:
+                            value = (inputs + left * pixel_stride).load(column * pixel_stride, lanes)
+                        for output, tap in uses:
+                            sums[output].value = fma(value, loaded[tap], sums[output].value)
+                for output, total in enumerate(sums):
+                    result[output * channels + channel] = total.value
+    return f.finish()

@@ -1,0 +1,44 @@
+"""Listing where the true elements of a vector are.
+
+    for each vector of elements that has a true one:
+        for each lane: write its position after those found so far, and count it if it is true
+
+Writing every lane and counting only some has no branch to mispredict.
+"""
+
+from dataclasses import dataclass
+
+from onnxjit.codegen.vectors import I64
+from onnxjit.compiler.cpu.evaluator import Evaluator
+from onnxjit.compiler.cpu.kernel import Kernel
+from onnxjit.compiler.loops.jobs import Job, buffer_of
+from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.graph.dims import Dim
+from onnxjit.providers.interface import Buffer
+
+_LANES = 8
+
+
+@dataclass(eq=False)
+class Find(Job):
+    mask: Tensor  # a vector of booleans
+    positions: Tensor  # as long, in memory
+    count: Tensor
+
+    def inputs(self) -> list[Tensor]:
+        return [self.mask]
+
+    def writes(self) -> list[Buffer]:
+        return [buffer_of(self.positions), buffer_of(self.count)]
+
+    def emit(self, k: Kernel) -> Dim:
+        positions, found = k.start_of(self.positions), k.variable(0)
+        everywhere = Evaluator(k).hoist(self.mask.term)
+        for first, lanes in k.strips(0, k.argument(self.mask.shape[0]), [_LANES, 1]):
+            are_true = everywhere.at({0: first}, lanes).value(self.mask.term).splat(lanes)
+            with k.when(are_true.any()):
+                for lane in range(lanes):
+                    positions[found.value] = first + lane
+                    found.value += are_true[lane].to(I64)
+        k.start_of(self.count)[0] = found.value
+        return 1

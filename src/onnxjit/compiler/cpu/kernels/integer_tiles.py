@@ -1,0 +1,107 @@
+"""Tiles for exact products of 8-bit integers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxjit.codegen.integers import dot_byte_pairs, dot_pairs, dot_quads
+from onnxjit.codegen.memory import Pointer, Variable
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import I8, I16, I32, I64, U8, Index, Vector
+from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
+from onnxjit.graph.dtypes import Array
+
+# 255 times this still fits 16 bits.
+_SAFE_PAIR_SUM = 128
+# With more steps for the excess than this share of the depth, widening the left operand is quicker.
+_MAX_EXCESS = 0.18
+_LINE = 64
+
+
+@dataclass(frozen=True)
+class IntegerTile(Tile):
+    """Four bytes at a time where the processor can, and otherwise two 16-bit numbers."""
+
+    def load_left(self, row: Pointer) -> Vector:
+        return row.view(I32)[0].splat(self.lanes).view(self.left)
+
+    def load_right(self, panel: Pointer, vector: int) -> Vector:
+        right = super().load_right(panel, vector)
+        return right.to(I16) if self.left == I16 else right
+
+    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
+        return (sums + dot_pairs(left, right)).pinned() if self.left == I16 else dot_quads(sums, left, right)
+
+
+@dataclass(frozen=True)
+class SplitByteTile(IntegerTile):
+    """x86's byte product, which adds neighbouring products in 16 bits, kept from ever saturating.
+
+    Only two large weights of one sign can overflow, and trained weights have few such pairs. Packing takes
+    the second of each out, and lists it as excess, which costs one more step. A panel begins with that list:
+    a line with its length and its capacity, then the weights, then the tap and the depth that each belongs at.
+    """
+
+    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
+        ones = sums.function.constant(1, I16, 2 * self.lanes)
+        return (sums + dot_pairs(dot_byte_pairs(left, right), ones)).pinned()
+
+    def pack(self, weights: Array) -> Array:
+        whole = np.array(super().pack(weights))
+        *outer, taps, groups, _, _ = whole.shape
+        main = whole.reshape(-1, taps * groups, self.vectors, self.lanes * self.group)
+        excess = np.zeros_like(main)
+        overflows = _overflows(main)
+        excess[..., 1::2] = np.where(overflows, main[..., 1::2], 0)
+        main -= excess
+
+        # Each vector of columns has a list of its own, and the lists of a panel are walked together.
+        needed = overflows.any(axis=-1)
+        counts = needed.sum(axis=1).max(axis=1, initial=0)
+        capacity = min(-(-int(counts.max(initial=0)) // 8) * 8, taps * groups)
+        steps = np.argsort(~needed, axis=1, stable=True)[:, :capacity]
+        listed = np.take_along_axis(excess, steps[..., None], axis=1)
+        places = np.stack([steps // max(groups, 1), steps % max(groups, 1) * self.group], axis=-1).astype(np.int32)
+        header = np.zeros((len(main), _LINE // 4), np.int32)
+        header[:, 0], header[:, 1] = counts, capacity
+        parts = [part.reshape(len(main), part[:1].size).view(np.int8) for part in (header, listed, places, main)]
+        return np.concatenate(parts, axis=1).reshape(*outer, sum(part.shape[1] for part in parts))
+
+    def begin_panel(self, strip: Strip, panel: Pointer, sums: Sequence[Sequence[Variable]]) -> Index:
+        count, capacity = (panel.view(I32)[field].to(I64) for field in range(2))
+        step_size = self.columns * self.group
+        listed = panel + _LINE
+        places = (listed + capacity * step_size).view(I32)
+        for step in panel.function.range(count):
+            for vector in range(self.vectors):
+                tap, depth = ((places + step * 2 * self.vectors)[2 * vector + field].to(I64) for field in range(2))
+                left, right = (
+                    strip.left + (strip.tap_offsets[tap] + depth),
+                    self.load_right(listed + step * step_size, vector),
+                )
+                for row, totals in enumerate(sums):
+                    totals[vector].value = self.accumulate(
+                        totals[vector].value, self.load_left(left + strip.row_offsets[row]), right
+                    )
+        return capacity * (step_size + 8 * self.vectors) + _LINE
+
+
+def _overflows(weights: Array) -> Array:
+    """For each two neighbours along the last axis."""
+    return np.abs(weights[..., 0::2].astype(np.int16) + weights[..., 1::2]) > _SAFE_PAIR_SUM
+
+
+def integer_tile(target: Target, weights: Array | None) -> Tile:
+    """`weights`, if they are known, are [columns, depth] of int8."""
+    rows, vectors = target.tile_rows, target.tile_vectors
+    if target.dot != "pairs":
+        return IntegerTile(target, U8 if target.dot == "unsigned" else I8, I8, I32, rows, vectors, 4)
+    if weights is not None and target.lanes >= 8:
+        depth = weights.shape[1]
+        sample = weights[: 16 * target.lanes, : depth // 4 * 4]
+        sample = np.pad(sample, [(0, -len(sample) % target.lanes), (0, 0)])
+        steps = _overflows(sample).reshape(len(sample) // target.lanes, target.lanes, depth // 4, 2).any(axis=(1, 3))
+        if steps.sum() <= _MAX_EXCESS * steps.size:
+            return SplitByteTile(target, U8, I8, I32, rows - 1, vectors, 4)  # its constant takes a register
+    return IntegerTile(target, I16, I8, I32, rows, vectors, 2)

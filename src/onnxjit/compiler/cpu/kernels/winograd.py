@@ -1,0 +1,368 @@
+"""Convolution with fewer multiplications, by Winograd's method along one or two axes.
+
+A tile of `n` inputs gives `n - taps + 1` outputs from `n` products: inputs and filters are taken as
+polynomials, evaluated at `n - 1` points and at infinity, multiplied there, and interpolated back.
+
+    for each block of tiles and block of filters:   # one task
+        transform the tiles' inputs and find their doubtful outputs, unless this thread has just done so
+        for each point: multiply, with the ordinary tile routine
+        for each tile: transform back, work out the doubtful outputs directly, and run the epilogue
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxjit.codegen.function import Function, Routine
+from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import F32, I32, I64, U8, DType, Vector, fma
+from onnxjit.compiler.cpu.evaluator import Evaluator
+from onnxjit.compiler.cpu.kernel import Kernel, Odometer, vector_widths
+from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
+from onnxjit.compiler.cpu.kernels.winograd_repair import Span, convolve_directly, find_doubtful, magnitude
+from onnxjit.compiler.loops.jobs import Host
+from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.graph.dims import Dim, ceil_div, maximum, product
+from onnxjit.graph.dtypes import Array
+
+# Besides 0 and infinity, each of these and its negative. Points near 1, in reciprocal pairs, lose the least accuracy.
+_POINTS = {4: (1.0,), 6: (0.5**0.5, 2**0.5), 8: (0.5, 1.0, 2.0)}
+_WHOLE_POINTS, _EXACT_GAINS = {4: (1.0,), 6: (1.0, 2.0)}, {4: 2, 6: 24}
+# Weights that fit the second-level cache serve small blocks of tiles as well as large ones.
+_RESIDENT_BYTES = 256 << 10
+_LINE_BYTES = 64
+
+
+class Axis(NamedTuple):
+    """How one spatial axis is tiled. With one tap, it is left as it is."""
+
+    taps: int
+    inputs: int
+    dilation: int
+    # For integers: the points are whole, and the results come out multiplied by `gain`, modulo 2**32.
+    exact: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return self.inputs - self.taps + 1
+
+    @property
+    def gain(self) -> int:
+        return _EXACT_GAINS[self.inputs] if self.exact and self.taps > 1 else 1
+
+    def points(self) -> list[float]:
+        positive = (_WHOLE_POINTS if self.exact else _POINTS)[self.inputs]
+        return [0.0, *(sign * point for point in positive for sign in (1, -1))]
+
+    def filter_matrix(self) -> Array:
+        if self.taps == 1:
+            return np.ones((1, 1))
+        points = self.points()
+        norms = [math.prod(point - other for other in points if other != point) for point in points]
+        finite = np.vander(points, self.taps, increasing=True) * self.gain / np.c_[norms]
+        # The point at infinity gets its gain on the way out, since its weights would not fit 16 bits.
+        return np.vstack([finite, np.eye(self.taps)[-1]])
+
+    def evaluate(self, values: Sequence[Vector]) -> list[Vector]:
+        """The input transform. A point and its negative share their even and odd sums."""
+        points = self.points()
+
+        def vanishing(*spared: float) -> Array:
+            return np.poly([point for point in points if point not in spared])[::-1]
+
+        results = [_weighted(values, vanishing(0.0))]
+        for point in points[1::2]:
+            shared = vanishing(point, -point)
+            raised, plain = _weighted(values[1:], shared), _weighted(values, shared)
+            results += [fma(plain, point, raised), fma(plain, -point, raised)]
+        return [*results, _weighted(values, vanishing())]
+
+    def interpolate(self, values: Sequence[Vector]) -> list[Vector]:
+        """The output transform."""
+        pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
+        by_parity = [plus + minus for plus, minus in pairs], [plus - minus for plus, minus in pairs]
+        return [
+            _weighted(
+                [values[0], values[-1], *by_parity[power % 2]],
+                [power == 0, self.gain * (power == self.outputs - 1), *(point**power for point in self.points()[1::2])],
+            )
+            for power in range(self.outputs)
+        ]
+
+
+def _weighted(values: Sequence[Vector], factors: Sequence[float] | Array) -> Vector:
+    terms = [(value, float(factor)) for value, factor in zip(values, factors, strict=False) if abs(factor) > 1e-9]
+    (first, factor), *rest = sorted(terms, key=lambda term: not math.isclose(term[1], 1))
+    total = first if math.isclose(factor, 1) else first * factor
+    for value, factor in rest:
+        total = total + value if math.isclose(factor, 1) else fma(value, factor, total)
+    return total
+
+
+def register_lanes(target: Target, dtype: DType) -> int:
+    return target.lanes * 4 // dtype.itemsize
+
+
+def exact_limit(axes: Sequence[Axis]) -> int:
+    """The magnitude below which integer results can be told from their multiples modulo 2**32."""
+    gain = math.prod(axis.gain for axis in axes)
+    return 2**31 // (gain & -gain)
+
+
+def _without_gain(value: Vector, axes: Sequence[Axis]) -> Vector:
+    gain = math.prod(axis.gain for axis in axes)
+    twos = (gain & -gain).bit_length() - 1
+    return value if gain == 1 else (value * pow(gain >> twos, -1, 2**32)) >> twos
+
+
+def block_columns(tile: Tile, axes: Sequence[Axis], filters: int) -> int:
+    """How many filters a task takes, so that its products stay in the second-level cache."""
+    panels = -(-filters // tile.columns)
+    most = max((32 if sum(axis.taps > 1 for axis in axes) > 1 else 128) // tile.columns, 1)
+    return tile.columns * max(count for count in range(1, most + 1) if panels % count == 0)
+
+
+def pack(tile: Tile, axes: Sequence[Axis], weights: Array) -> Array:
+    """[filters, channels, *kernel] as [blocks of filters, points, a block's panels]."""
+    filters, channels = weights.shape[:2]
+    matrix = functools.reduce(np.kron, [axis.filter_matrix() for axis in axes]).astype(np.float32)
+    # Whole numbers this small are exact in float32.
+    panels = replace(tile, right=F32).pack(weights.reshape(filters, channels, -1).T)
+    blocks = panels.reshape(-1, block_columns(tile, axes, filters) // tile.columns, matrix.shape[1], panels[0, 0].size)
+    packed = np.empty((len(blocks), len(matrix), blocks.shape[1], blocks.shape[3]), np.float32)
+    np.matmul(matrix, blocks, out=packed.swapaxes(1, 2))
+    return packed.astype(tile.right, copy=False)
+
+
+@dataclass(eq=False)
+class Winograd(Host):
+    """The body ranges over [batch, *space, filters]."""
+
+    source: Tensor  # [batch, *space, channels], lazily padded to whole tiles
+    weights: Tensor  # from `pack`
+    axes: list[Axis]
+    tile: Tile
+    # The kernel's taps along its first long axis. More than that axis has are cut into segments, which read
+    # shifted copies of the channels. The last overlaps the one before it, so that none reads beyond the window.
+    length: int
+    # The untransformed weights as ordinary panels, which only doubtful outputs read. Integers are exact, and have none.
+    direct_weights: Tensor | None
+
+    @property
+    def _long_axes(self) -> list[tuple[int, Axis]]:
+        """Those with several taps, and their positions in the source."""
+        return [(position, axis) for position, axis in enumerate(self.axes, 1) if axis.taps > 1]
+
+    @property
+    def _segments(self) -> int:
+        return -(-self.length // self._long_axes[0][1].taps)
+
+    @property
+    def _spans(self) -> list[Span]:
+        """A tile's rows and columns. Along one axis, it is one row."""
+        return [Span(1, 1), *(Span(axis.taps, axis.inputs) for _, axis in self._long_axes)][-2:]
+
+    def inputs(self) -> list[Tensor]:
+        return [x for x in (self.body, self.source, self.weights, self.direct_weights) if x is not None]
+
+    def vector_axis(self) -> int:
+        return self.body.rank - 1
+
+    def multiply_adds(self) -> Dim:
+        """Those of the plain convolution."""
+        taps = self.length * math.prod(axis.taps for _, axis in self._long_axes[1:])
+        return self.body.size * self.source.shape[-1] * taps
+
+    def emit(self, k: Kernel) -> Dim:
+        tile, axes = self.tile, self.axes
+        (batch, *sizes, filters), channels = self.body.shape, self._segments * self.source.shape[-1]
+        assert isinstance(filters, int) and isinstance(channels, int)
+        columns, points = block_columns(tile, axes, filters), math.prod(axis.inputs for axis in axes)
+        # A dilated axis is as many interleaved undilated ones.
+        grid = [batch]
+        for axis, size in zip(axes, sizes, strict=True):
+            grid += [ceil_div(size, axis.outputs * axis.dilation), axis.dilation]
+        tile_count, filter_blocks = product(grid), self.weights.shape[0]
+        most = (
+            ceil_div(12 if points * channels * filters * tile.right.itemsize <= _RESIDENT_BYTES else 24, tile.rows)
+            * tile.rows
+        )
+        tile_blocks = ceil_div(tile_count, most)
+        per_block = ceil_div(ceil_div(tile_count, maximum(tile_blocks, 1)), tile.rows) * tile.rows
+
+        tile_block, filter_block = k.unravel(k.task, [k.argument(tile_blocks), k.argument(filter_blocks)])
+        first = tile_block * k.argument(per_block)
+        count = (k.argument(tile_count) - first).at_most(k.argument(per_block))
+
+        def tiles() -> Iterator[tuple[Vector, list[Vector]]]:
+            """Each tile's number in the block, and the coordinates of its first element."""
+            odometer = Odometer(k, [*map(k.count, grid)], first)
+            for number in k.range(count):
+                image, *digits = odometer.next()
+                steps = (k.argument(axis.outputs * axis.dilation) for axis in axes)
+                yield number, [image, *(t * s + p for t, p, s in zip(digits[::2], digits[1::2], steps, strict=True))]
+
+        # One line more keeps a strip's rows out of one cache set.
+        input_size, product_size = (
+            points * channels + _LINE_BYTES // tile.left.itemsize,
+            points * columns + _LINE_BYTES // 4,
+        )
+        inputs, products = k.scratch(tile.left, most * input_size), k.scratch(tile.sums, most * product_size)
+        input_stride, product_stride, depth = k.argument(input_size), k.argument(product_size), k.argument(channels)
+        peaks, doubtful = k.stack(I32, points * k.target.lanes), k.scratch(I64, 2 * most)
+        with k.unless_repeated(tile_block):
+            for number, origin in tiles():
+                self._transform_input(k, origin, inputs + number * input_stride, depth, peaks)
+                if self.direct_weights:
+                    self._find_doubtful(k, origin, peaks, doubtful + 2 * number)
+
+        width, row_offsets, no_offset = k.argument(columns), k.stack(I64, tile.rows), k.stack(I64, 1)
+        no_offset[0] = 0
+        for offset in range(tile.rows):
+            row_offsets[offset] = input_stride * offset
+        strips, point_bytes = (count + tile.rows - 1) // tile.rows, depth * width * tile.right.itemsize
+        share, step = point_bytes // strips, tile.bytes_between_prefetches() // strips
+        for point in k.range(points):
+            right = k.start_of(self.weights) + (filter_block * points + point) * depth * width
+            for strip in k.range(strips):
+                row = strip * tile.rows
+                left, result = (
+                    inputs + row * input_stride + point * depth,
+                    products + row * product_stride + point * width,
+                )
+                ahead = right.view(U8) + point_bytes + strip * share
+                height = (count - row).at_most(tile.rows)
+                operands = left, row_offsets, no_offset, 1, depth, right, width // tile.columns
+                k.call(tile.routine(), *Strip(height, *operands, result, product_stride, ahead, step))
+
+        for number, origin in tiles():
+            outputs = products + number * product_stride
+            self._transform_output(k, outputs, width)
+            if self.direct_weights:
+                with k.when(doubtful[2 * number] != 0, rarely=True):
+                    self._repair(k, origin, doubtful + 2 * number, outputs, filter_block * width, columns)
+            self._finish(k, origin, outputs, filter_block * width, width)
+        return tile_blocks * filter_blocks
+
+    def _transform_input(
+        self, k: Kernel, origin: Sequence[Vector], result: Pointer, depth: Vector, peaks: Pointer
+    ) -> None:
+        """Into [*points, channels]. The first pass reads the source, and the second works in place.
+
+        For floats, `peaks` gets a vector for each pixel, of the largest magnitudes that each lane has seen there.
+        """
+        term, last = self.source.term, self.source.rank - 1
+        (position, axis), *others = self._long_axes
+        across, lanes = math.prod(other.inputs for _, other in others), register_lanes(k.target, self.tile.left)
+        channels, step = k.argument(self.source.shape[-1]), k.count(axis.dilation)
+        for column in k.range(across):
+            coordinates = dict(enumerate(origin))
+            coordinates |= {i: origin[i] + column * k.count(other.dilation) for i, other in others}
+            largest = [k.variable(k.constant(0, I32, lanes)) for _ in range(axis.inputs if self.direct_weights else 0)]
+            for segment in k.range(self._segments):
+                first = origin[position] + (segment * axis.taps).at_most(self.length - axis.taps) * step
+                row = result + column * depth + segment * channels
+                starts = (coordinates | {position: first + step * offset} for offset in range(axis.inputs))
+                places = [Evaluator(k).at(start).hoist(term) for start in starts]
+                for channel in k.range(0, channels, lanes):
+                    values = [place.at({last: channel}, lanes).value(term).splat(lanes) for place in places]
+                    for peak, value in zip(largest, values, strict=False):
+                        peak.value = peak.value.at_least(magnitude(value))
+                    for point, value in enumerate(axis.evaluate(values)):
+                        row[depth * (point * across) + channel] = value
+            for offset, peak in enumerate(largest):
+                peaks[(column + offset * across) * lanes] = peak.value
+        for _, other in others:
+            k.call(
+                _transform(k.target, self.tile.left, other._replace(dilation=1), Axis.evaluate),
+                result,
+                axis.inputs,
+                across * depth,
+                depth,
+            )
+
+    def _find_doubtful(self, k: Kernel, origin: Sequence[Vector], peaks: Pointer, found: Pointer) -> None:
+        limits = [(k.argument(self.body.shape[i]) - origin[i], k.count(axis.dilation)) for i, axis in self._long_axes]
+        rows, columns = limits[0] if len(limits) > 1 else (1, 1), limits[-1]
+        k.call(find_doubtful(k.target, *self._spans), peaks, found, *rows, *columns)
+
+    def _repair(
+        self, k: Kernel, origin: Sequence[Vector], found: Pointer, outputs: Pointer, first_filter: Vector, width: int
+    ) -> None:
+        """Copy the tile's pixels as they are, since the source may be lazy, and convolve those."""
+        assert self.direct_weights
+        term, last, lanes = self.source.term, self.source.rank - 1, k.target.lanes
+        (position, axis), *others = self._long_axes
+        along, across = axis.outputs + self.length - 1, math.prod(other.inputs for _, other in others)
+        channels, pixels = k.argument(self.source.shape[-1]), k.scratch(F32, along * across * self.source.shape[-1])
+        with k.when(found[1] != 0):
+            for offset in k.range(along):
+                for column in k.range(across):
+                    coordinates = dict(enumerate(origin))
+                    coordinates[position] += offset * k.count(axis.dilation)
+                    coordinates |= {i: origin[i] + column * k.count(other.dilation) for i, other in others}
+                    place, pixel = Evaluator(k).at(coordinates).hoist(term), offset * across + column
+                    for channel in k.range(0, channels, lanes):
+                        pixels[pixel * channels + channel] = place.at({last: channel}, lanes).value(term).splat(lanes)
+        rows, columns = self._spans
+        run = channels * (columns.taps if others else self.length)
+        weights = k.start_of(self.direct_weights) + first_filter * run * rows.taps
+        operands = pixels, channels, run, weights, k.argument(width)
+        sums = k.scratch(F32, self.tile.rows * width)
+        k.call(convolve_directly(self.tile, rows, columns), found, *operands, sums, outputs)
+
+    def _strides(self, width: Vector) -> list[Vector]:
+        """Of a tile's products, which are [*points, width]."""
+        return [width * math.prod(axis.inputs for axis in self.axes[i + 1 :]) for i in range(len(self.axes))]
+
+    def _transform_output(self, k: Kernel, products: Pointer, width: Vector) -> None:
+        """In place, which leaves each output where the input with its coordinates was."""
+        outer = 1
+        for axis, stride in zip(self.axes, self._strides(width), strict=True):
+            if axis.taps > 1:
+                routine = _transform(k.target, self.tile.sums, axis._replace(dilation=1), Axis.interpolate)
+                k.call(routine, products, outer, stride * axis.inputs, stride)
+                outer *= axis.outputs
+
+    def _finish(
+        self, k: Kernel, origin: Sequence[Vector], products: Pointer, first_filter: Vector, width: Vector
+    ) -> None:
+        body, filters, strides = self.body.term, self.body.shape[-1], self._strides(width)
+        count = (k.argument(filters) - first_filter).at_most(width)
+
+        def visit(place: Evaluator, sums: Pointer, position: int) -> None:
+            place.hoist(body)
+            if position > len(self.axes):
+                for column, lanes in k.strips(0, count, vector_widths(filters, self.tile.lanes, self.tile.widest)):
+                    total = _without_gain(sums.load(column, lanes), self.axes)
+                    place.at({position: first_filter + column}, lanes).given(total).run(body)
+                return
+            axis = self.axes[position - 1]
+            for output in k.range(axis.outputs):
+                coordinate = origin[position] + output * k.count(axis.dilation)
+                with k.when(coordinate < k.argument(self.body.shape[position])):
+                    visit(place.at({position: coordinate}), sums + output * strides[position - 1], position + 1)
+
+        visit(Evaluator(k).at({0: origin[0]}), products, 1)
+
+
+@functools.cache
+def _transform(
+    target: Target, dtype: DType, axis: Axis, transform: Callable[[Axis, Sequence[Vector]], list[Vector]]
+) -> Routine:
+    """Transform the middle axis of [outer, axis.inputs, inner], in place."""
+    f = Function("transform", target)
+    data, outer, outer_stride, inner = f.pointer_parameter(dtype), f.parameter(), f.parameter(), f.parameter()
+    lanes = register_lanes(target, dtype)
+    for number in f.range(outer):
+        for offset in f.range(0, inner, lanes):
+            start = data + number * outer_stride + offset
+            values = [start.load(inner * point, lanes) for point in range(axis.inputs)]
+            for point, value in enumerate(transform(axis, values)):
+                start[inner * point] = value
+    return f.finish()

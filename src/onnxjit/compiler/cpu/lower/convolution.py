@@ -1,0 +1,120 @@
+"""Convolutions. With channels last and a padded input, the windows are a view, and the rest is a product."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnxjit.compiler.cpu.kernels.depthwise import MAX_TAPS_IN_ROW, Depthwise
+from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile
+from onnxjit.compiler.cpu.lower.products import FEW_COLUMNS, multiply
+from onnxjit.compiler.cpu.lower.winograd import by_winograd
+from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
+from onnxjit.compiler.loops.jobs import assignment, given
+from onnxjit.compiler.loops.lower.movement import padded, padded_copy
+from onnxjit.compiler.loops.lower.reductions import reduced, window_padding, windows
+from onnxjit.compiler.loops.products import arranged, as_image, by_phases, channels_last, weights_of, with_bias
+from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.compiler.loops.terms import is_static
+from onnxjit.graph.dims import fix, product
+from onnxjit.graph.dtypes import FLOAT32, Array
+from onnxjit.graph.ir import Node
+from onnxjit.ops.convolution import conv_window
+from onnxjit.ops.window import Window
+
+
+def patches_of(lowering: CpuLowering, tile: Tile, x: Tensor, window: Window, groups: int, fill: Tensor) -> Tensor:
+    """The windows as [groups, batch, *output, *taps, run], in memory."""
+    padding = window_padding(x.shape[2:], window)
+    is_padded = not all(is_static(amount, 0) for amounts in padding for amount in amounts)
+    if is_padded or (tile.group > 1 and fix(x.shape[1] // groups) % tile.group):
+        x = padded_copy(lowering, x, padding, fill, channels_last(x.rank), slack=tile.group - 1)
+    else:
+        x = lowering.stored(x, 1)
+    spread = windows(x, window)
+    spread = spread.split([x.shape[0], groups, x.shape[1] // groups, *spread.shape[2:]])
+    patches = spread.transposed([1, 0, *range(3, spread.rank), 2])
+    # Taps that lie side by side in memory make one longer run.
+    first = patches.rank - 1
+    while first > x.rank and (
+        joined := patches.reshaped([*patches.shape[: first - 1], product(patches.shape[first - 1 :])])
+    ):
+        if joined.view is None or not is_static(joined.view.strides[-1], 1):
+            break
+        patches, first = joined, first - 1
+    return patches
+
+
+def convolved(lowering: CpuLowering, tile: Tile, patches: Tensor, weights: Tensor | Array) -> Tensor:
+    """As [groups, batch, *output, filters of a group]. The weights are [filters, channels, *kernel]."""
+    groups, rank = patches.shape[0], len(weights.shape)
+    filters, channels, *kernel = weights.shape
+    by_tap = arranged(lowering, weights, [groups, filters // groups, channels, *kernel], [0, *range(3, rank + 1), 2, 1])
+    right = arranged(lowering, by_tap, [groups, product(patches.shape[rank:-1]), patches.shape[-1], filters // groups])
+    tile = tile.for_runs(patches.shape[-1], product(patches.shape[rank:-1]))
+    return multiply(lowering, tile, patches, right, 1, [*range(1, rank), 0, rank])
+
+
+def _by_channel(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
+    """As sums of products in a plain loop, for groups with too few filters to fill a tile."""
+    filters, channels, *kernel = weights.shape
+    spatial = len(kernel)
+    # The lanes run along the groups if there are many, and otherwise along the channels.
+    order = [*range(3, 3 + spatial), 1, 0, 2]
+    stored = arranged(lowering, weights, [groups, filters // groups, channels, *kernel], order)
+    table = (
+        lowering.table(np.ascontiguousarray(stored, x.dtype))
+        if isinstance(stored, np.ndarray)
+        else lowering.dense(stored)
+    )
+    right = table.untransposed(order).split([groups, filters // groups, channels, *[1] * spatial, *kernel])
+    source = padded(lowering, lowering.stored(x, 1), window_padding(x.shape[2:], window), Tensor.filled(0, x.dtype))
+    left = windows(source, window).split([x.shape[0], groups, 1, channels, *window.output, *kernel])
+    shape = [x.shape[0], groups, filters // groups, channels, *window.output, *kernel]
+    products = left.broadcast(shape) * right.broadcast(shape)
+    sums = reduced(lowering, products, "add", [3, *range(4 + spatial, len(shape))])
+    return lowering.reshaped(sums, [x.shape[0], filters, *window.output])
+
+
+def _depthwise(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: Window) -> Tensor:
+    shape = [x.shape[0], x.shape[1], *window.output]
+    if x.rank == 3:
+        x = x.split([*x.shape[:2], 1, x.shape[2]])
+        kernel, strides, dilations = ([1, *field] for field in (window.kernel, window.strides, window.dilations))
+        window = Window(kernel, strides, dilations, [0, *window.pads_begin], [0, *window.pads_end], [1, *window.output])
+    by_tap = arranged(lowering, weights, [x.shape[1], *window.kernel], [1, 2, 0])
+    table = lowering.table(np.ascontiguousarray(by_tap, FLOAT32)) if isinstance(by_tap, np.ndarray) else by_tap
+    source, order = lowering.stored(x, 1), channels_last(4)
+    sums = lowering.allocate_sums(FLOAT32, [x.shape[0], *window.output, x.shape[1]])
+    body = assignment(sums, given(sums))
+    lowering.add(Depthwise(body, source.transposed(order), lowering.dense(table), window, labels=x.labels))
+    return sums.untransposed(order).split(shape)
+
+
+def convolve(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
+    filters = weights.shape[0] // groups
+    is_depthwise = is_static(filters, 1) and is_static(weights.shape[1], 1) and groups >= lowering.target.lanes
+    if is_depthwise and x.dtype == FLOAT32 and x.rank <= 4 and window.kernel[-1] <= MAX_TAPS_IN_ROW:
+        return _depthwise(lowering, x, weights, window)
+    if groups == 1 and isinstance(weights, np.ndarray) and (result := by_winograd(lowering, x, weights, window)):
+        return result
+    if isinstance(filters, int) and filters <= FEW_COLUMNS:
+        return lowering.stored(_by_channel(lowering, x, weights, window, groups))
+    tile = float_tile(lowering.target, x.dtype, filters)
+    patches = patches_of(lowering, tile, x, window, groups, Tensor.filled(0, x.dtype))
+    assert patches.view is not None
+    if groups > 1 and is_static(filters, tile.columns) and isinstance(shift := patches.view.strides[0], int):
+        # Taking the groups as the panels of one product shares the work on each row among them.
+        tile, patches = replace(tile, shift=shift), patches.narrowed(0, 0, 1)
+    return as_image(lowering, convolved(lowering, tile, patches, weights))
+
+
+@lowers("Conv", fusible=False)
+def conv(lowering: CpuLowering, node: Node) -> Tensor:
+    x, weights = lowering.read(node.input(0)).widened(), weights_of(lowering, node)
+    window = conv_window(x.shape, weights.shape, **node.attributes)
+    return with_bias(lowering, node, convolve(lowering, x, weights, window, node.attributes["group"]))
+
+
+@lowers("ConvTranspose", fusible=False)
+def conv_transpose(lowering: CpuLowering, node: Node) -> Tensor | None:
+    return by_phases(lowering, node, convolve)

@@ -1,0 +1,63 @@
+"""Products with weights that are quantised in blocks."""
+
+import numpy as np
+
+from onnxjit.compiler.cpu.kernels.nbits import PackedTile, QuantisedTile, QuantiseRows, narrowest_format
+from onnxjit.compiler.cpu.lower.products import multiply_packed
+from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
+from onnxjit.compiler.loops.lower.movement import padded
+from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.graph.dtypes import FLOAT32, INT8, UINT8
+from onnxjit.graph.ir import Node
+from onnxjit.mapped import fingerprint
+from onnxjit.ops.microsoft.nbits import unpack_weights
+
+_INT8_ACTIVATIONS = 4  # the accuracy_level that allows them
+
+
+@lowers("com.microsoft.MatMulNBits", fusible=False)
+def matmul_nbits(lowering: CpuLowering, node: Node) -> Tensor | None:
+    x, zero_points = lowering.read(node.input(0)), node.optional(3)
+    packed, given_scales = lowering.constant(node.input(1)), lowering.constant(node.input(2))
+    given_zeros = lowering.constant(zero_points) if zero_points else None
+    if packed is None or given_scales is None or (zero_points and given_zeros is None):
+        return None
+    if node.optional(4) or x.dtype != FLOAT32:
+        return None
+    layout = {name: node.attributes[name] for name in ("K", "N", "bits", "block_size")}
+    codes, scales, zeros = unpack_weights(packed, given_scales.astype(np.float32), given_zeros, **layout)
+    bits, block = layout["bits"], layout["block_size"]
+    is_symmetric = (zeros == 1 << bits - 1).all()
+    formats = {
+        "bits": bits,
+        "block": block,
+        "scale_format": narrowest_format(scales),
+        "zero_format": None if is_symmetric else "uint8" if zeros.dtype == UINT8 else "float32",
+    }
+
+    target, depth = lowering.target, codes.shape[1] * block
+    x = padded(lowering, x, [(0, 0)] * (x.rank - 1) + [(0, depth - layout["K"])], Tensor.filled(0, FLOAT32))
+    tile: PackedTile
+    if node.attributes["accuracy_level"] == _INT8_ACTIVATIONS:
+        # Unpacking needs registers too.
+        tile = QuantisedTile(target, INT8, UINT8, FLOAT32, target.tile_rows - 2, target.tile_vectors, **formats)
+        left = _quantised(lowering, lowering.dense(x), tile)
+    else:
+        tile = PackedTile(target, FLOAT32, UINT8, FLOAT32, target.tile_rows, target.tile_vectors, **formats)
+        left = lowering.stored(x, x.rank - 1)
+    method = f"{tile.packing} {layout} {fingerprint(scales)} {fingerprint(zeros)}"
+    right = lowering.packed(packed, method, lambda: tile.pack_blocks(np.ascontiguousarray(codes), scales, zeros))
+    left = left.split([*left.shape[:-1], 1, left.shape[-1]])
+    return multiply_packed(lowering, tile, left, right, layout["N"], range(x.rank))
+
+
+def _quantised(lowering: CpuLowering, x: Tensor, tile: QuantisedTile) -> Tensor:
+    """Products that share an operand share this too."""
+
+    def quantise() -> Tensor:
+        assert isinstance(x.shape[-1], int)
+        result = lowering.allocate(INT8, [*x.shape[:-1], tile.run_for(x.shape[-1])])
+        lowering.add(QuantiseRows(x, result, tile.chunk))
+        return result
+
+    return lowering.derived(x, ("chunks", tile.chunk), quantise)

@@ -1,0 +1,51 @@
+"""The provider itself."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import onnxjit.compiler.cpu.lower  # noqa: F401 (registers the lowerings)
+from onnxjit.codegen.targets import Target
+from onnxjit.compiler.cpu.calls import CallWriter
+from onnxjit.compiler.cpu.kernels.loop import Loop
+from onnxjit.compiler.cpu.kernels.transposition import as_transposition
+from onnxjit.compiler.cpu.lowering import CpuLowering
+from onnxjit.compiler.loops import fusion
+from onnxjit.compiler.loops.jobs import Job
+from onnxjit.graph.dims import Dim
+from onnxjit.graph.ir import Graph, Node
+from onnxjit.passes.widening import widen_narrow_floats
+from onnxjit.providers.interface import Buffer, Provider, Step
+from onnxjit.providers.registry import CPU
+from onnxjit.runtime.weights import Weights
+
+
+class CpuProvider(Provider):
+    name = CPU
+
+    def __init__(self, target: Target, allows: Callable[[str], bool], weights: Weights, threads: Dim) -> None:
+        """`allows` says whether an optional method is switched on: "fuse", "winograd" or "fold_constants"."""
+        self._target, self.allows = target, allows
+        self._weights, self._threads = weights, threads
+
+    def declined(self, graph: Graph) -> dict[Node, str]:
+        return {}  # what has no kernel is evaluated by NumPy
+
+    def lower(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
+        return self.lower_widened(widen_narrow_floats(graph, fold=self.allows("fold_constants")), inputs)
+
+    def lower_widened(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
+        lowering = CpuLowering(graph, inputs, self._target, self.allows, self._weights)
+        outputs = lowering.run()
+        jobs = fusion.without_dead_work(lowering.jobs, outputs)
+        if lowering.fuse:
+            jobs = fusion.fused(jobs, outputs)
+        order = {node.label: position for position, node in enumerate(graph.nodes)}
+        writer = CallWriter(self._target)
+
+        def call(job: Job) -> Step:
+            if isinstance(job, Loop):
+                job = as_transposition(job) or job
+            written = writer.call(job, sorted(job.labels & order.keys(), key=order.__getitem__))
+            return replace(written, copies=job.copies() if isinstance(job, Loop) else None)
+
+        return [call(job) if isinstance(job, Job) else job for job in jobs], outputs

@@ -1,0 +1,126 @@
+"""Jobs: the units of work that lowering produces. Each becomes one kernel call."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops.tensor import Tensor, typical
+from onnxjit.compiler.loops.terms import Term, is_static
+from onnxjit.graph.dims import Dim, same
+from onnxjit.providers.interface import Buffer
+
+
+@dataclass(eq=False)
+class Job(ABC):
+    labels: frozenset[str] = field(default=frozenset(), kw_only=True)
+
+    @abstractmethod
+    def inputs(self) -> list[Tensor]: ...
+
+    @abstractmethod
+    def writes(self) -> list[Buffer]: ...
+
+    @abstractmethod
+    def emit(self, k: Any) -> Dim:
+        """Write the code for one task into the provider's own kind of kernel, and return the number of tasks."""
+
+    def multiply_adds(self) -> Dim:
+        return 0
+
+    def work(self) -> Dim:
+        """About how many operations it takes, where those can far outnumber the elements that it touches."""
+        return self.multiply_adds()
+
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(load.data for tensor in self.inputs() for load in tensor.term.find("load")))
+
+
+@dataclass(eq=False)
+class Host(Job):
+    """A job that ends by running `body`, a set of stores, for each element. Later loops can join it there."""
+
+    body: Tensor
+
+    def inputs(self) -> list[Tensor]:
+        return [self.body]
+
+    def writes(self) -> list[Buffer]:
+        return [store.data for store in self.body.term.args]
+
+    @abstractmethod
+    def vector_axis(self) -> int | None:
+        """The axis of `body` along which stores should be contiguous."""
+
+
+@dataclass(eq=False)
+class Loop(Host):
+    """Elementwise work, copies, gathers and reductions, in any combination."""
+
+    def vector_axis(self) -> int | None:
+        strides = self.body.term.args[0].args[1].data.by_axis()
+        return next((axis for axis, stride in strides.items() if is_static(stride, 1)), None)
+
+    def copies(self) -> tuple[Buffer, Buffer] | None:
+        """The source and the target, if this only copies the whole of one buffer to the same places in another."""
+        store, *others = self.body.term.args
+        value, written_at = store.args
+        if others or not terms.is_plain_load(value) or value.args[0] is not written_at:
+            return None
+        source, target = value.data, store.data
+        is_whole = same(source.size, self.body.size) and same(target.size, self.body.size)
+        return (source, target) if is_whole and source.dtype == target.dtype else None
+
+    def written_order(self) -> list[int]:
+        """The axes that are longer than 1, in the order of the first store's memory."""
+        written = self.body.term.args[0].args[1].data.strides
+        return sorted(self.body.long_axes, key=lambda axis: -typical(written[axis]))
+
+
+@dataclass(eq=False)
+class Attention(Job):
+    """All tensors begin with the same batch axes, and all but the scores are in memory."""
+
+    queries: Tensor  # [queries, depth]
+    keys: Tensor  # [keys, depth]
+    values: Tensor  # [keys, width]
+    scores: Tensor  # [queries, keys], in terms of the given product
+    result: Tensor  # [queries, width], contiguous along the width
+    zero_undefined_rows: bool  # a row whose softmax is NaN gives zeros
+
+    def inputs(self) -> list[Tensor]:
+        return [self.queries, self.keys, self.values, self.scores]
+
+    def writes(self) -> list[Buffer]:
+        return [buffer_of(self.result)]
+
+    def multiply_adds(self) -> Dim:
+        return self.scores.size * (self.queries.shape[-1] + self.values.shape[-1])
+
+
+def contiguous_axis(reduction: Term) -> int | None:
+    """The axis, visible or bound, along which a reduction's largest operand lies closest together."""
+    loads = [load.args[0].data.by_axis() for load in reduction.find("load")]
+    strides: dict[int, Dim] = max(loads, key=len, default={})
+    # Of equals, a long visible axis is better than a short window, and a long reduced axis is better still.
+    is_short = typical(reduction.data.extents[-1]) < 8
+    return min(strides, key=lambda axis: (typical(strides[axis]), (axis < 0) == is_short), default=None)
+
+
+def assignment(destination: Tensor, source: Tensor) -> Tensor:
+    """A body that writes `source` to the memory that `destination` views."""
+    load = destination.term
+    assert destination.view is not None
+    return destination.with_term(terms.together(terms.store(load.data, load.args[0], source.term)))
+
+
+def given(like: Tensor) -> Tensor:
+    """The value that a host works out for each element."""
+    return like.with_term(terms.make("given", like.term.dtype))
+
+
+def buffer_of(tensor: Tensor) -> Buffer:
+    assert tensor.view is not None
+    return tensor.view.buffer

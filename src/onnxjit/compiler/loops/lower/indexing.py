@@ -1,0 +1,58 @@
+"""Gathers. Each is a load at a computed position, and so fuses with whatever follows."""
+
+from onnxjit.compiler.loops.lowering import Lowering, lowers
+from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.graph.dims import Dim, fix, provably_at_most
+from onnxjit.graph.dtypes import INT64
+from onnxjit.graph.ir import Node
+from onnxjit.ops.common import axis_index
+
+
+def checked_positions(lowering: Lowering, node: Node, indices: Tensor, size: Dim) -> Tensor:
+    """Indices into an axis, counted from its front. One that is out of range fails the run."""
+    indices = indices.to(INT64)
+    limit = indices.size_like(size)
+    positions = (indices < 0).select(indices + limit, indices)
+    is_outside = (positions < 0) | (positions >= limit)
+    failure = lowering.failure(node, "the index {} is out of range")
+    return positions.apply("check", is_outside, indices, dtype=INT64, data=failure)
+
+
+@lowers("Gather")
+def gather(lowering: Lowering, node: Node) -> Tensor:
+    x, indices = lowering.read(node.input(0)), lowering.read(node.input(1))
+    axis = axis_index(node.attributes["axis"], x.rank)
+    size = x.shape[axis]
+    if indices.term.op == "constant" and not indices.long_axes:
+        position = indices.term.data + size * (indices.term.data < 0)
+        if provably_at_most(0, position) and provably_at_most(position + 1, size):
+            return x.narrowed(axis, position, 1).split(node.output.shape)
+    positions = checked_positions(lowering, node, indices, size)
+    x = lowering.stored(x)
+    # Where the lanes run along the gathered axis, looking a position up is cheaper than working it out each time.
+    if [other for other in x.order() if other in x.long_axes][-1:] == [axis] and len(x.long_axes) > 1:
+        positions = lowering.stored(positions)
+    return x.gathered(axis, positions)
+
+
+@lowers("GatherElements")
+def gather_elements(lowering: Lowering, node: Node) -> Tensor:
+    x = lowering.stored(lowering.read(node.input(0)))
+    axis = axis_index(node.attributes["axis"], x.rank)
+    positions = checked_positions(lowering, node, lowering.read(node.input(1)), x.shape[axis])
+    return x.looked_up({axis: positions}, [[] if other == axis else [(other, 1)] for other in range(x.rank)])
+
+
+@lowers("GatherND")
+def gather_nd(lowering: Lowering, node: Node) -> Tensor:
+    x, indices = lowering.stored(lowering.read(node.input(0))), lowering.stored(lowering.read(node.input(1)))
+    batch, depth, listed = node.attributes["batch_dims"], fix(indices.shape[-1]), indices.rank - 1
+    trailing = range(batch + depth, x.rank)
+    positions = {}
+    for part in range(depth):
+        coordinate = indices.narrowed(listed, part, 1).split([*indices.shape[:-1], *[1] * len(trailing)])
+        positions[batch + part] = checked_positions(lowering, node, coordinate, x.shape[batch + part]).broadcast(
+            node.output.shape
+        )
+    moves = [[(axis, 1)] if axis < batch else [] for axis in range(listed)] + [[(axis, 1)] for axis in trailing]
+    return x.looked_up(positions, moves)

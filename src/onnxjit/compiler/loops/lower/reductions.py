@@ -1,0 +1,165 @@
+"""Reductions, and what is made of them: softmax, the positions of extremes, and pooling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops.lower.elementwise import is_computable
+from onnxjit.compiler.loops.lower.movement import padded
+from onnxjit.compiler.loops.lowering import Lowering, lowers
+from onnxjit.compiler.loops.tensor import Tensor, reads_sums, typical
+from onnxjit.compiler.loops.terms import Affine, Reduction
+from onnxjit.graph import dtypes
+from onnxjit.graph.dims import Dim, maximum, product, provably_at_most
+from onnxjit.graph.ir import Node
+from onnxjit.ops.common import axis_index
+from onnxjit.ops.pooling import counted_range, pool_window
+from onnxjit.ops.reductions import reduced_axes
+from onnxjit.ops.window import Window
+
+_COMBINATIONS = {"ReduceSum": "add", "ReduceMean": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
+# An operand that costs more is stored if it will be read again.
+_WORTH_STORING = 12
+# Above this many elements, a reduction is done in two stages, the first of which has rows to share among threads.
+_LONG = 2048
+
+
+def reduced(lowering: Lowering, x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
+    """Combine along some axes, which are kept with size 1."""
+    x = lowering.without_reductions(x, lambda inner: not inner.axes.isdisjoint(axes))
+    runs: list[list[int]] = []
+    for axis in (axis for axis in x.order() if axis in axes and axis in x.long_axes):
+        if runs and x.can_merge(runs[-1][-1], axis):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    if not runs:
+        return x
+
+    def bind(affine: Affine) -> Affine:
+        visible = tuple(0 if axis in axes else stride for axis, stride in enumerate(affine.strides))
+        # Those of a reduction further in are bound already, and do not depend on these axes.
+        return Affine(affine.offset, visible, affine.bound or tuple(affine.strides[run[-1]] for run in runs))
+
+    extents = tuple(product(x.shape[axis] for axis in run) for run in runs)
+    term = terms.make("reduce", x.term.dtype, (x.term.reindexed(bind),), Reduction(combine, extents))
+    return replace(x, term=term, shape=tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+
+
+def _operand(lowering: Lowering, node: Node, *, read_again: bool) -> Tensor:
+    x = lowering.read(node.input(0))
+    read_again = read_again or len(lowering.uses[node.input(0)]) > 1
+    is_dear = read_again and terms.cost(x.term) > _WORTH_STORING
+    if not x.term.find("reduce") and (is_dear or (read_again and reads_sums(x))):
+        return lowering.stored(x)
+    return x
+
+
+def _in_stages(lowering: Lowering, x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
+    order = [axis for axis in x.order() if axis in x.long_axes]
+    inner = [axis for axis in order if axis in axes]
+    has_no_rows = (
+        typical(product(x.shape[axis] for axis in order[:-1] if axis not in axes and isinstance(x.shape[axis], int)))
+        < 8
+    )
+    is_whole_or_across = len(inner) == len(order) or order[-1:] != inner[-1:]
+    if len(inner) > 1 and has_no_rows and is_whole_or_across and typical(x.size) > _LONG:
+        first = inner[-1:] if typical(x.shape[inner[-1]]) >= 32 else inner[1:]
+        x = lowering.stored(reduced(lowering, x, combine, first))
+    return reduced(lowering, x, combine, axes)
+
+
+@lowers(*_COMBINATIONS)
+def reduce(lowering: Lowering, node: Node) -> Tensor | None:
+    x = _operand(lowering, node, read_again=False)
+    if not is_computable(x):
+        return None
+    axes = reduced_axes(x.rank, node.optional(1), node.attributes["noop_with_empty_axes"])
+    result = _in_stages(lowering, x.widened(), _COMBINATIONS[node.op], axes)
+    if node.op == "ReduceMean":
+        result /= _count(result, maximum(product(x.shape[axis] for axis in axes), 1))
+    return result.rounded_to(x.dtype).split(node.output.shape)
+
+
+def _count(like: Tensor, count: Dim) -> Tensor:
+    if isinstance(count, int):
+        return Tensor.filled(count, like.dtype, like.shape)
+    return like.size_like(count).to(like.dtype)
+
+
+@lowers("Softmax")
+def softmax(lowering: Lowering, node: Node) -> Tensor | None:
+    x = _operand(lowering, node, read_again=True)
+    if not is_computable(x):
+        return None
+    axes = [axis_index(node.attributes["axis"], x.rank)]
+    weights = (x.widened() - reduced(lowering, x.widened(), "max", axes).broadcast(x.shape)).apply("softmax_exp")
+    total = reduced(lowering, weights, "add", axes)
+    return (weights * (Tensor.filled(1, total.dtype, total.shape) / total).broadcast(x.shape)).rounded_to(x.dtype)
+
+
+@lowers("ArgMax", "ArgMin")
+def position_of_extreme(lowering: Lowering, node: Node) -> Tensor | None:
+    x = _operand(lowering, node, read_again=True)
+    if not is_computable(x):
+        return None
+    x, axis = x.widened(), axis_index(node.attributes["axis"], x.rank)
+    is_best = x.equals(reduced(lowering, x, node.op[3:].lower(), [axis]).broadcast(x.shape))
+    if dtypes.is_float(x.dtype):
+        is_best |= x.apply("is_nan", dtype=dtypes.BOOL)
+    pick, never = ("max", -1) if node.attributes["select_last_index"] else ("min", 1 << 62)
+    candidates = is_best.select(Tensor.counting(x.shape, axis), never)
+    return reduced(lowering, candidates, pick, [axis]).split(node.output.shape)
+
+
+def windows(x: Tensor, window: Window) -> Tensor:
+    """A view of a padded [batch, channels, *space] tensor as [batch, channels, *output, *kernel]."""
+    moves = [[(0, 1)], [(1, 1)]]
+    for steps in (window.strides, window.dilations):
+        moves += [[(axis, step)] for axis, step in enumerate(steps, 2)]
+    return x.reindexed([*x.shape[:2], *window.output, *window.kernel], moves)
+
+
+def window_padding(sizes: Sequence[Dim], window: Window) -> list[tuple[Dim, Dim]]:
+    """What the windows reach beyond each axis of [batch, channels, *sizes]."""
+    axes = zip(sizes, window.pads_begin, window.output, window.strides, window.extents, strict=True)
+    reach = [(begin, (count - 1) * stride + extent - begin - size) for size, begin, count, stride, extent in axes]
+    # The declared padding, where it is known to be enough, keeps the sizes simple.
+    ends = [
+        end if provably_at_most(needed, end) else maximum(needed, 0)
+        for (_, needed), end in zip(reach, window.pads_end, strict=True)
+    ]
+    return [(0, 0), (0, 0), *zip(window.pads_begin, ends, strict=True)]
+
+
+def pooled(lowering: Lowering, x: Tensor, combine: str, window: Window, fill: float) -> Tensor:
+    spread = windows(padded(lowering, x, window_padding(x.shape[2:], window), Tensor.filled(fill, x.dtype)), window)
+    return reduced(lowering, spread, combine, range(x.rank, spread.rank)).split(spread.shape[: x.rank])
+
+
+@lowers("MaxPool", fusible=False)
+def max_pool(lowering: Lowering, node: Node) -> Tensor | None:
+    if len(node.outputs) > 1 and node.outputs[1] in lowering.uses:
+        return None
+    x = lowering.stored(lowering.read(node.input(0)))
+    lowest = -math.inf if dtypes.is_float(x.dtype) else dtypes.integer_range(x.dtype)[0]
+    return lowering.stored(pooled(lowering, x, "max", pool_window(x.shape, **node.attributes), lowest))
+
+
+@lowers("AveragePool", fusible=False)
+def average_pool(lowering: Lowering, node: Node) -> Tensor:
+    x = lowering.stored(lowering.read(node.input(0)))
+    window = pool_window(x.shape, **node.attributes)
+    sums = pooled(lowering, x.widened(), "add", window, 0)
+    counts = Tensor.filled(1, dtypes.INT64, sums.shape)
+    for spatial, size in enumerate(x.shape[2:]):
+        # The taps of this axis that lie between `low` and `high`.
+        begin, dilation = window.pads_begin[spatial], window.dilations[spatial]
+        low, high = counted_range(window, spatial, size, node.attributes["count_include_pad"])
+        start = Tensor.counting(sums.shape, 2 + spatial, -begin, window.strides[spatial])
+        before_low, before_high = (
+            ((start.size_like(limit) - start).apply("max", 0) + (dilation - 1)) / dilation for limit in (low, high)
+        )
+        counts *= before_high.apply("min", window.kernel[spatial]) - before_low
+    return lowering.stored((sums / counts.apply("max", 1).to(sums.dtype)).rounded_to(x.dtype))
