@@ -11,7 +11,7 @@ from support import assert_same, loaded, peer, plain, session, single_node, with
 from onnxjit import limits
 from onnxjit.errors import Fail
 from onnxjit.graph.builder import DIMS
-from onnxjit.graph.dims import Expr, present
+from onnxjit.graph.dims import Expr, concrete
 from onnxjit.graph.interpreter import interpret, run_node
 from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import specialise
@@ -103,7 +103,7 @@ class _Body:
         return interpret(self.graph, [*inputs, *self.captured])
 
 
-def run_typed(graph, inputs, size_of=present):
+def run_typed(graph, inputs, size_of=concrete):
     """Evaluate a typed graph, checking each type against the result. `size_of` gives the value of a dim."""
     known = dict(zip(graph.inputs, inputs, strict=True))
 
@@ -148,7 +148,7 @@ def staged(model, feeds):
 
 
 def present_shape(value):
-    return tuple(map(present, value.shape))
+    return tuple(map(concrete, value.shape))
 
 
 def _feeds(operands):

@@ -9,8 +9,9 @@ from gpu_support import CUDA, ON_HARDWARE, check, gpu_of, spy
 from support import assert_same, parse
 
 from onnxjit import OrtValue
+from onnxjit.compiler.gpu import lowering
 from onnxjit.errors import EPFail
-from onnxjit.providers.gpu import cuda, lowering, nvrtc
+from onnxjit.providers.gpu import cuda, nvrtc
 from onnxjit.providers.gpu.cuda import _cupy as import_cupy
 from onnxjit.providers.gpu.nvrtc import cubin
 from onnxjit.providers.interface import Unusable

@@ -10,11 +10,11 @@ from tracing import guards_hold, value_at
 from onnxjit.graph.dims import (
     Scope,
     bounds,
+    concrete,
     exact_quotient,
     fix,
     maximum,
     minimum,
-    present,
     provably_at_most,
     same,
     scale,
@@ -55,7 +55,7 @@ def test_answers_and_dims_hold_wherever_the_guards_do(asked, formula, sizes):
     except ZeroDivisionError:
         assume(False)
     assert guards_hold(scope, sizes)
-    assert present(dim) == compute(formula, *sizes)
+    assert concrete(dim) == compute(formula, *sizes)
     low, high = bounds(dim)
     for other in ALL_SIZES:
         if guards_hold(scope, other):

@@ -4,7 +4,7 @@ from support import assert_same, loaded, peer, plain, run_with_kernels, session,
 from tracing import compiled
 
 from onnxjit.errors import Fail
-from onnxjit.graph.dims import Expr, present
+from onnxjit.graph.dims import Expr, concrete
 from onnxjit.graph.specialise import specialise
 
 
@@ -50,7 +50,7 @@ def test_stft_leaves_the_number_of_frames_open():
     model = with_open_dims(single_node("STFT", feeds, constants=["step", "window"]))
     shape = specialise(loaded(model).graph, [feeds["x"]]).graph.outputs[0].shape
     assert isinstance(shape[1], Expr)
-    assert tuple(map(present, shape)) == (1, 5, 9, 2)
+    assert tuple(map(concrete, shape)) == (1, 5, 9, 2)
 
 
 @pytest.mark.parametrize(("step", "length", "cause"), [(0, 8, "must be positive"), (1, 51, "longer than the signal")])

@@ -5,7 +5,7 @@ from support import assert_same, plain, with_open_dims
 from tracing import normal, run_typed
 
 from onnxjit.errors import Fail
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.passes.optimise import rule_names
 
 X = {"x": normal(2, 3)}
@@ -74,7 +74,7 @@ def test_equal_dims_merge():
 def test_a_shape_operand_that_was_fed_stays_known():
     feeds = {**X, "s": np.int64([3, 2])}
     graph = optimised(model_of("t = Mul(s, one); y = Reshape(x, t)", feeds, one=1), feeds)
-    assert [present(dim) for dim in graph.nodes[-1].input(1).ints()] == [3, 2]
+    assert [concrete(dim) for dim in graph.nodes[-1].input(1).ints()] == [3, 2]
 
 
 def test_a_loop_reads_what_replaced_its_capture():

@@ -8,7 +8,7 @@ import pytest
 from support import assert_same, loaded, parse, peer, plain
 
 from onnxjit.errors import EPFail, InvalidArgument, NoSuchFile
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.graph.specialise import specialise
 from onnxjit.providers.plugin import abi, host, library, piece, wire
 from onnxjit.providers.plugin.spelling import Spelling
@@ -64,7 +64,7 @@ def test_what_is_not_a_plugin_is_refused(tmp_path):
 
 def spelt(model, *examples, channels_last=False):
     description, dims = piece.describe(specialise(loaded(model).graph, examples).graph)
-    return Spelling(piece.instantiate(description, [*map(present, dims)]), channels_last=channels_last)
+    return Spelling(piece.instantiate(description, [*map(concrete, dims)]), channels_last=channels_last)
 
 
 def ops(spelling):

@@ -232,7 +232,7 @@ class InferenceSession:
 
     @forking.postponed()
     def _start_engine(self, providers: Choice) -> None:
-        # Imported here, so that importing the package does not load the compiler.
+        # Imported here, so that importing the package stays quick.
         from onnxjit.engine.engine import Engine
 
         settings = engine_settings(self._sess_options, providers.options, self._disabled_optimizers)

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib
 import json
 import os
 import sys
@@ -49,7 +48,9 @@ class _Model:
         return model.manifest
 
     def _load(self) -> Any:
-        return importlib.import_module("onnxjit.model.load").load(self._source, fixed_dims=self._fixed_dims)
+        from onnxjit.model.load import load
+
+        return load(self._source, fixed_dims=self._fixed_dims)
 
     def graph(self, overridden: Sequence[str]) -> Graph:
         graph = self._graph = self._graph or self._load().graph
@@ -68,7 +69,9 @@ class Engine:
     def __init__(self, source: ModelSource, settings: Settings, providers: Sequence[Provider] = ()) -> None:
         """`providers` are those that are preferred to the CPU, best first."""
         if settings.target:  # so that the constructor refuses an unknown one
-            importlib.import_module("onnxjit.codegen.targets").select(settings.target)
+            from onnxjit.codegen import targets
+
+            targets.select(settings.target)
         disabled = settings.disabled_rules.union(*(provider.disabled_rules for provider in providers))
         settings = replace(settings, disabled_rules=disabled, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
         key = f"{source.digest} {_compiler_digest()} {_describe(settings, providers)}"
@@ -81,7 +84,9 @@ class Engine:
         self._context = Context(settings, cache, Weights(cache), providers)
         self._workspace_type = Workspace
         if providers:
-            self._workspace_type = importlib.import_module("onnxjit.engine.delegating").DelegatingWorkspace
+            from onnxjit.engine.delegating import DelegatingWorkspace
+
+            self._workspace_type = DelegatingWorkspace
         self._threads = min(settings.threads or threads.default_count(), threads.MAX_THREADS)
         self._programs: dict[tuple[str, ...], Program] = {}
         self._usual = self._program(())
@@ -175,7 +180,9 @@ class Engine:
 
 
 def _decomposed(graph: Graph) -> Graph:
-    return importlib.import_module("onnxjit.passes.decompose").decompose(graph)
+    from onnxjit.passes.decompose import decompose
+
+    return decompose(graph)
 
 
 def _describe(settings: Settings, providers: Sequence[Provider]) -> str:

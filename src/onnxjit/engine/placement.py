@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnxjit.providers.registry import CPU
-from onnxjit.runtime.plan import Check, Delegation, Evaluation, Kernel, Plan
+from onnxjit.runtime.plan import Check, Delegation, Evaluation, KernelLaunch, Plan
 
 
 class Placement(NamedTuple):
@@ -29,7 +29,7 @@ def placements(plans: Iterable[Plan]) -> Iterator[Placement]:
 
 def _labels(plan: Plan) -> Iterator[tuple[str, str]]:
     for _, _, detail in plan.steps:
-        if isinstance(detail, Kernel | Delegation):
+        if isinstance(detail, KernelLaunch | Delegation):
             provider = detail.provider if isinstance(detail, Delegation) else CPU
             yield from ((provider, label) for label in detail.labels)
         elif isinstance(detail, Evaluation | Check):

@@ -26,7 +26,7 @@ from onnxjit.providers.registry import CPU
 from onnxjit.runtime import layout
 from onnxjit.runtime.layout import Descriptor, Run, Status
 from onnxjit.runtime.memory import DATA_POINTER, WORDS, address_of
-from onnxjit.runtime.plan import Call, Check, Detail, Evaluation, Kernel, Plan, Result, Subgraph, Type
+from onnxjit.runtime.plan import Call, Check, Detail, Evaluation, KernelLaunch, Plan, Result, Subgraph, Type
 from onnxjit.settings import Control, StepEvent
 
 _MAX_RUNS_MISSED = 64
@@ -235,7 +235,7 @@ class Workspace:
             if status == Status.STEPPED:
                 seconds, frame = time.perf_counter() - start, self._frames[self.heap.run[Run.FRAME]]
                 kernel = frame.variant.plan.steps[frame.last_step].detail
-                assert isinstance(kernel, Kernel)
+                assert isinstance(kernel, KernelLaunch)
                 multiply_adds = frame.words[kernel.multiply_adds]
                 control.observe(StepEvent(kernel.name, CPU, kernel.labels, start, seconds, multiply_adds))
             self._serve(status, control)
@@ -297,7 +297,7 @@ class Workspace:
             return ir.failure(
                 detail.label, [self._example(frame.words[slot]) for slot in detail.operands], detail.cause
             )
-        assert isinstance(detail, Kernel)
+        assert isinstance(detail, KernelLaunch)
         number = frame.words[layout.Frame.FAILURE]
         if number == OUT_OF_BOUNDS:
             raise SystemError(f"the kernel {detail.name} for {', '.join(detail.labels)} reached outside a buffer")

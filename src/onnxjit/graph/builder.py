@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxjit import limits
 from onnxjit.graph import dtypes, precision
-from onnxjit.graph.dims import Dim, Expr, Scope, fix, present, product, provably_at_most, simplify
+from onnxjit.graph.dims import Dim, Expr, Scope, concrete, fix, product, provably_at_most, simplify
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, Node, TensorType, Value
 from onnxjit.graph.operator import OPERATORS, Operator, require
@@ -58,7 +58,7 @@ class Builder:
 
     def dims(self, contents: Dim | Sequence[Dim] | Array, dtype: DType = dtypes.INT64) -> Value:
         """An integer tensor whose elements may be symbolic."""
-        array = _settled(np.array(contents, object), dtype)
+        array = _simplified(np.array(contents, object), dtype)
         if array.dtype == dtype:
             return Value.of(array)
         value = Value(type=TensorType(dtype, array.shape), contents=array)
@@ -113,7 +113,7 @@ class Builder:
 
     def _propagate(self, operator: Operator, node: Node, given: list[Value]) -> list[Value] | None:
         """Work out the node's contents where they are known, and return what replaces it, if anything does."""
-        sizes = [math.prod(map(present, output.shape)) for output in node.outputs]
+        sizes = [math.prod(map(concrete, output.shape)) for output in node.outputs]
         is_small = max(sizes) <= MAX_SYMBOLIC_ELEMENTS
         is_static = all(map(_has_fixed_shape, node.outputs))
         if is_static and all(map(_is_concrete, given)):
@@ -185,7 +185,7 @@ def refresh(value: Value) -> None:
         return
     value.type = TensorType(value.dtype, tuple(map(simplify, value.shape)))
     if value.contents is not None and not _is_concrete(value):
-        value.contents = _settled(value.contents, value.dtype)
+        value.contents = _simplified(value.contents, value.dtype)
 
 
 def _is_concrete(value: Value) -> bool:
@@ -211,7 +211,7 @@ def _rounded_too_soon(operator: Operator, node: Node, results: list[Array]) -> b
 
 def _is_worth_folding(node: Node, given: list[Value], sizes: list[int]) -> bool:
     is_widening = node.op == "Cast" and precision.is_narrow(given[0].dtype) and node.output.dtype == dtypes.FLOAT32
-    if is_widening and sizes[0] > max(map(present, node.output.shape), default=1):
+    if is_widening and sizes[0] > max(map(concrete, node.output.shape), default=1):
         return False  # kernels widen matrices and tables as they read them
     produced = sum(size * output.dtype.itemsize for size, output in zip(sizes, node.outputs, strict=True))
     return produced <= max(limits.MAX_FOLDED_BYTES, 2 * sum(value.known().nbytes for value in given))
@@ -219,7 +219,7 @@ def _is_worth_folding(node: Node, given: list[Value], sizes: list[int]) -> bool:
 
 def _checked(result: TensorType) -> TensorType:
     shape = tuple(map(simplify, result.shape))
-    sizes = [present(dim) for dim in shape]
+    sizes = [concrete(dim) for dim in shape]
     require(len(shape) <= limits.MAX_RANK, f"the result has rank {len(shape)}, above the limit of {limits.MAX_RANK}")
     if not all(dim >= 0 for dim in shape):
         raise ValueError(f"the result would have the shape {sizes}")
@@ -232,7 +232,7 @@ def _checked(result: TensorType) -> TensorType:
     return TensorType(result.dtype, shape)
 
 
-def _settled(contents: Array, dtype: DType) -> Array:
+def _simplified(contents: Array, dtype: DType) -> Array:
     """An object array of dims, simplified, and as plain numbers if none is symbolic any more."""
     elements = [simplify(dim) for dim in contents.flat]
     is_symbolic = any(isinstance(dim, Expr) for dim in elements)
@@ -257,4 +257,4 @@ def _derive(operator: Operator, node: Node, index: int) -> Array:
     dtype = node.outputs[index].dtype
     low, high = dtypes.integer_range(dtype)
     wrapped = [dim if low <= dim <= high else (fix(dim) - low) % (high - low + 1) + low for dim in result.flat]
-    return _settled(np.array(wrapped, object).reshape(result.shape), dtype)
+    return _simplified(np.array(wrapped, object).reshape(result.shape), dtype)

@@ -1,8 +1,8 @@
 """Symbolic sizes.
 
 A `Dim` is an int or an `Expr`: an integer polynomial whose variables are symbols and
-`floordiv`, `min`, `max` and `scale` terms. Every `Expr` knows its present value. Comparing
-one gives the present answer and records it as a guard, unless it holds for all values.
+`floordiv`, `min`, `max` and `scale` terms. Every `Expr` knows its concrete value. Comparing
+one gives the concrete answer and records it as a guard, unless it holds for all values.
 `same` and `provably_at_most` ask without guarding.
 """
 
@@ -134,7 +134,7 @@ class Scope:
         if list(map(structure, operands)) == list(map(structure, atom.operands)):
             return self._expr((((index,), 1),))
         if atom.kind == "scale":
-            return scale(operands[0], present(operands[1]) / present(operands[2]))
+            return scale(operands[0], concrete(operands[1]) / concrete(operands[2]))
         return simplify({"floordiv": _floordiv, "min": minimum, "max": maximum}[atom.kind](*operands))
 
     def is_zero(self, expr: Expr) -> bool:
@@ -151,7 +151,7 @@ class Scope:
         return True
 
     def pin(self, expr: Expr) -> None:
-        """Guard each atom of an expression as its present value."""
+        """Guard each atom of an expression as its concrete value."""
         for index in sorted(expr.atoms()):
             difference = simplify(self.polynomial({(index,): 1}) - self.atoms[index].value)
             if isinstance(difference, Expr):
@@ -197,7 +197,7 @@ class Scope:
 
 
 class Expr:
-    """A size that is not fixed. It has no `int()`: call `fix` to guard on its present value."""
+    """A size that is not fixed. It has no `int()`: call `fix` to guard on its concrete value."""
 
     __slots__ = ("key", "scope", "terms", "value")
 
@@ -318,14 +318,14 @@ def structure(dim: Dim) -> object:
     return dim.key if isinstance(dim, Expr) else dim
 
 
-def present(dim: Dim) -> int:
+def concrete(dim: Dim) -> int:
     """The value for the inputs at hand. Nothing is guarded, so use it for messages and estimates only."""
     return dim.value if isinstance(dim, Expr) else dim
 
 
 def fix(dim: Dim) -> int:
-    """The present value, guarded: any other value compiles another plan."""
-    value = present(dim)
+    """The concrete value, guarded: any other value compiles another plan."""
+    value = concrete(dim)
     is_guarded = dim == value
     assert is_guarded
     return int(value)
@@ -344,7 +344,7 @@ def same(left: Dim, right: Dim) -> bool:
     """Whether two dims are equal for all inputs that pass the guards so far."""
     if structure(left) == structure(right):
         return True
-    return present(left) == present(right) and structure(simplify(left - right)) == 0
+    return concrete(left) == concrete(right) and structure(simplify(left - right)) == 0
 
 
 def same_shape(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
@@ -395,7 +395,7 @@ def _extreme(kind: Literal["min", "max"], left: Dim, right: Dim) -> Dim:
     pick = min if kind == "min" else max
     (left_low, left_high), (right_low, right_high) = bounds(left), bounds(right)
     operands = tuple(sorted((left, right), key=repr))
-    value = pick(present(left), present(right))
+    value = pick(concrete(left), concrete(right))
     return difference.scope.term(Atom(kind, operands, value, pick(left_low, right_low), pick(left_high, right_high)))
 
 
@@ -404,7 +404,7 @@ def scale(size: Dim, factor: float) -> Dim:
     numerator, denominator = factor.as_integer_ratio()
     if denominator <= 64:
         return size * numerator // denominator
-    value = int(np.float32(present(size)) * np.float32(factor))
+    value = int(np.float32(concrete(size)) * np.float32(factor))
     if not isinstance(size, Expr):
         return value
     return size.scope.term(Atom("scale", (size, numerator, denominator), value, 0, MAX_SIZE * math.ceil(factor)))
@@ -441,7 +441,7 @@ def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
         low, high = bounds(dividend)
         reach = max(-low, high)
         least = 0 if low >= 0 and bounds(divisor)[0] >= 0 else -reach
-        value = present(dividend) // divisor.value
+        value = concrete(dividend) // divisor.value
         return divisor.scope.term(Atom("floordiv", (dividend, divisor), value, least, reach))
     if not isinstance(dividend, Expr):
         return dividend // divisor

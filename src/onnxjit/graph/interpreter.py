@@ -10,7 +10,7 @@ import numpy as np
 from onnxjit.errors import Fail
 from onnxjit.graph import precision
 from onnxjit.graph.builder import evaluate
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.graph.ir import Declared, Graph, Node, Value, failure
 from onnxjit.graph.operator import OPERATORS, REJECTIONS
 from onnxjit.graph.specialise import specialise
@@ -102,7 +102,7 @@ class _Body:
             types = specialise(closed, [*inputs, *self.captured.values()]).output_types
         except Fail:
             types = [None] * len(self.graph.outputs)
-        return [Declared(x.dtype, tuple(map(present, x.shape))) if x else None for x in types]
+        return [Declared(x.dtype, tuple(map(concrete, x.shape))) if x else None for x in types]
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return interpret(self.graph, inputs, self.captured, streams=self.streams)

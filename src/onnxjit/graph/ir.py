@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Dim, Shape, fix, present, product
+from onnxjit.graph.dims import Dim, Shape, concrete, fix, product
 from onnxjit.graph.dims import NeedsData as NeedsData
 from onnxjit.graph.dtypes import Array, DType
 
@@ -197,7 +197,7 @@ def describe(operand: object) -> str:
     if isinstance(operand, Value) and operand.type is None:
         return "?"
     if isinstance(operand, Value | np.ndarray | np.generic):
-        return f"{operand.dtype}[{','.join(str(present(dim)) for dim in operand.shape)}]"
+        return f"{operand.dtype}[{','.join(str(concrete(dim)) for dim in operand.shape)}]"
     return "none" if operand is None else type(operand).__name__
 
 

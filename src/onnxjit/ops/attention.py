@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, fix, present
+from onnxjit.graph.dims import Dim, concrete, fix
 from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
@@ -25,7 +25,7 @@ from onnxjit.ops.matmul import transpose_matrices
 def _unpack_heads(b: Builder, x: Value, heads: Dim | None) -> Value:
     require_rank("an input with packed heads", x, 3)
     if heads is None or heads < 1 or x.shape[2] % heads != 0:
-        raise ValueError(f"a hidden size of {present(x.shape[2])} does not divide into {heads} heads")
+        raise ValueError(f"a hidden size of {concrete(x.shape[2])} does not divide into {heads} heads")
     return reshape(b, x, [*x.shape[:2], heads, x.shape[2] // heads])
 
 
@@ -104,7 +104,7 @@ def attend(
         if not is_grouped or x.rank < 3:
             return x
         count = x.shape[-3]
-        split = [1, 1] if present(count) == 1 else [kv_heads, count // kv_heads]
+        split = [1, 1] if concrete(count) == 1 else [kv_heads, count // kv_heads]
         return reshape(b, x, [*x.shape[:-3], *split, *x.shape[-2:]])
 
     q, k, v = (grouped(b.cast(x, working)) for x in (q, k, v))
@@ -135,7 +135,7 @@ def _sees_nothing(b: Builder, biases: list[Value], filters: list[Value], dtype: 
 
 def _padded_mask(b: Builder, mask: Value, keys: Dim) -> Value:
     """A mask that is shorter than the keys hides the rest."""
-    if mask.rank == 0 or (present(mask.shape[-1]) == present(keys) and mask.shape[-1] == keys):
+    if mask.rank == 0 or (concrete(mask.shape[-1]) == concrete(keys) and mask.shape[-1] == keys):
         return mask
     require(mask.shape[-1] <= keys, "the mask is longer than the keys")
     if mask.dtype == dtypes.BOOL:
@@ -240,7 +240,7 @@ def rotary_embedding(
         table = table if position_ids is None else b.Gather(table, position_ids)
         require(table.rank == 3, "the caches must have rank 2 with positions of rank 2, or else rank 3")
         batch, length, half = table.shape
-        require(2 * half == width, f"the caches must have one angle for each two of {present(width)} elements")
+        require(2 * half == width, f"the caches must have one angle for each two of {concrete(width)} elements")
         return reshape(b, table, [batch, 1, length, half] if x.rank == 4 else [batch, length, 1, half])
 
     return reshape(b, rotate(b, heads, per_token(cos), per_token(sin), interleaved=bool(interleaved)), x.shape)

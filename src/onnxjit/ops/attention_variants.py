@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, present
+from onnxjit.graph.dims import Dim, concrete
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import Subgraph, operator, require
@@ -70,7 +70,7 @@ def linear_attention(
 ) -> tuple[Array, ...]:
     heads = {"kv_num_heads": kv_num_heads, "q_num_heads": q_num_heads, "v_num_heads": v_num_heads}
     y_type, state_type, _ = _linear_attention_types(q, k, v, past, decay, beta, update_rule=update_rule, **heads)
-    batch, state_heads, key_size, value_size = shape = tuple(map(present, state_type.shape))
+    batch, state_heads, key_size, value_size = shape = tuple(map(concrete, state_type.shape))
     length = q.shape[1]
 
     def by_state(x: Array, count: int, size: int) -> Array:
@@ -95,7 +95,7 @@ def linear_attention(
         y[:, time] = queries[:, time] @ state
         if outputs > 2:
             history[:, time] = state
-    y = (y * (scale or key_size**-0.5)).reshape([present(size) for size in y_type.shape])
+    y = (y * (scale or key_size**-0.5)).reshape([concrete(size) for size in y_type.shape])
     return y.astype(q.dtype), state.astype(state_type.dtype), history
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Dim, Shape, fix, present, same
+from onnxjit.graph.dims import Dim, Shape, concrete, fix, same
 from onnxjit.graph.dtypes import Array, DType, Kind
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import require
@@ -61,11 +61,11 @@ def _broadcast_dim(left: Dim, right: Dim) -> Dim:
         return right
     if same(right, 1):
         return left
-    if present(left) == present(right) and left == right:
+    if concrete(left) == concrete(right) and left == right:
         return right if isinstance(right, int) else left
-    if present(left) == 1 and left == 1:
+    if concrete(left) == 1 and left == 1:
         return right
-    require(right == 1, f"the sizes {present(left)} and {present(right)} do not broadcast")
+    require(right == 1, f"the sizes {concrete(left)} and {concrete(right)} do not broadcast")
     return left
 
 
@@ -88,24 +88,24 @@ def require_rank(name: str, operand: Tensor, rank: int) -> None:
 def require_shape(name: str, operand: Tensor | None, shape: Sequence[Dim]) -> None:
     """An operand that is left out passes."""
     if operand is not None and tuple(operand.shape) != tuple(shape):
-        raise ValueError(f"{name} must have the shape {[*map(present, shape)]}, not {[*map(present, operand.shape)]}")
+        raise ValueError(f"{name} must have the shape {[*map(concrete, shape)]}, not {[*map(concrete, operand.shape)]}")
 
 
 def require_broadcast(name: str, shape: Sequence[Dim], target: Sequence[Dim]) -> None:
     """The shape must broadcast to the target without enlarging it."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
     if len(shape) > len(target) or not all(_stretches_to(dim, size) for dim, size in pairs):
-        raise ValueError(f"{name} must broadcast to the shape {[present(dim) for dim in target]}")
+        raise ValueError(f"{name} must broadcast to the shape {[concrete(dim) for dim in target]}")
 
 
 def _stretches_to(dim: Dim, size: Dim) -> bool:
-    # Only the comparison that holds at present is made, so only that one is guarded.
-    return same(dim, 1) or dim == (size if present(dim) == present(size) else 1)
+    # Only the comparison that holds for these inputs is made, so only that one is guarded.
+    return same(dim, 1) or dim == (size if concrete(dim) == concrete(size) else 1)
 
 
 def is_single(shape: Sequence[Dim]) -> bool:
     """Whether a tensor has exactly one element."""
-    return all(present(dim) == 1 for dim in shape) and all(dim == 1 for dim in shape)
+    return all(concrete(dim) == 1 for dim in shape) and all(dim == 1 for dim in shape)
 
 
 def as_value(array: Array) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, Shape, fix, maximum, present, product
+from onnxjit.graph.dims import Dim, Shape, concrete, fix, maximum, product
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -35,7 +35,7 @@ def conv_window(
     **attributes: Any,
 ) -> Window:
     kernel = _kernel(x_shape, w_shape, group, kernel_shape)
-    require(x_shape[1] == w_shape[1] * group, f"the weights take {present(w_shape[1]) * group} input channels")
+    require(x_shape[1] == w_shape[1] * group, f"the weights take {concrete(w_shape[1]) * group} input channels")
     window = slide(x_shape[2:], kernel, **attributes)
     if not attributes.get("auto_pad", "").startswith("SAME"):
         require(all(size >= 1 for size in window.output), f"a window of {window.extents} does not fit the input")
@@ -54,7 +54,7 @@ def transposed_window(
     **attributes: Any,
 ) -> Window:
     kernel = _kernel(x_shape, w_shape, group, kernel_shape)
-    require(x_shape[1] == w_shape[0], f"the weights take {present(w_shape[0])} input channels")
+    require(x_shape[1] == w_shape[0], f"the weights take {concrete(w_shape[0])} input channels")
     rank = len(kernel)
     window = declared_window(rank, kernel, auto_pad=auto_pad, **attributes)
     extras = per_axis("output_padding", output_padding, rank, 0)
@@ -77,7 +77,7 @@ def transposed_window(
 def convolve(x: Array, w: Array, window: Window, group: int) -> Array:
     """One matrix product for each tap, in the operands' own type."""
     batch, (filters, depth) = len(x), w.shape[:2]
-    sizes = [present(size) for size in window.output]
+    sizes = [concrete(size) for size in window.output]
     y = np.zeros((batch, group, filters // group, math.prod(sizes)), x.dtype)
     multiply = np.multiply if depth == 1 else np.matmul
     by_tap = np.moveaxis(w, (0, 1), (-2, -1))
@@ -269,7 +269,7 @@ def _column_window(shape: Shape, image: Sequence[Dim], block: Sequence[Dim], **a
     require(len(shape) == 3, "the input must have rank 3")
     require(all(size >= 0 for size in image), "the image's sizes must not be negative")
     require(shape[1] % math.prod(window.kernel) == 0, "the second axis must hold whole blocks")
-    require(shape[2] == product(window.output), f"the image has {present(product(window.output))} blocks")
+    require(shape[2] == product(window.output), f"the image has {concrete(product(window.output))} blocks")
     return window
 
 
@@ -289,7 +289,9 @@ def col2im(
     leading = (len(x), x.shape[1] // taps)
     parts = np.moveaxis(widened(x).reshape(*leading, taps, x.shape[2]), 2, 0)
     require(x.dtype != dtypes.STRING, "strings cannot be summed")
-    return window.overlap_add(iter(parts), (*leading, *map(present, window.output)), image, parts.dtype).astype(x.dtype)
+    return window.overlap_add(iter(parts), (*leading, *map(concrete, window.output)), image, parts.dtype).astype(
+        x.dtype
+    )
 
 
 @col2im.infer

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder, holds_dims
-from onnxjit.graph.dims import Dim, ceil_div, maximum, present
+from onnxjit.graph.dims import Dim, ceil_div, concrete, maximum
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -54,7 +54,7 @@ def progression(start: Value, limit: Value, delta: Value) -> Progression:
 def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     size = progression(as_value(start), as_value(limit), as_value(delta)).size
     working = _range_dtype(start.dtype, stash_type)
-    counted = np.arange(present(size)).astype(working)
+    counted = np.arange(concrete(size)).astype(working)
     return (start.astype(working).reshape(()) + counted * delta.astype(working).reshape(())).astype(start.dtype)
 
 

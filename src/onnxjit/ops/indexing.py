@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import fix, present
+from onnxjit.graph.dims import concrete, fix
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
@@ -51,7 +51,7 @@ def require_element_indices(x: Value, indices: Value, axis: int) -> None:
 @operator("Gather", moves="first")
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     result = _gather_type(as_value(x), as_value(indices), axis=axis)
-    return x.take(from_front(indices.ravel(), x.shape[axis]), axis).reshape([*map(present, result.shape)])
+    return x.take(from_front(indices.ravel(), x.shape[axis]), axis).reshape([*map(concrete, result.shape)])
 
 
 @gather.infer
@@ -80,7 +80,7 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     batches, indexed = math.prod(x.shape[:batch_dims]), x.shape[batch_dims:end]
     offsets = tuple_offsets(indices, indexed).reshape(batches, math.prod(indices.shape[batch_dims:-1]))
     rows = x.reshape(batches, math.prod(indexed), *x.shape[end:])
-    return rows[np.arange(batches)[:, None], offsets].reshape([*map(present, result.shape)])
+    return rows[np.arange(batches)[:, None], offsets].reshape([*map(concrete, result.shape)])
 
 
 @gather_nd.infer

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Shape, present
+from onnxjit.graph.dims import Shape, concrete
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -42,7 +42,7 @@ def _require_bytes(operand: Tensor, zero: Tensor | None) -> None:
 def _centred(x: Array, zero: Array | None, shape: Shape) -> Array:
     """In float64, which holds every sum of byte products exactly and has fast matrix products."""
     wide = x.astype(np.float64)
-    return wide if zero is None else wide - zero.reshape([present(size) for size in shape])
+    return wide if zero is None else wide - zero.reshape([concrete(size) for size in shape])
 
 
 def _wrapped(sums: Array) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, Shape, present
+from onnxjit.graph.dims import Dim, Shape, concrete
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -25,7 +25,7 @@ def product_shape(left: Shape, right: Shape) -> Shape:
     """The shape of a matrix product. A vector operand contributes no axis."""
     require(left and right, "a scalar has no matrix product")
     depth: Dim = right[-2] if len(right) > 1 else right[0]
-    require(left[-1] == depth, f"the inner sizes {present(left[-1])} and {present(depth)} differ")
+    require(left[-1] == depth, f"the inner sizes {concrete(left[-1])} and {concrete(depth)} differ")
     columns = right[-1:] if len(right) > 1 else ()
     return (*broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -69,7 +69,7 @@ def top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int =
 def _top_k_types(x: Value, k: Value, *, axis: int, **_: int) -> tuple[TensorType, TensorType]:
     require_kind(x.dtype, NUMBERS)
     axis, count = axis_index(axis, x.rank), single(k, "k")
-    require(0 <= count <= x.shape[axis], f"cannot take {present(count)} of {present(x.shape[axis])} elements")
+    require(0 <= count <= x.shape[axis], f"cannot take {concrete(count)} of {concrete(x.shape[axis])} elements")
     shape = with_size(x.shape, axis, count)
     return TensorType(x.dtype, shape), TensorType(dtypes.INT64, shape)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Dim, ceil_div, present
+from onnxjit.graph.dims import Dim, ceil_div, concrete
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
@@ -75,7 +75,7 @@ def pack(
     code = _code(bits, radix, group_size)
     require(int(x.max(initial=0)) < code.radix, f"the codes must be below {code.radix}")
     numbers = _regrouped(_rows(x, axis), math.ceil(x.shape[axis] / code.group), code.group) @ code.place_values
-    return _from_rows(_recoded(numbers, code.width, present(shape[axis]), 8 * word.itemsize).astype(word), x, axis)
+    return _from_rows(_recoded(numbers, code.width, concrete(shape[axis]), 8 * word.itemsize).astype(word), x, axis)
 
 
 @pack.infer
@@ -109,5 +109,5 @@ def _unpack_type(x: Tensor, count: Value, *, axis: int, **spelling: Any) -> Tens
     axis, (length,) = axis_index(axis, len(x.shape)), count.ints()
     require(length >= 0, "count must not be negative")
     words = _code(**spelling).words(length, x.dtype)
-    require(x.shape[axis] == words, f"{present(length)} codes take {present(words)} words")
+    require(x.shape[axis] == words, f"{concrete(length)} codes take {concrete(words)} words")
     return TensorType(dtypes.UINT8, with_size(x.shape, axis, length))

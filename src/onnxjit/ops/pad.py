@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, fix, maximum, minimum, present, same
+from onnxjit.graph.dims import Dim, concrete, fix, maximum, minimum, same
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -56,10 +56,10 @@ def _pad_dims(
 
 
 def _padded(x: Array, pads: Array, fill: Array, axes: Array | None, mode: Any) -> Array:
-    amounts = [tuple(map(present, pair)) for pair in pad_amounts(x.ndim, as_value(pads), as_optional(axes))]
+    amounts = [tuple(map(concrete, pair)) for pair in pad_amounts(x.ndim, as_value(pads), as_optional(axes))]
     sources, targets, shape = [], [], []
     for size, (before, after) in zip(x.shape, amounts, strict=True):
-        kept = max(present(_kept(size, before, after)), 0)
+        kept = max(concrete(_kept(size, before, after)), 0)
         sources.append(slice(_cropped(before), _cropped(before) + kept))
         targets.append(slice(_added(before), _added(before) + kept))
         shape.append(size + before + after)
@@ -78,13 +78,13 @@ def _pad_type(
     require(constant_value is None or constant_value.size == 1, "the constant must have one element")
     shape = []
     for size, (before, after) in zip(x.shape, pad_amounts(x.rank, pads, axes), strict=True):
-        require(size + before + after >= 0, f"the pads crop more than the {present(size)} elements of an axis")
+        require(size + before + after >= 0, f"the pads crop more than the {concrete(size)} elements of an axis")
         if mode != "constant" and (before != 0 or after != 0):
             kept = _kept(size, before, after)
             require(kept > 0, f"an axis is left with no elements, which {mode} mode needs")
             if mode == "reflect":
                 require(
-                    before < kept and after < kept, f"a reflection must be shorter than its axis, of {present(kept)}"
+                    before < kept and after < kept, f"a reflection must be shorter than its axis, of {concrete(kept)}"
                 )
         shape.append(size + before + after)
     return TensorType(common_dtype(x, constant_value), tuple(shape))

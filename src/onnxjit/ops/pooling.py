@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, present
+from onnxjit.graph.dims import Dim, concrete
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -31,7 +31,7 @@ def _pooled_shape(x: Tensor, **attributes: Any) -> tuple[Dim, ...]:
 
 def _reduce(combine: np.ufunc, x: Array, window: Window, neutral: Any) -> Array:
     dtype = dtypes.FLOAT64 if combine is np.add else x.dtype  # a window may be as large as an image
-    y = np.full((*x.shape[:2], *map(present, window.output)), neutral, dtype)
+    y = np.full((*x.shape[:2], *map(concrete, window.output)), neutral, dtype)
     for _, patch in window.gather(x, neutral):
         combine(y, patch, out=y)
     return y.astype(x.dtype, copy=False)
@@ -127,8 +127,8 @@ def counted_range(window: Window, axis: int, size: Dim, count_include_pad: int) 
 
 def _counted_taps(window: Window, axis: int, size: int, count_include_pad: int) -> Array:
     """How many taps count at each output position."""
-    low, high = map(present, counted_range(window, axis, size, count_include_pad))
-    starts = np.arange(present(window.output[axis])) * window.strides[axis] - present(window.pads_begin[axis])
+    low, high = map(concrete, counted_range(window, axis, size, count_include_pad))
+    starts = np.arange(concrete(window.output[axis])) * window.strides[axis] - concrete(window.pads_begin[axis])
     touched = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
     return ((touched >= low) & (touched < high)).sum(axis=1)
 
@@ -198,7 +198,7 @@ def max_unpool(
 ) -> Array:
     given = None if output_shape is None else Value.of(output_shape)
     dtype, shape = _max_unpool_type(x, indices, given, kernel_shape=kernel_shape, pads=pads, strides=strides)
-    y = np.zeros([present(size) for size in shape], dtype)
+    y = np.zeros([concrete(size) for size in shape], dtype)
     require(np.all((indices >= 0) & (indices < y.size)), f"an index is outside [0, {y.size})")
     y.put(indices, x)
     return y

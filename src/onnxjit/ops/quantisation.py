@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Shape, ceil_div, present, same
+from onnxjit.graph.dims import Shape, ceil_div, concrete, same
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -24,7 +24,7 @@ def parameter_axis(shape: Shape, x_shape: Shape, axis: int, block_size: int) -> 
     axis = axis_index(axis, len(x_shape))
     expected = with_size(x_shape, axis, ceil_div(x_shape[axis], block_size)) if block_size else (x_shape[axis],)
     if tuple(shape) != expected:
-        raise ValueError(f"a scale or zero point must be a scalar or have the shape {list(map(present, expected))}")
+        raise ValueError(f"a scale or zero point must be a scalar or have the shape {list(map(concrete, expected))}")
     return axis
 
 

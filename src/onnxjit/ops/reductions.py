@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, Shape, fix, maximum, minimum, present, product, same
+from onnxjit.graph.dims import Dim, Shape, concrete, fix, maximum, minimum, product, same
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, TensorType, Value
 from onnxjit.graph.operator import Operator, composite, operator
@@ -75,7 +75,7 @@ def _primitive(
         def reduce(x: Array, axes: Array | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
             result = rule(as_value(x), as_optional(axes), keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
             reduced = function(widened(x), tuple(reduced_axes(x.ndim, as_optional(axes), noop_with_empty_axes)))
-            return np.asarray(reduced).astype(x.dtype, copy=False).reshape([*map(present, result.shape)])
+            return np.asarray(reduced).astype(x.dtype, copy=False).reshape([*map(concrete, result.shape)])
 
         return reduce
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxjit.graph import dims, dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, ceil_div, exact_quotient, maximum, minimum, present, same
+from onnxjit.graph.dims import Dim, ceil_div, concrete, exact_quotient, maximum, minimum, same
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops.common import axis_indices, require_choice, require_shape
@@ -81,7 +81,7 @@ def _sized_axes(x: Value, numbers: Sequence[int], sizes: Value, policy: str) -> 
         before = x.shape[number]
         require(after >= 0, "a size must not be negative")
         # The batch and the channels nearly always stay, which is worth a guard.
-        stays = number < min(2, x.rank - 2) and present(before) == present(after) and before == after
+        stays = number < min(2, x.rank - 2) and concrete(before) == concrete(after) and before == after
         factor = 1 if stays or same(before, after) else exact_quotient(after, before)
         axes.append(_Axis(number, before, after, *((factor, 1) if isinstance(factor, int) else (after, before))))
     if policy == "stretch":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, Expr, Shape, present, product, same, same_shape
+from onnxjit.graph.dims import Dim, Expr, Shape, concrete, product, same, same_shape
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -46,13 +46,13 @@ def size_of(b: Builder, x: Value) -> Value:
 @operator("Reshape", moves="first")
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
     result = _reshape_type(as_value(x), as_value(shape), allowzero=allowzero)
-    return x.reshape([*map(present, result.shape)])
+    return x.reshape([*map(concrete, result.shape)])
 
 
 @reshape.infer
 def _reshape_type(x: Value, shape: Value, *, allowzero: int) -> TensorType:
     sizes = vector(shape, "the shape")
-    misfit = f"the elements do not fit the shape {[*map(present, sizes)]}"
+    misfit = f"the elements do not fit the shape {[*map(concrete, sizes)]}"
     kept = [] if allowzero else _kept_axes(x.shape, sizes)
     sizes = [x.shape[axis] if axis in kept else size for axis, size in enumerate(sizes)]
     open_axes = [axis for axis, size in enumerate(sizes) if size < 0]
@@ -131,13 +131,13 @@ def _skip_transpose(b: Builder, x: Value, *, perm: list[int] | None) -> Value | 
 
 @operator("Expand", moves="first")
 def expand(x: Array, shape: Array) -> Array:
-    return np.broadcast_to(x, [*map(present, _expand_type(as_value(x), as_value(shape)).shape)])
+    return np.broadcast_to(x, [*map(concrete, _expand_type(as_value(x), as_value(shape)).shape)])
 
 
 @expand.infer
 def _expand_type(x: Value, shape: Value) -> TensorType:
     sizes = vector(shape, "the shape")
-    require(all(size >= 0 for size in sizes), f"the shape {[*map(present, sizes)]} has a negative size")
+    require(all(size >= 0 for size in sizes), f"the shape {[*map(concrete, sizes)]} has a negative size")
     return TensorType(x.dtype, broadcast(x.shape, sizes))
 
 
@@ -175,7 +175,7 @@ def _without_placeholders(parts: Sequence[Value], axis: int) -> list[Value]:
     # Operands that fit are not asked whether they are empty, so that one plan serves any length of them.
     if len({part.rank for part in parts}) == 1:
         axis = axis_index(axis, parts[0].rank)
-        if len({tuple(map(present, with_size(part.shape, axis))) for part in parts}) == 1:
+        if len({tuple(map(concrete, with_size(part.shape, axis))) for part in parts}) == 1:
             return list(parts)
     model = next((part for part in parts if part.size != 0), parts[0])
     axis = axis_index(axis, model.rank)

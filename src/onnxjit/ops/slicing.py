@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import MAX_SIZE, Dim, ceil_div, fix, maximum, minimum, present, provably_at_most, same
+from onnxjit.graph.dims import MAX_SIZE, Dim, ceil_div, concrete, fix, maximum, minimum, provably_at_most, same
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -63,7 +63,7 @@ def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, step
     ranges = slice_ranges(as_value(x).shape, as_value(starts), as_value(ends), as_optional(axes), as_optional(steps))
     for axis, (start, step, size) in enumerate(ranges):
         before = (slice(None),) * axis
-        x = x[*before, present(start) :: step][*before, : present(size)]
+        x = x[*before, concrete(start) :: step][*before, : concrete(size)]
     return x
 
 
@@ -94,6 +94,6 @@ def split_(
         sizes = vector(split, "the sizes")
     require(len(sizes) == outputs, f"there are {len(sizes)} sizes for {outputs} outputs")
     fits = all(size >= 0 for size in sizes) and sum(sizes) == length
-    require(fits, f"an axis of {present(length)} cannot be split into {[*map(present, sizes)]}")
+    require(fits, f"an axis of {concrete(length)} cannot be split into {[*map(concrete, sizes)]}")
     edges: list[Dim] = [0, *accumulate(sizes)]
     return tuple(b.Slice(x, [start], [end], [axis]) for start, end in pairwise(edges))

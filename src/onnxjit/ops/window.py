@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.graph.dims import Dim, ceil_div, maximum, present
+from onnxjit.graph.dims import Dim, ceil_div, concrete, maximum
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.operator import require
 from onnxjit.ops.common import require_choice
@@ -69,7 +69,7 @@ class Window:
 
 
 def _plain(dims: Sequence[Dim]) -> list[int]:
-    return [present(dim) for dim in dims]
+    return [concrete(dim) for dim in dims]
 
 
 def per_axis(name: str, given: Sequence[int] | None, count: int, least: int) -> list[int]:
@@ -130,13 +130,13 @@ def slide(
             window.pads_end[axis] = total - window.pads_begin[axis]
         elif is_pool and not ceil_mode and (excess := extent - (size + begin + end)) > 0:
             # onnxruntime and ONNX's shape inference divide towards zero, so less than a stride too wide still fits.
-            require(excess < 2 * stride, f"a window of {extent} does not fit an axis of {present(size + begin + end)}")
+            require(excess < 2 * stride, f"a window of {extent} does not fit an axis of {concrete(size + begin + end)}")
             count = 1 if excess < stride and size > 0 else 0
             window.pads_end[axis] = end + excess * count
         else:
             # Rounding up admits a window that overhangs, but never one that starts in the end padding.
             slack = min(end - extent + stride - 1, -1) if ceil_mode else end - extent
             count = (size + begin + slack) // stride + 1
-            require(count >= 0, f"a window of {extent} does not fit an axis of {present(size + begin + end)}")
+            require(count >= 0, f"a window of {extent} does not fit an axis of {concrete(size + begin + end)}")
         window.output.append(count)
     return window

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from onnxjit import passes
 from onnxjit.graph.builder import DIMS, take
-from onnxjit.graph.dims import present, same_shape, structure
+from onnxjit.graph.dims import concrete, same_shape, structure
 from onnxjit.graph.ir import Graph, Node, Value
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.passes.rule import RULES, Rewrite, Rewriter, Rule
@@ -19,7 +19,7 @@ FOLD_CONSTANTS = "fold_constants"
 MERGE_COMMON_SUBEXPRESSIONS = "merge_common_subexpressions"
 REMOVE_DEAD_NODES = "remove_dead_nodes"
 
-# Real models settle well within both bounds, which keep the time linear whatever the rules do.
+# Real models converge well within both bounds, which keep the time linear whatever the rules do.
 _MAX_SWEEPS = 8
 _MAX_REWRITES_PER_NODE = 32
 
@@ -160,10 +160,10 @@ def _fold(b: Rewriter, node: Node) -> tuple[Value, ...] | None:
 
 
 def _can_replace(old: Value, new: Value) -> bool:
-    """Shapes that are equal for the present inputs may still be spelt differently, and then the old one stays."""
+    """Shapes that are equal for the concrete inputs may still be spelt differently, and then the old one stays."""
     if old.dtype == new.dtype and list(map(structure, old.shape)) == list(map(structure, new.shape)):
         return True
-    sizes_agree = list(map(present, old.shape)) == list(map(present, new.shape))
+    sizes_agree = list(map(concrete, old.shape)) == list(map(concrete, new.shape))
     assert old.dtype == new.dtype and sizes_agree, f"{old.producer} was rewritten to {new}"
     return same_shape(old.shape, new.shape)
 

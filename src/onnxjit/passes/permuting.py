@@ -5,7 +5,7 @@ Throughout, axis `i` of what the node reads is axis `perm[i]` of what it is give
 
 from collections.abc import Sequence
 
-from onnxjit.graph.dims import Dim, present, same
+from onnxjit.graph.dims import Dim, concrete, same
 from onnxjit.graph.ir import Node, Value
 from onnxjit.ops.common import axis_index
 from onnxjit.ops.reductions import reduced_axes
@@ -42,7 +42,7 @@ def transposed(b: Rewriter, value: Value, perm: Sequence[int]) -> Value:
     """`value`, at the rank of `perm`, transposed in the cheapest way."""
     shape = with_rank(value.shape, len(perm))
     if value.constant is not None:
-        return b.constant(value.constant.reshape([*map(present, shape)]).transpose(perm))
+        return b.constant(value.constant.reshape([*map(concrete, shape)]).transpose(perm))
     if keeps_order(shape, perm):
         return b.reshaped(value, [shape[axis] for axis in perm])
     return b.Transpose(b.reshaped(value, shape), perm=list(perm))

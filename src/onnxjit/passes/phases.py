@@ -10,7 +10,7 @@ rounding error in that bin, whose sign selects +pi. So this is the one rewrite t
 
 import math
 
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.graph.ir import Node, Value
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.labels import Label
@@ -53,7 +53,7 @@ def _frame_length(value: Value) -> int | None:
     while (node := value.producer) and node.op in OPERATORS:
         # A short STFT has been expanded by now. A model's own Conv has exact zeros on any runtime.
         if node.op == "Conv" and Label.of(node.label).op_type == "STFT":
-            return present(node.input(1).shape[-1])
+            return concrete(node.input(1).shape[-1])
         if node.op == "STFT" and node.output.type:
             return _stated_length(node)
         if node.op != "Cast" and OPERATORS[node.op].moves != "first":

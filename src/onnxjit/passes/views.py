@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxjit.graph.dims import Dim, present
+from onnxjit.graph.dims import Dim, concrete
 from onnxjit.graph.ir import Node, Value
 from onnxjit.ops.common import axis_index
 from onnxjit.ops.pad import pad_amounts
@@ -67,10 +67,10 @@ def _composed(first: Node, second: Node, axis: int) -> Bounds:
         slice_ranges(node.input(0).shape, node.input(1), node.input(2), *node.inputs[3:])[axis]
         for node in (first, second)
     )
-    if present(outer.size) == 0:
+    if concrete(outer.size) == 0:
         return 0, 0, 1
     start, step = inner.start + outer.start * inner.step, inner.step * outer.step
-    end = present(start + outer.size * step)
+    end = concrete(start + outer.size * step)
     return start, end if end >= 0 else _BEFORE_FIRST, step
 
 

@@ -98,7 +98,7 @@ class DelegateCall:
     inputs: list[Buffer]
     outputs: list[Buffer]  # new ones, as from `Buffer.holding`
     labels: list[str]
-    dims: list[Dim] = field(default_factory=list)  # whose present values the delegate is given
+    dims: list[Dim] = field(default_factory=list)  # whose concrete values the delegate is given
     multiply_adds: Dim = 0
 
     def buffers(self) -> list[Buffer]:

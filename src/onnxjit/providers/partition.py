@@ -14,7 +14,7 @@ from onnxjit.providers.interface import Provider, failures_of
 
 class Piece(NamedTuple):
     provider: Provider
-    nodes: list[Node]  # in the graph's order, without the floating ones that they need
+    nodes: list[Node]  # in the graph's order, without the rematerialised ones that they need
 
 
 class Partition:
@@ -26,9 +26,11 @@ class Partition:
         self.declined = {provider: _declined(graph, provider) for provider in providers[:-1]}
         self.declined[providers[-1]] = {}
         # These depend on no data, so they tie no pieces together: whichever needs one works it out itself.
-        self.floating = _floating(graph)
+        self.rematerialised = _rematerialised(graph)
         results = {value.producer for value in graph.outputs if not value.is_constant}
-        self.owners = {node: self._owner(node) for node in graph.nodes if node not in self.floating or node in results}
+        self.owners = {
+            node: self._owner(node) for node in graph.nodes if node not in self.rematerialised or node in results
+        }
         # Work that waits gathers into larger pieces, so the least preferred provider goes first. Starting
         # with another may save one of its pieces at no cost to the others.
         self.pieces = min(map(self._pieces, reversed(providers)), key=self._piece_counts)
@@ -63,7 +65,7 @@ class Partition:
         awaited = Counter[Node]()
         for node in self.owners:
             for value in node.reads():
-                if value.producer in readers and value.producer not in self.floating:
+                if value.producer in readers and value.producer not in self.rematerialised:
                     readers[value.producer].append(node)
                     awaited[node] += 1
         ready: dict[Provider, list[int]] = {provider: [] for provider in self.providers}  # heaps of positions
@@ -101,7 +103,7 @@ def _declined(graph: Graph, provider: Provider) -> Mapping[Node, str]:
     return declined
 
 
-def _floating(graph: Graph) -> set[Node]:
+def _rematerialised(graph: Graph) -> set[Node]:
     """The nodes that give dims, and those that constants alone decide."""
     from_constants: set[Node] = set()
     for node in graph.nodes:

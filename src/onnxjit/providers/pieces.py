@@ -42,7 +42,7 @@ class _Assembly:
         outputs = [value for node in piece.nodes for value in node.outputs if self._leaves(value, inside)]
         if not outputs and provider is not self._cpu:
             return
-        nodes, constants = self._with_floating(piece)
+        nodes, constants = self._with_rematerialised(piece)
         made = {value for node in nodes for value in node.outputs} | constants.keys()
         inputs = list(dict.fromkeys(v for node in nodes for v in node.reads() if not v.is_constant and v not in made))
         if dims := [value for value in inputs if value not in self._held]:
@@ -60,17 +60,17 @@ class _Assembly:
 
     def _leaves(self, value: Value, inside: set[Node]) -> bool:
         readers = self._uses.get(value, [])
-        return None in readers if value.producer in self._partition.floating else not inside.issuperset(readers)
+        return None in readers if value.producer in self._partition.rematerialised else not inside.issuperset(readers)
 
-    def _with_floating(self, piece: Piece) -> tuple[list[Node], dict[Value, Value]]:
-        """The piece's nodes with the floating ones that it takes, and constants for those that it declines."""
-        floating, declined = self._partition.floating, self._partition.declined[piece.provider]
+    def _with_rematerialised(self, piece: Piece) -> tuple[list[Node], dict[Value, Value]]:
+        """The piece's nodes with the rematerialised ones that it takes, and constants for those that it declines."""
+        rematerialised, declined = self._partition.rematerialised, self._partition.declined[piece.provider]
         nodes, constants = set(piece.nodes), {}
         waiting = [value for node in piece.nodes for value in node.reads()]
         while waiting:
             value = waiting.pop()
             node = value.producer
-            if node is None or node not in floating or node in nodes:
+            if node is None or node not in rematerialised or node in nodes:
                 continue
             if node not in declined:
                 nodes.add(node)

@@ -12,7 +12,7 @@ from onnxjit.codegen import host
 from onnxjit.runtime import threads
 from onnxjit.runtime.layout import Frame, Row
 from onnxjit.runtime.memory import Bytes, address_of
-from onnxjit.runtime.plan import Kernel, Plan
+from onnxjit.runtime.plan import KernelLaunch, Plan
 
 _Bind = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
@@ -50,7 +50,7 @@ class Executable:
         self._operands = np.array([operand for step in plan.steps for operand in step.operands], np.int32)
         rows, operands = [], address_of(self._operands)
         for step in plan.steps:
-            kernel = address(step.detail.name) if isinstance(step.detail, Kernel) else 0
+            kernel = address(step.detail.name) if isinstance(step.detail, KernelLaunch) else 0
             rows.append((address(step.routine), operands, kernel))
             operands += self._operands.itemsize * len(step.operands)
         self._steps = np.array(rows, np.int64).reshape(-1, Row.SIZE)

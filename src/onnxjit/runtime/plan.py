@@ -53,7 +53,7 @@ class Failure(NamedTuple):
     cause: str  # `{}` stands for the frame's culprit
 
 
-class Kernel(NamedTuple):
+class KernelLaunch(NamedTuple):
     name: str
     labels: list[str]
     failures: list[Failure]
@@ -123,7 +123,7 @@ class Check(NamedTuple):
     cause: str
 
 
-Detail: TypeAlias = Kernel | Evaluation | Delegation | Download | Call | Check | None
+Detail: TypeAlias = KernelLaunch | Evaluation | Delegation | Download | Call | Check | None
 
 
 class Step(NamedTuple):
@@ -170,7 +170,7 @@ _RECORDS = (
     Subgraph,
     Type,
     Failure,
-    Kernel,
+    KernelLaunch,
     Result,
     Evaluation,
     Delegation,

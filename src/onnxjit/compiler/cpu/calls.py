@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnxjit.codegen.targets import Target
-from onnxjit.compiler.cpu.kernel import Kernel
+from onnxjit.compiler.cpu.kernel import CpuKernel
 from onnxjit.compiler.loops.jobs import Job
 from onnxjit.compiler.loops.terms import Term
 from onnxjit.graph.dims import Expr
@@ -41,7 +41,7 @@ class _Signature(pickle.Pickler):
         return "labels" if isinstance(item, frozenset) else None
 
     def reducer_override(self, item: Any) -> Any:
-        return (Term, (item.op, item.dtype, item.args, item.data)) if isinstance(item, Term) else NotImplemented
+        return (type(item), item.fields()) if isinstance(item, Term) else NotImplemented
 
 
 class CallWriter:
@@ -52,7 +52,7 @@ class CallWriter:
     def call(self, job: Job, labels: list[str]) -> KernelCall:
         signature = _Signature(job)
         if signature.key not in self._written:
-            k = Kernel(type(job).__name__.lower(), self._target)
+            k = CpuKernel(type(job).__name__.lower(), self._target)
             tasks = job.emit(k)
             counts = job.multiply_adds(), job.work()
             call = KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, [], k.failures, *counts)

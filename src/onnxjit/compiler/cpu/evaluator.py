@@ -10,9 +10,20 @@ import numpy as np
 
 from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, where
 from onnxjit.compiler.cpu import scalars
-from onnxjit.compiler.cpu.kernel import Kernel, dot, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, dot, vector_widths
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.terms import MAX_PLAIN_SUM, Term
+from onnxjit.compiler.loops.terms import (
+    MAX_PLAIN_SUM,
+    Accumulator,
+    Apply,
+    Check,
+    Constant,
+    Group,
+    Load,
+    Reduce,
+    Store,
+    Term,
+)
 from onnxjit.graph.dims import Dim
 
 # A reduction over this many elements or fewer is unrolled.
@@ -35,7 +46,7 @@ class Evaluator:
     At most one axis runs along the lanes. A term that does not depend on it stays a scalar.
     """
 
-    def __init__(self, k: Kernel) -> None:
+    def __init__(self, k: CpuKernel) -> None:
         self.k = k
         self._coordinates: dict[int, Index] = {}
         self._known: dict[Term, Vector] = {}
@@ -49,8 +60,8 @@ class Evaluator:
         inner._lane_axis, inner._lanes = (list(coordinates)[-1], lanes) if lanes > 1 else (self._lane_axis, self._lanes)
         return inner
 
-    def given(self, value: Vector) -> Evaluator:
-        self._known[terms.make("given", value.dtype)] = value
+    def with_accumulator(self, value: Vector) -> Evaluator:
+        self._known[Accumulator(value.dtype)] = value
         return self
 
     def hoist(self, term: Term) -> Evaluator:
@@ -58,21 +69,22 @@ class Evaluator:
         waiting, seen = [term], {term}
         while waiting:
             part = waiting.pop()
-            if part.op in ("index", "constant") or part in self._known:
+            if isinstance(part, (terms.Index, Constant)) or part in self._known:
                 continue
-            if part.op not in ("store", "all") and part.axes <= self._coordinates.keys():
+            if not isinstance(part, (Store, Group)) and part.axes <= self._coordinates.keys():
                 self.value(part)
-            elif part.op != "reduce":
-                waiting += [arg for arg in part.args if arg not in seen]
-                seen.update(part.args)
+            elif not isinstance(part, Reduce):
+                waiting += [arg for arg in part.operands if arg not in seen]
+                seen.update(part.operands)
         return self
 
     def run(self, body: Term) -> None:
         # All loads come first: LLVM cannot know that the stores leave them alone.
-        values = [self.storable(store) for store in body.args]
-        for store, value in zip(body.args, values, strict=True):
-            at = store.args[1]
-            pointer = self.k.buffer(store.data) + self._first(at)
+        stores = body.find(Store)
+        values = [*map(self.storable, stores)]
+        for store, value in zip(stores, values, strict=True):
+            at = store.index
+            pointer = self.k.buffer(store.buffer) + self._first(at)
             stride, value = self._lane_stride(at), value.splat(self._lanes)
             if self._lanes == 1 or (isinstance(stride, int) and stride == 1):
                 pointer[0] = value
@@ -80,12 +92,9 @@ class Evaluator:
                 for lane in range(self._lanes):
                     pointer[stride * lane] = value[lane]
 
-    def storable(self, store: Term) -> Vector:
-        value, narrow = store.args[0], scalars.NARROW.get(store.data.dtype.name)
-        if narrow is None:
-            return self.value(value)
-        is_rounded_twice = value.op == "narrow" and value.data == store.data.dtype.name
-        return narrow(self.value(value.args[0] if is_rounded_twice else value).to(F32))
+    def storable(self, store: Store) -> Vector:
+        narrow = scalars.NARROW.get(store.buffer.dtype.name)
+        return narrow(self.value(store.unrounded)) if narrow else self.value(store.value)
 
     def value(self, term: Term) -> Vector:
         if term not in self._known:
@@ -93,26 +102,29 @@ class Evaluator:
         return self._known[term]
 
     def _compute(self, term: Term) -> Vector:
-        match term.op:
-            case "constant":
+        match term:
+            case Constant():
                 return self._constant(term)
-            case "index":
+            case terms.Index():
                 first, stride = self.k.index(self._first(term)), self._lane_stride(term)
                 if self._lane_axis not in term.axes:
                     return first
                 return first + self.k.constants(range(self._lanes), I64) * stride
-            case "load":
-                loaded, widen = self._load(term), scalars.WIDEN.get(term.data.dtype.name)
+            case Load():
+                loaded, widen = self._load(term), scalars.WIDEN.get(term.buffer.dtype.name)
                 return widen(loaded) if widen else loaded
-            case "reduce":
+            case Reduce():
                 return self._reduce(term)
-            case "check":
-                self.k.require(term.data, *map(self.value, term.args[1:]))
-                return self.value(term.args[0])
-        return scalars.compute(term, [self.value(arg) for arg in term.args])
+            case Check():
+                self.k.require(
+                    term.failure, self.value(term.is_bad), self.value(term.culprit) if term.culprit else None
+                )
+                return self.value(term.value)
+        assert isinstance(term, Apply), "an accumulator is missing"
+        return scalars.compute(term, [*map(self.value, term.arguments)])
 
-    def _constant(self, term: Term) -> Vector:
-        number = term.data
+    def _constant(self, term: Constant) -> Vector:
+        number = term.number
         if term.dtype != F32 or not math.isfinite(number) or (abs(number) <= 8 and (number * 2).is_integer()):
             return self.k.constant(number, term.dtype)
         # Scales differ from layer to layer. As arguments, they do not make each layer's kernel a new one.
@@ -120,20 +132,20 @@ class Evaluator:
         with self.k.at_entry():
             return bits.to(I32).view(F32)
 
-    def _first(self, index: Term) -> Index:
+    def _first(self, index: terms.Index) -> Index:
         """The value of an index term in the first lane."""
-        k, strides = self.k, index.data.by_axis()
+        k, strides = self.k, index.by_axis()
         axes = [axis for axis in self._coordinates if axis in strides]
         assert len(axes) == len(strides), "a coordinate is missing"
         steps = [k.size(strides[axis]) if axis < 0 else k.count(strides[axis], (index, axis)) for axis in axes]
-        return dot([1, *(self._coordinates[axis] for axis in axes)], [k.count(index.data.offset, index), *steps])
+        return dot([1, *(self._coordinates[axis] for axis in axes)], [k.count(index.offset, index), *steps])
 
-    def _lane_stride(self, index: Term) -> Index:
-        return self.k.size(index.data.by_axis().get(self._lane_axis, 0))
+    def _lane_stride(self, index: terms.Index) -> Index:
+        return 0 if self._lane_axis is None else self.k.size(index.by_axis().get(self._lane_axis, 0))
 
-    def _load(self, term: Term) -> Vector:
-        at, shift_term, mask_term = term.args
-        pointer = self.k.buffer(term.data)
+    def _load(self, term: Load) -> Vector:
+        at, shift_term, mask_term = term.index, term.shift, term.mask
+        pointer = self.k.buffer(term.buffer)
         first = self.k.index(self._first(at))
         if shift_term is not terms.ZERO:
             first += self.value(shift_term)
@@ -152,9 +164,9 @@ class Evaluator:
             first += self.k.constants(range(self._lanes), I64) * stride
         return pointer.gather(first.splat(max(first.lanes, mask.lanes if mask is not None else 1)), mask)
 
-    def _reduce(self, term: Term) -> Vector:
+    def _reduce(self, term: Reduce) -> Vector:
         """A long sum of floats is taken in blocks, whose totals are added with compensation."""
-        k, (body,), (name, extents) = self.k, term.args, term.data
+        k, body, name, extents = self.k, term.body, term.combine, term.extents
         outside = self.at({}).hoist(body)
         self._known |= outside._known
         if self._lane_axis in term.axes:
@@ -177,15 +189,16 @@ class Evaluator:
                 total.value, lost.value = add_exactly(total.value, part + lost.value)
         return total.value
 
-    def _reduce_over(self, term: Term, spans: Sequence[_Span], widths: Sequence[int]) -> Vector:
+    def _reduce_over(self, term: Reduce, spans: Sequence[_Span], widths: Sequence[int]) -> Vector:
         """Over some values of the last bound variables. The lanes run along the very last, at these widths."""
-        k, (body,), (name, extents) = self.k, term.args, term.data
+        k, body, name, extents = self.k, term.body, term.combine, term.extents
         combine, neutral = scalars.combiner(name, term.dtype)
         first = len(extents) - len(spans)
 
         def accumulate(total: Vector, inside: Evaluator) -> Vector:
-            if name == "add" and body.op == "mul":
-                return fma(inside.value(body.args[0]), inside.value(body.args[1]), total)
+            if name == "add" and isinstance(body, Apply) and body.function == "mul":
+                left, right = map(inside.value, body.arguments)
+                return fma(left, right, total)
             return combine(total, inside.value(body))
 
         if self._lane_axis is not None:
@@ -218,10 +231,10 @@ class Evaluator:
                 yield {-1 - first: coordinate, **inner}
 
 
-def _widths_along(reduction: Term, lanes: int) -> list[int]:
+def _widths_along(reduction: Reduce, lanes: int) -> list[int]:
     """The vectors that cover a reduction's last variable."""
-    extent = reduction.data.extents[-1]
-    widest = lanes * (4 if terms.cost(reduction.args[0]) < 16 else 2)
+    extent = reduction.extents[-1]
+    widest = lanes * (4 if terms.cost(reduction.body) < 16 else 2)
     widths = vector_widths(extent, lanes, widest)
     if len(widths) > 1 and not (isinstance(extent, int) and extent < 4 * widest):
         return [widest, *widths]  # one accumulator would wait on itself

@@ -16,7 +16,7 @@ from onnxjit.runtime.layout import Frame
 _ALIGNMENT = 64
 
 
-class Kernel(Function):
+class CpuKernel(Function):
     """Sizes and buffers are fetched from the frame, so a kernel's text does not say which layer it serves."""
 
     def __init__(self, kind: str, target: Target) -> None:
@@ -115,7 +115,7 @@ def _is_widened(buffer: Buffer) -> bool:
 class Odometer:
     """Steps through a nest of loops from any position, dividing only once."""
 
-    def __init__(self, k: Kernel, sizes: Sequence[Index], first: Index) -> None:
+    def __init__(self, k: CpuKernel, sizes: Sequence[Index], first: Index) -> None:
         self._sizes = sizes
         self._digits = [k.variable(coordinate) for coordinate in k.unravel(first, sizes)]
 

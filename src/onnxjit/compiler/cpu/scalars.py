@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxjit.codegen import maths
 from onnxjit.codegen.vectors import BOOL, F32, I32, DType, Vector, where
-from onnxjit.compiler.loops.terms import Term
+from onnxjit.compiler.loops.terms import Apply
 from onnxjit.graph import dtypes
 
 WIDEN = {"float16": maths.from_float16, "bfloat16": maths.from_bfloat16}
@@ -106,15 +106,12 @@ _PLAIN: dict[str, Callable[..., Vector]] = {
 }
 
 
-def compute(term: Term, operands: list[Vector]) -> Vector:
-    match term.op:
-        case "convert":
-            return _convert(operands[0], term.dtype)
-        case "narrow":
-            return WIDEN[term.data](NARROW[term.data](operands[0].to(F32)))
-        case "library":
-            return maths.library(term.data, *operands)
-    return _PLAIN[term.op](*operands)
+def compute(term: Apply, operands: list[Vector]) -> Vector:
+    if term.function == "convert":
+        return _convert(operands[0], term.dtype)
+    if (narrow := term.function.removeprefix("round_to_")) in NARROW:
+        return WIDEN[narrow](NARROW[narrow](operands[0].to(F32)))
+    return _PLAIN[term.function](*operands) if term.function in _PLAIN else maths.library(term.function, *operands)
 
 
 def combiner(name: str, dtype: DType) -> tuple[Callable[[Vector, Vector], Vector], float]:

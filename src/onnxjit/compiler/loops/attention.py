@@ -1,9 +1,9 @@
 """Recognising attention: a MatMul, anything elementwise, a Softmax along the rows, and another MatMul."""
 
-from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.jobs import Attention, buffer_of, given
+from onnxjit.compiler.loops.jobs import Attention, accumulator, buffer_of
 from onnxjit.compiler.loops.lowering import Lowering
 from onnxjit.compiler.loops.tensor import Sums, Tensor
+from onnxjit.compiler.loops.terms import Constant, Load, Reduce
 from onnxjit.graph.dims import same, same_shape
 from onnxjit.graph.dtypes import FLOAT32
 from onnxjit.graph.ir import Node, Value
@@ -25,23 +25,19 @@ def attention(lowering: Lowering, node: Node, values: Tensor, job: type[Attentio
     scores = lowering.unstored(softmax.input(0)).widened()
     if axis_index(softmax.attributes["axis"], scores.rank) != scores.rank - 1 or scores.dtype != FLOAT32:
         return None
-    if (
-        not same_shape(node.output.shape[:-1], scores.shape[:-1])
-        or node.input(1).rank < 2
-        or scores.term.find("reduce")
-    ):
+    if not same_shape(node.output.shape[:-1], scores.shape[:-1]) or node.input(1).rank < 2 or scores.term.find(Reduce):
         return None
-    for load in scores.term.find("load"):
-        if not (isinstance(load.data, Sums) and load.data.factors):
+    for load in scores.term.find(Load):
+        if not (isinstance(load.buffer, Sums) and load.buffer.factors):
             continue
-        queries, keys, whole = load.data.factors
+        queries, keys, whole = load.buffer.factors
         if (
             load is whole
             and load.dtype == FLOAT32
             and same_shape(scores.shape[-2:], (queries.shape[-2], keys.shape[-1]))
             and all(same(x.shape[a], scores.shape[a]) for x in (queries, keys) for a in x.long_axes if a < x.rank - 2)
         ):
-            scores = scores.with_term(scores.term.substituted({load: given(scores).term}))
+            scores = scores.with_term(scores.term.substituted({load: accumulator(scores).term}))
             return _attend(lowering, job, queries, keys, values, scores, zero_undefined_rows)
     return None
 
@@ -70,7 +66,7 @@ def _behind_nan_guard(lowering: Lowering, weights: Value) -> tuple[Value, bool]:
     where = weights.producer
     if where is not None and where.op == "Where" and where.input(0) in lowering.uses:
         test, fill, source = where.reads()
-        is_zero = lowering.read(fill).term is terms.constant(0, FLOAT32) and same_shape(weights.shape, source.shape)
+        is_zero = lowering.read(fill).term is Constant(0, FLOAT32) and same_shape(weights.shape, source.shape)
         if is_zero and test.producer and test.producer.op == "IsNaN" and test.producer.inputs == [source]:
             return source, True
     return weights, False

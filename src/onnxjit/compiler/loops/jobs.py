@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.tensor import Tensor, typical
-from onnxjit.compiler.loops.terms import Term, is_static
+from onnxjit.compiler.loops.tensor import Tensor, index_of, size_hint
+from onnxjit.compiler.loops.terms import Accumulator, Group, Load, Reduce, Store, is_static
 from onnxjit.graph.dims import Dim, same
 from onnxjit.providers.interface import Buffer
 
@@ -35,20 +35,24 @@ class Job(ABC):
         return self.multiply_adds()
 
     def reads(self) -> list[Buffer]:
-        return list(dict.fromkeys(load.data for tensor in self.inputs() for load in tensor.term.find("load")))
+        return list(dict.fromkeys(load.buffer for tensor in self.inputs() for load in tensor.term.find(Load)))
 
 
 @dataclass(eq=False)
-class Host(Job):
-    """A job that ends by running `body`, a set of stores, for each element. Later loops can join it there."""
+class EpilogueJob(Job):
+    """A job that ends with an epilogue, `body`: a group of stores for each element. Later loops can join it."""
 
     body: Tensor
+
+    @property
+    def stores(self) -> list[Store]:
+        return self.body.term.find(Store)
 
     def inputs(self) -> list[Tensor]:
         return [self.body]
 
     def writes(self) -> list[Buffer]:
-        return [store.data for store in self.body.term.args]
+        return [store.buffer for store in self.stores]
 
     @abstractmethod
     def vector_axis(self) -> int | None:
@@ -56,27 +60,27 @@ class Host(Job):
 
 
 @dataclass(eq=False)
-class Loop(Host):
+class Loop(EpilogueJob):
     """Elementwise work, copies, gathers and reductions, in any combination."""
 
     def vector_axis(self) -> int | None:
-        strides = self.body.term.args[0].args[1].data.by_axis()
+        strides = self.stores[0].index.by_axis()
         return next((axis for axis, stride in strides.items() if is_static(stride, 1)), None)
 
     def copies(self) -> tuple[Buffer, Buffer] | None:
         """The source and the target, if this only copies the whole of one buffer to the same places in another."""
-        store, *others = self.body.term.args
-        value, written_at = store.args
-        if others or not terms.is_plain_load(value) or value.args[0] is not written_at:
+        store, *others = self.stores
+        value = store.value
+        if others or not terms.is_plain_load(value) or value.index is not store.index:
             return None
-        source, target = value.data, store.data
+        source, target = value.buffer, store.buffer
         is_whole = same(source.size, self.body.size) and same(target.size, self.body.size)
         return (source, target) if is_whole and source.dtype == target.dtype else None
 
     def written_order(self) -> list[int]:
         """The axes that are longer than 1, in the order of the first store's memory."""
-        written = self.body.term.args[0].args[1].data.strides
-        return sorted(self.body.long_axes, key=lambda axis: -typical(written[axis]))
+        written = self.stores[0].index.strides
+        return sorted(self.body.long_axes, key=lambda axis: -size_hint(written[axis]))
 
 
 @dataclass(eq=False)
@@ -86,7 +90,7 @@ class Attention(Job):
     queries: Tensor  # [queries, depth]
     keys: Tensor  # [keys, depth]
     values: Tensor  # [keys, width]
-    scores: Tensor  # [queries, keys], in terms of the given product
+    scores: Tensor  # [queries, keys], in terms of the accumulator
     result: Tensor  # [queries, width], contiguous along the width
     zero_undefined_rows: bool  # a row whose softmax is NaN gives zeros
 
@@ -100,25 +104,23 @@ class Attention(Job):
         return self.scores.size * (self.queries.shape[-1] + self.values.shape[-1])
 
 
-def contiguous_axis(reduction: Term) -> int | None:
+def contiguous_axis(reduction: Reduce) -> int | None:
     """The axis, visible or bound, along which a reduction's largest operand lies closest together."""
-    loads = [load.args[0].data.by_axis() for load in reduction.find("load")]
+    loads = [load.index.by_axis() for load in reduction.find(Load)]
     strides: dict[int, Dim] = max(loads, key=len, default={})
     # Of equals, a long visible axis is better than a short window, and a long reduced axis is better still.
-    is_short = typical(reduction.data.extents[-1]) < 8
-    return min(strides, key=lambda axis: (typical(strides[axis]), (axis < 0) == is_short), default=None)
+    is_short = size_hint(reduction.extents[-1]) < 8
+    return min(strides, key=lambda axis: (size_hint(strides[axis]), (axis < 0) == is_short), default=None)
 
 
 def assignment(destination: Tensor, source: Tensor) -> Tensor:
     """A body that writes `source` to the memory that `destination` views."""
-    load = destination.term
-    assert destination.view is not None
-    return destination.with_term(terms.together(terms.store(load.data, load.args[0], source.term)))
+    return destination.with_term(Group((Store(source.term, buffer_of(destination), index_of(destination)),)))
 
 
-def given(like: Tensor) -> Tensor:
-    """The value that a host works out for each element."""
-    return like.with_term(terms.make("given", like.term.dtype))
+def accumulator(like: Tensor) -> Tensor:
+    """The value that a job hands to its epilogue for each element."""
+    return like.with_term(Accumulator(like.term.dtype))
 
 
 def buffer_of(tensor: Tensor) -> Buffer:

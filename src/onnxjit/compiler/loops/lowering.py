@@ -13,9 +13,9 @@ from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.jobs import Job, Loop, assignment
-from onnxjit.compiler.loops.tensor import Sums, Tensor, dense_strides, reads_sums, typical
-from onnxjit.compiler.loops.terms import Term, is_static
+from onnxjit.compiler.loops.jobs import Job, Loop, assignment, buffer_of
+from onnxjit.compiler.loops.tensor import Sums, Tensor, dense_strides, reads_sums, size_hint
+from onnxjit.compiler.loops.terms import Load, Reduce, Term, is_static
 from onnxjit.graph import dtypes, precision
 from onnxjit.graph.dims import Dim, product, same, same_shape, structure
 from onnxjit.graph.dtypes import Array, DType
@@ -160,7 +160,7 @@ class Lowering:
             if not (is_whole and is_alike):
                 copy = self.allocate(value.dtype, value.shape)
                 self.assign(copy, tensor)
-                buffer = copy.term.data
+                buffer = buffer_of(copy)
             buffer.shape, buffer.stands_for = value.shape, value.stands_for
             self._objects[value] = buffer
         return self._objects[value]
@@ -269,7 +269,7 @@ class Lowering:
         """Broadcast, storing first what would otherwise be worked out again for every copy."""
         repeats = len(tensor.long_axes) < sum(not is_static(size, 1) for size in shape)
         term = tensor.term
-        if repeats and term.axes and not term.find("reduce") and (term.find("load") or terms.cost(term) > _CHEAP):
+        if repeats and term.axes and not term.find(Reduce) and (term.find(Load) or terms.cost(term) > _CHEAP):
             compact = tensor.reindexed(_spanned(term, tensor.shape), [[(axis, 1)] for axis in range(tensor.rank)])
             tensor = tensor if terms.is_plain_load(term) else self.stored(compact)
         return tensor.broadcast(shape)
@@ -283,7 +283,7 @@ class Lowering:
 
     def without_reductions(self, tensor: Tensor, unwanted: Callable[[Term], bool]) -> Tensor:
         """With these reductions worked out by loops of their own."""
-        while found := [term for term in tensor.term.find("reduce") if unwanted(term)]:
+        while found := [term for term in tensor.term.find(Reduce) if unwanted(term)]:
             reduction = found[-1]
             part = replace(tensor, term=reduction, shape=_spanned(reduction, tensor.shape), dtype=reduction.dtype)
             tensor = tensor.with_term(tensor.term.substituted({reduction: self.stored(part).term}))
@@ -291,12 +291,12 @@ class Lowering:
 
     def _with_one_loop_nest(self, tensor: Tensor) -> Tensor:
         """A loop works its reductions out once for each position of the axes that they share, and shares those out."""
-        reductions = tensor.term.find("reduce")
+        reductions = tensor.term.find(Reduce)
         if not reductions:
             return tensor
         shared = max((reduction.axes for reduction in reductions), key=len)
-        positions = typical(product(tensor.shape[axis] for axis in shared))
-        if positions < 8 and typical(tensor.size) > max(_LARGE_LOOP, positions):
+        positions = size_hint(product(tensor.shape[axis] for axis in shared))
+        if positions < 8 and size_hint(tensor.size) > max(_LARGE_LOOP, positions):
             return self.without_reductions(tensor, lambda _: True)
         return self.without_reductions(tensor, lambda reduction: reduction.axes != shared)
 
@@ -322,10 +322,10 @@ def _spanned(term: Term, shape: Sequence[Dim]) -> tuple[Dim, ...]:
 def _is_cheap(tensor: Tensor) -> bool:
     if terms.is_plain_load(tensor.term):
         return True
-    loads = [load for load in tensor.term.find("load") if load.axes]
+    loads = [load for load in tensor.term.find(Load) if load.axes]
     return (
         len(loads) <= 1
         and terms.cost(tensor.term) <= _CHEAP
-        and not tensor.term.find("reduce")
+        and not tensor.term.find(Reduce)
         and not reads_sums(tensor)
     )

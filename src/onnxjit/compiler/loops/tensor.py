@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.terms import Affine, Term, is_static
-from onnxjit.graph.dims import Dim, Expr, Shape, exact_quotient, present, product, same, simplify
+from onnxjit.compiler.loops.terms import Apply, Check, Constant, Index, Load, Term, is_static
+from onnxjit.graph.dims import Dim, Expr, Shape, concrete, exact_quotient, product, same, simplify
 from onnxjit.graph.dtypes import BOOL, INT64, DType
-from onnxjit.providers.interface import Buffer
+from onnxjit.providers.interface import Buffer, Failure
 
 # For each axis of a view: the axes of its source that it moves along, and by how much.
 Moves = Sequence[Sequence[tuple[int, Dim]]]
 
 
-def typical(dim: Dim) -> int:
+def size_hint(dim: Dim) -> int:
     """A size to judge by that does not depend on the inputs at hand, so that every plan makes the same choice."""
     if isinstance(dim, Expr):
         return sum(abs(factor) * 64 ** len(monomial) for monomial, factor in dim.terms.items())
@@ -44,26 +44,26 @@ class Tensor:
     term: Term
     shape: Shape
     dtype: DType
-    # Typical strides of the memory behind it, which decide how it is laid out when stored. 0 where there are none.
-    grain: tuple[float, ...]
+    # The strides of the memory behind it, as size hints, which decide its layout when stored. 0 where there are none.
+    stride_hints: tuple[float, ...]
     # The nodes whose work it holds, until it is stored.
     labels: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, buffer: Buffer, shape: Sequence[Dim], order: Sequence[int] | None = None) -> Tensor:
         strides = dense_strides(shape, order)
-        at = terms.index(Affine(0, _without_units(strides, shape)))
-        return cls(terms.load(buffer, at), tuple(shape), buffer.dtype, tuple(map(typical, strides)))
+        at = Index(0, _without_units(strides, shape))
+        return cls(Load(buffer, at), tuple(shape), buffer.dtype, tuple(map(size_hint, strides)))
 
     @classmethod
     def filled(cls, number: float, dtype: DType, shape: Sequence[Dim] = ()) -> Tensor:
-        return cls(terms.constant(number, terms.register_dtype(dtype)), tuple(shape), dtype, (0,) * len(shape))
+        return cls(Constant(number, terms.register_dtype(dtype)), tuple(shape), dtype, (0,) * len(shape))
 
     @classmethod
     def counting(cls, shape: Sequence[Dim], axis: int | None, start: Dim = 0, step: Dim = 1) -> Tensor:
         """`start + step * coordinate` along one axis."""
         strides = _without_units([step if i == axis else 0 for i in range(len(shape))], shape)
-        return cls(terms.index(Affine(start, strides)), tuple(shape), INT64, (0,) * len(shape))
+        return cls(Index(start, strides), tuple(shape), INT64, (0,) * len(shape))
 
     @property
     def rank(self) -> int:
@@ -76,10 +76,14 @@ class Tensor:
     @property
     def view(self) -> View | None:
         """Where it lies, if it is simply memory."""
-        if not terms.is_plain_load(self.term) or self.term.data.dtype != self.dtype:
+        if not terms.is_plain_load(self.term) or self.term.buffer.dtype != self.dtype:
             return None
-        affine = self.term.args[0].data
-        return View(self.term.data, affine.offset, affine.strides)
+        return View(self.term.buffer, self.term.index.offset, self.term.index.strides)
+
+    @property
+    def number(self) -> Any:
+        """The float or int that it holds throughout, or None."""
+        return self.term.number if isinstance(self.term, Constant) else None
 
     @property
     def long_axes(self) -> list[int]:
@@ -88,8 +92,8 @@ class Tensor:
     def order(self, innermost: int | None = None) -> list[int]:
         """The axes in the order that suits its memory, the outermost first."""
         axes = list(range(self.rank))
-        if all(self.grain[axis] for axis in self.long_axes):
-            ranked = iter(sorted(self.long_axes, key=lambda axis: -self.grain[axis]))
+        if all(self.stride_hints[axis] for axis in self.long_axes):
+            ranked = iter(sorted(self.long_axes, key=lambda axis: -self.stride_hints[axis]))
             axes = [next(ranked) if axis in self.long_axes else axis for axis in axes]
         return axes if innermost is None else [*(axis for axis in axes if axis != innermost), innermost]
 
@@ -101,13 +105,15 @@ class Tensor:
     def reindexed(self, shape: Sequence[Dim], moves: Moves, origin: Sequence[Dim] = ()) -> Tensor:
         moves = [() if is_static(size, 1) else move for size, move in zip(shape, moves, strict=True)]
 
-        def change(affine: Affine) -> Affine:
-            offset = sum((start * stride for start, stride in zip(origin, affine.strides, strict=False)), affine.offset)
-            strides = (sum(step * affine.strides[axis] for axis, step in move) for move in moves)
-            return Affine(offset, tuple(strides), affine.bound)
+        def change(index: Index) -> Index:
+            offset = sum((start * stride for start, stride in zip(origin, index.strides, strict=False)), index.offset)
+            strides = (sum(step * index.strides[axis] for axis, step in move) for move in moves)
+            return Index(offset, tuple(strides), index.bound)
 
-        grain = tuple(sum(typical(step) * self.grain[axis] for axis, step in move) for move in moves)
-        return replace(self, term=self.term.reindexed(change), shape=tuple(map(simplify, shape)), grain=grain)
+        stride_hints = tuple(sum(size_hint(step) * self.stride_hints[axis] for axis, step in move) for move in moves)
+        return replace(
+            self, term=self.term.reindexed(change), shape=tuple(map(simplify, shape)), stride_hints=stride_hints
+        )
 
     def transposed(self, order: Sequence[int]) -> Tensor:
         """Axes that are left out must have size 1."""
@@ -120,14 +126,15 @@ class Tensor:
         shape = [size if i == axis else other for i, other in enumerate(self.shape)]
         moves = [[(i, step if i == axis else 1)] for i in range(self.rank)]
         return replace(
-            self.reindexed(shape, moves, [start if i == axis else 0 for i in range(self.rank)]), grain=self.grain
+            self.reindexed(shape, moves, [start if i == axis else 0 for i in range(self.rank)]),
+            stride_hints=self.stride_hints,
         )
 
     def broadcast(self, shape: Sequence[Dim]) -> Tensor:
         added = len(shape) - self.rank
         pairs = list(zip(self.shape, shape[added:], strict=True))
         # A size that is being stretched has been guarded as 1, even if it is not a plain 1.
-        repeats = [is_static(size, 1) or present(size) == 1 != present(wanted) for size, wanted in pairs]
+        repeats = [is_static(size, 1) or concrete(size) == 1 != concrete(wanted) for size, wanted in pairs]
         if not added and repeats == [is_static(wanted, 1) for wanted in shape]:
             return replace(self, shape=tuple(shape))
         kept = [[] if is_repeated else [(axis, 1)] for axis, is_repeated in enumerate(repeats)]
@@ -140,10 +147,10 @@ class Tensor:
         shift = functools.reduce(Tensor.__add__, shifts)
         spread = self.reindexed(shift.shape, moves)
         # The new axes take the place of those that are looked up, in their own order.
-        place = min(self.grain[axis] for axis in positions)
-        grain = [own or place * (1 + (shift.rank - axis) / 64) for axis, own in enumerate(spread.grain)]
-        term = terms.load(self.view.buffer, spread.term.args[0], shift.term)
-        return Tensor(term, shift.shape, self.dtype, tuple(grain), self.labels | shift.labels)
+        place = min(self.stride_hints[axis] for axis in positions)
+        stride_hints = [own or place * (1 + (shift.rank - axis) / 64) for axis, own in enumerate(spread.stride_hints)]
+        term = Load(self.view.buffer, index_of(spread), shift.term)
+        return Tensor(term, shift.shape, self.dtype, tuple(stride_hints), self.labels | shift.labels)
 
     def gathered(self, axis: int, positions: Tensor) -> Tensor:
         """Memory, with one axis replaced by those of `positions`."""
@@ -156,8 +163,7 @@ class Tensor:
 
     def can_merge(self, outer: int, inner: int) -> bool:
         """Whether stepping through `inner` runs on into the next step of `outer`, wherever coordinates are used."""
-        affines = (term.data for term in self.term.find("index"))
-        return all(same(a.strides[outer], a.strides[inner] * self.shape[inner]) for a in affines)
+        return all(same(at.strides[outer], at.strides[inner] * self.shape[inner]) for at in self.term.find(Index))
 
     def reshaped(self, shape: Sequence[Dim]) -> Tensor | None:
         """None if that takes a copy."""
@@ -194,15 +200,15 @@ class Tensor:
 
     # Arithmetic, in the registers' types
 
-    def apply(self, op: str, *others: Tensor | float, dtype: DType | None = None, data: Any = None) -> Tensor:
+    def apply(self, function: str, *others: Tensor | float, dtype: DType | None = None) -> Tensor:
         """An elementwise function. Tensors must have this shape, and numbers take the type of the last tensor."""
         operands = [self, *(other for other in others if isinstance(other, Tensor))]
         like = operands[-1]
-        args = [other.term if isinstance(other, Tensor) else terms.constant(other, like.term.dtype) for other in others]
+        args = [other.term if isinstance(other, Tensor) else Constant(other, like.term.dtype) for other in others]
         dtype = dtype or like.dtype
-        term = terms.make(op, terms.register_dtype(dtype), (self.term, *args), data)
+        term = Apply(function, (self.term, *args), terms.register_dtype(dtype))
         labels = frozenset[str]().union(*(operand.labels for operand in operands))
-        return Tensor(term, self.shape, dtype, dominant(operands).grain, labels)
+        return Tensor(term, self.shape, dtype, dominant(operands).stride_hints, labels)
 
     def __add__(self, other: Tensor | float) -> Tensor:
         return self.apply("add", other)
@@ -245,7 +251,11 @@ class Tensor:
         """The inverse of `widened`."""
         if dtype == self.term.dtype:
             return self.with_term(self.term, dtype)
-        return self.apply("narrow", dtype=dtype, data=dtype.name)
+        return self.apply(f"round_to_{dtype.name}", dtype=dtype)
+
+    def checked(self, is_bad: Tensor, failure: Failure, culprit: Tensor | None = None) -> Tensor:
+        """The run fails where `is_bad`, with a message that may show the culprit."""
+        return self.with_term(Check(self.term, is_bad.term, failure, culprit.term if culprit else None))
 
     def size_like(self, dim: Dim) -> Tensor:
         return Tensor.counting(self.shape, None, dim)
@@ -254,14 +264,18 @@ class Tensor:
         """With no memory read where `mask` is false. The elements there are then arbitrary."""
 
         def guard(term: Term) -> Term:
-            if term.op != "load":
+            if not isinstance(term, Load):
                 return term
-            at, shift, own = term.args
-            return terms.load(
-                term.data, at, shift, mask.term if own is terms.TRUE else terms.make("and", BOOL, (own, mask.term))
-            )
+            both = mask.term if term.mask is terms.TRUE else Apply("and", (term.mask, mask.term), BOOL)
+            return Load(term.buffer, term.index, term.shift, both)
 
         return self.with_term(self.term.rewritten(guard))
+
+
+def index_of(tensor: Tensor) -> Index:
+    """Where the elements of a tensor that is in memory lie."""
+    assert terms.is_plain_load(tensor.term)
+    return tensor.term.index
 
 
 class Sums(Buffer):
@@ -272,18 +286,18 @@ class Sums(Buffer):
 
 
 def reads_sums(tensor: Tensor) -> bool:
-    return any(isinstance(load.data, Sums) for load in tensor.term.find("load"))
+    return any(isinstance(load.buffer, Sums) for load in tensor.term.find(Load))
 
 
 def dominant(tensors: Iterable[Tensor]) -> Tensor:
     """The operand whose layout a result should follow."""
 
     def weight(tensor: Tensor) -> tuple[int, int]:
-        buffers = [load.data for load in tensor.term.find("load")]
+        buffers = [load.buffer for load in tensor.term.find(Load)]
         preference = max((isinstance(buffer, Sums) + (not buffer.is_constant) for buffer in buffers), default=0)
-        return sum(bool(tensor.grain[axis]) for axis in tensor.long_axes), preference
+        return sum(bool(tensor.stride_hints[axis]) for axis in tensor.long_axes), preference
 
-    candidates = [tensor for tensor in tensors if any(tensor.grain)] or list(tensors)
+    candidates = [tensor for tensor in tensors if any(tensor.stride_hints)] or list(tensors)
     return candidates[0] if len(candidates) == 1 else max(candidates, key=weight)
 
 

@@ -1,16 +1,17 @@
 """Terms: what a kernel computes for one element, as a function of that element's coordinates.
 
-Coordinates enter only through `index` terms, which are affine. A transpose, a slice or a broadcast
+Coordinates enter only through `Index` terms, which are affine. A transpose, a slice or a broadcast
 of any expression is therefore a change to those terms alone. Equal terms are one object.
 
-    constant                     a number
-    index                        an `Affine`
-    load(index, shift, mask)     a buffer's element at `index + shift`, or zero where `mask` is false
-    reduce(body)                 `body` combined over the variables that it binds
-    check(value, is_bad, shown)  `value`, after failing the run where `is_bad`; the last is optional
-    given                        a value that the kernel supplies, such as the sum of a product
-    store(value, index), all(...)   what a job does
-    anything else                an elementwise function, which each provider's `scalars` defines
+    Constant      a number
+    Index         an affine function of the coordinates
+    Load          a buffer's element at `index + shift`, or zero where `mask` is false
+    Apply         a scalar function of other terms
+    Reduce        `body` combined over the variables that it binds
+    Check         `value`, after failing the run where `is_bad`
+    Accumulator   the value that a kernel hands to its epilogue, such as the sum of a product
+    Store         writing `value` to a buffer
+    Group         several terms over the same coordinates, such as the stores of a job
 """
 
 from __future__ import annotations
@@ -19,55 +20,74 @@ import functools
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, TypeGuard, TypeVar
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Dim, Expr, simplify
+from onnxjit.graph.dims import Dim, Expr, Shape, simplify
 from onnxjit.graph.dtypes import BOOL, INT64, DType
 from onnxjit.providers.interface import Buffer, Failure
 
-# `given` terms depend on this axis, which no loop binds, so that they are never hoisted.
-GIVEN_AXIS = -1000
+# Accumulators depend on this axis, which no loop binds, so that they are never hoisted.
+_ACCUMULATOR_AXIS = -1000
 # How many floats one accumulator may add up plainly. The error of such a sum grows with its length.
 MAX_PLAIN_SUM = 256
 
 
-class Affine(NamedTuple):
-    offset: Dim
-    strides: tuple[Dim, ...]
-    bound: tuple[Dim, ...] = ()  # for the variables of the nearest enclosing `reduce`
-
-    def by_axis(self) -> dict[int, Dim]:
-        """The strides that are not zero. Bound variables are the axes -1, -2 and so on."""
-        numbered = [*enumerate(self.strides), *((-1 - variable, s) for variable, s in enumerate(self.bound))]
-        return {axis: stride for axis, stride in numbered if not is_static(stride, 0)}
+T = TypeVar("T", bound="Term")
+_interned: weakref.WeakValueDictionary[object, Term] = weakref.WeakValueDictionary()
 
 
-class Reduction(NamedTuple):
-    combine: str  # "add", "mul", "max" or "min"
-    extents: tuple[Dim, ...]  # the innermost last
+class _Interning(type):
+    """Making a term gives the equal one that exists already, if there is one."""
+
+    def __call__(cls, *fields: Any) -> Term:
+        term = super().__call__(*fields)
+        key = cls, _identity(term.fields())
+        if (known := _interned.get(key)) is not None:
+            return known
+        term.measure()
+        _interned[key] = term
+        return term
 
 
-@dataclass(frozen=True, eq=False)
-class Term:
-    op: str
+def _identity(field: Any) -> object:
+    """A key whose comparison adds no guard, and that tells 0.0 from -0.0."""
+    if type(field) is tuple:
+        return tuple(map(_identity, field))
+    if isinstance(field, (Term, Expr, Buffer, Failure)):
+        return None, id(field)
+    return field.hex() if isinstance(field, float) else field
+
+
+class Term(metaclass=_Interning):
+    """Each kind is a dataclass. Terms are shared, so none is ever changed."""
+
+    __match_args__: ClassVar[tuple[str, ...]]
     dtype: DType  # in a register; see `register_dtype`
-    args: tuple[Term, ...]
-    data: Any
-    axes: frozenset[int]  # those that it depends on
-    size: int  # as a tree
-    depth: int
+
+    def fields(self) -> tuple[Any, ...]:
+        return tuple([getattr(self, name) for name in self.__match_args__])
+
+    def measure(self) -> None:
+        items = [item for field in self.fields() for item in (field if type(field) is tuple else [field])]
+        self.operands = tuple([item for item in items if isinstance(item, Term)])
+        self.axes = self._axes()  # those that it depends on
+        self.size: int = 1 + sum([operand.size for operand in self.operands])  # as a tree
+        self.depth: int = 1 + max([operand.depth for operand in self.operands], default=0)
+
+    def _axes(self) -> frozenset[int]:
+        return frozenset[int]().union(*[operand.axes for operand in self.operands])
 
     def walk(self) -> list[Term]:
         """Each distinct subterm, after those that it is made of."""
-        return [*self._parts, self]
+        return [*self._subterms, self]
 
     @functools.cached_property
-    def _parts(self) -> list[Term]:
-        return list(dict.fromkeys(part for arg in self.args for part in arg.walk()))
+    def _subterms(self) -> list[Term]:
+        return list(dict.fromkeys(part for operand in self.operands for part in operand.walk()))
 
-    def find(self, *ops: str) -> list[Term]:
-        return [term for term in self.walk() if term.op in ops]
+    def find(self, kind: type[T]) -> list[T]:
+        return [term for term in self.walk() if isinstance(term, kind)]
 
     def rewritten(self, change: Callable[[Term], Term], known: Mapping[Term, Term] | None = None) -> Term:
         """Rebuilt from the leaves up, with `change` applied to each term that is not in `known`."""
@@ -75,46 +95,129 @@ class Term:
 
         def visit(term: Term) -> Term:
             if term not in done:
-                args = tuple(map(visit, term.args))
-                done[term] = change(term if args == term.args else make(term.op, term.dtype, args, term.data))
+                is_unchanged = tuple(map(visit, term.operands)) == term.operands
+                done[term] = change(term if is_unchanged else type(term)(*map(updated, term.fields())))
             return done[term]
+
+        def updated(field: Any) -> Any:
+            if type(field) is tuple:
+                return tuple(map(updated, field))
+            return done[field] if isinstance(field, Term) else field
 
         return visit(self)
 
     def substituted(self, replacements: Mapping[Term, Term]) -> Term:
         return self.rewritten(lambda term: term, replacements)
 
-    def reindexed(self, change: Callable[[Affine], Affine]) -> Term:
-        return self.rewritten(lambda term: index(change(term.data)) if term.op == "index" else term)
+    def reindexed(self, change: Callable[[Index], Index]) -> Term:
+        return self.rewritten(lambda term: change(term) if isinstance(term, Index) else term)
 
 
-_interned: weakref.WeakValueDictionary[object, Term] = weakref.WeakValueDictionary()
+@dataclass(eq=False)
+class Constant(Term):
+    number: Any  # a float or an int, as the type says
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self.number = float(self.number) if self.dtype.kind == "f" else int(self.number)
 
 
-def make(op: str, dtype: DType, args: tuple[Term, ...] = (), data: Any = None) -> Term:
-    key = (op, dtype, tuple(map(id, args)), _identity(data))
-    if (term := _interned.get(key)) is None:
-        axes = frozenset[int]().union(*(arg.axes for arg in args))
-        if op == "index":
-            axes = frozenset(data.by_axis())
-        elif op == "reduce":
-            axes = frozenset(axis for axis in axes if axis >= 0)
-        elif op == "given":
-            axes = frozenset([GIVEN_AXIS])
-        size, depth = 1 + sum(arg.size for arg in args), 1 + max((arg.depth for arg in args), default=0)
-        term = _interned[key] = Term(op, dtype, args, data, axes, size, depth)
-    return term
+ZERO, TRUE = Constant(0, INT64), Constant(True, BOOL)
 
 
-def _identity(data: Any) -> object:
-    """A key whose comparison adds no guard, and that tells 0.0 from -0.0."""
-    if isinstance(data, Buffer | Failure):
-        return id(data)
-    if isinstance(data, tuple):
-        return tuple(map(_identity, data))
-    if isinstance(data, Expr):
-        return "dim", id(data)
-    return data.hex() if isinstance(data, float) else data
+@dataclass(eq=False)
+class Index(Term):
+    offset: Dim
+    strides: Shape
+    bound: Shape = ()  # the strides for the variables of the nearest enclosing `Reduce`
+    dtype = INT64
+
+    def __post_init__(self) -> None:
+        self.offset, self.strides = simplify(self.offset), tuple(map(simplify, self.strides))
+        self.bound = () if all(is_static(stride, 0) for stride in self.bound) else tuple(map(simplify, self.bound))
+
+    def by_axis(self) -> dict[int, Dim]:
+        """The strides that are not zero. Bound variables are the axes -1, -2 and so on."""
+        numbered = [*enumerate(self.strides), *((-1 - variable, s) for variable, s in enumerate(self.bound))]
+        return {axis: stride for axis, stride in numbered if not is_static(stride, 0)}
+
+    def _axes(self) -> frozenset[int]:
+        return frozenset(self.by_axis())
+
+
+@dataclass(eq=False)
+class Load(Term):
+    buffer: Buffer
+    index: Index
+    shift: Term = ZERO
+    mask: Term = TRUE
+
+    def __post_init__(self) -> None:
+        self.dtype = register_dtype(self.buffer.dtype)
+
+
+@dataclass(eq=False)
+class Apply(Term):
+    function: str
+    arguments: tuple[Term, ...]
+    dtype: DType
+
+
+@dataclass(eq=False)
+class Reduce(Term):
+    body: Term
+    combine: str  # "add", "mul", "max" or "min"
+    extents: Shape  # the innermost last
+
+    def __post_init__(self) -> None:
+        self.dtype = self.body.dtype
+
+    def _axes(self) -> frozenset[int]:
+        return frozenset(axis for axis in self.body.axes if axis >= 0)
+
+
+@dataclass(eq=False)
+class Check(Term):
+    value: Term
+    is_bad: Term
+    failure: Failure
+    culprit: Term | None  # the number that the message shows
+
+    def __post_init__(self) -> None:
+        self.dtype = self.value.dtype
+
+
+@dataclass(eq=False)
+class Accumulator(Term):
+    dtype: DType
+
+    def _axes(self) -> frozenset[int]:
+        return frozenset([_ACCUMULATOR_AXIS])
+
+
+@dataclass(eq=False)
+class Store(Term):
+    value: Term
+    buffer: Buffer
+    index: Index
+
+    def __post_init__(self) -> None:
+        self.dtype = register_dtype(self.buffer.dtype)
+        assert self.value.dtype == self.dtype
+
+    @property
+    def unrounded(self) -> Term:
+        """The value, without a last rounding that storing a narrow float does anyway."""
+        match self.value:
+            case Apply(function, [value]) if function == f"round_to_{self.buffer.dtype.name}":
+                return value if value.dtype == self.dtype else self.value
+        return self.value
+
+
+@dataclass(eq=False)
+class Group(Term):
+    parts: tuple[Term, ...]
+    dtype = BOOL
 
 
 def is_static(dim: Dim, number: int) -> bool:
@@ -132,49 +235,17 @@ def register_dtype(dtype: DType) -> DType:
     return dtypes.widened(dtype)
 
 
-def constant(number: float, dtype: DType) -> Term:
-    return make("constant", dtype, (), float(number) if dtype.kind == "f" else int(number))
-
-
-ZERO, TRUE = constant(0, INT64), constant(True, BOOL)
-
-
-def index(affine: Affine) -> Term:
-    offset, strides, bound = affine
-    if all(is_static(stride, 0) for stride in bound):
-        bound = ()
-    return make(
-        "index", INT64, (), Affine(simplify(offset), tuple(map(simplify, strides)), tuple(map(simplify, bound)))
-    )
-
-
-def load(buffer: Buffer, at: Term, shift: Term = ZERO, mask: Term = TRUE) -> Term:
-    return make("load", register_dtype(buffer.dtype), (at, shift, mask), buffer)
-
-
-def is_plain_load(term: Term) -> bool:
-    return term.op == "load" and term.args[1:] == (ZERO, TRUE)
-
-
-def store(buffer: Buffer, at: Term, value: Term) -> Term:
-    assert value.dtype == register_dtype(buffer.dtype)
-    return make("store", value.dtype, (value, at), buffer)
-
-
-def together(*parts: Term) -> Term:
-    return make("all", BOOL, parts)
+def is_plain_load(term: Term) -> TypeGuard[Load]:
+    return isinstance(term, Load) and term.shift is ZERO and term.mask is TRUE
 
 
 # Roughly, in vector instructions. What is not listed costs one.
-_COSTS = dict.fromkeys(["constant", "index", "given", "all"], 0) | {
-    "div": 8,
-    "sqrt": 8,
-    "remainder": 16,
-    "library": 200,
-}
+_COSTS = {"div": 8, "sqrt": 8, "remainder": 16}
+_COSTS |= dict.fromkeys(["pow", "expm1", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"], 200)
 _COSTS |= dict.fromkeys(["exp", "softmax_exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"], 18)
 
 
 def cost(term: Term) -> int:
     """Of one evaluation, with each reduction's body counted once."""
-    return sum(_COSTS.get(part.op, 1) for part in term.walk())
+    computed = [part for part in term.walk() if not isinstance(part, (Constant, Index, Accumulator, Group))]
+    return sum(_COSTS.get(part.function, 1) if isinstance(part, Apply) else 1 for part in computed)

@@ -25,7 +25,7 @@ from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import Region
 from onnxjit.providers.interface import Buffer, DelegateCall, KernelCall, NodeCall, Step
 from onnxjit.runtime.layout import UNROUNDED, Frame, Site
-from onnxjit.runtime.plan import Call, Delegation, Download, Evaluation, Failure, Kernel, Plan, Result, Slot, Word
+from onnxjit.runtime.plan import Call, Delegation, Download, Evaluation, Failure, KernelLaunch, Plan, Result, Slot, Word
 from onnxjit.runtime.weights import Weights
 
 
@@ -206,7 +206,7 @@ class Planner:
             Failure(label, [self.frame.type(*operand) for operand in operands], cause)
             for label, operands, cause in call.failures
         ]
-        kernel = Kernel(self.sequence.need(call.routine), call.labels, failures, number(call.multiply_adds))
+        kernel = KernelLaunch(self.sequence.need(call.routine), call.labels, failures, number(call.multiply_adds))
         self.sequence.add(pool.launch, number(call.tasks), number(call.work), *arguments, detail=kernel)
         if may_donate:
             self.sequence.target_here()

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, fix, present, same
+from onnxjit.graph.dims import Dim, concrete, fix, same
 from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
@@ -37,10 +37,10 @@ def _visible_keys(b: Builder, mask: Value, batch: Dim, queries: Dim, keys: Dim) 
 
 def _visible_span(b: Builder, mask: Value, batch: Dim, keys: Dim) -> Value:
     """The mask begins with where each sequence ends. At twice the batch size, the rest is where each starts."""
-    sizes = [size for size in (batch, 2 * batch, 3 * batch + 2) if present(size) == present(mask.size)]
+    sizes = [size for size in (batch, 2 * batch, 3 * batch + 2) if concrete(size) == concrete(mask.size)]
     require(sizes and sizes[0] == mask.size, "a mask of rank 1 must have batch, 2 * batch or 3 * batch + 2 elements")
     is_visible = b.Less(positions(b, keys), along(b, narrow(b, mask, 0, 0, batch), 0, 4))
-    if present(mask.size) == 2 * present(batch):
+    if concrete(mask.size) == 2 * concrete(batch):
         starts = along(b, narrow(b, mask, 0, batch, 2 * batch), 0, 4)
         return b.And(is_visible, b.GreaterOrEqual(positions(b, keys), starts))
     return is_visible

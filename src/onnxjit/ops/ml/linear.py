@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import fix, present
+from onnxjit.graph.dims import concrete, fix
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -20,7 +20,7 @@ def _matrix(values: list[float] | None, rows: int, x: Value, name: str) -> Array
     """An attribute that holds `rows` vectors, each as long as a row of the input."""
     flat = np.array(values or (), np.float32)
     fits = rows > 0 and flat.size % rows == 0 and x.shape[1] == flat.size // rows
-    require(fits, f"{flat.size} {name} are not {rows} rows of {present(x.shape[1])} features")
+    require(fits, f"{flat.size} {name} are not {rows} rows of {concrete(x.shape[1])} features")
     return flat.reshape(rows, flat.size // rows)
 
 
@@ -202,11 +202,11 @@ def couple_pairs(first_wins: Array, *, classes: int) -> Array:
         return (slopes * probabilities).sum(1, keepdims=True) - slopes
 
     for _ in range(_COUPLING_ROUNDS):
-        is_settled = abs(residuals()).max(1) < _COUPLING_TOLERANCE / classes
-        if is_settled.all():
+        has_converged = abs(residuals()).max(1) < _COUPLING_TOLERANCE / classes
+        if has_converged.all():
             break
         for index in range(classes):
-            probabilities[:, index] += np.where(is_settled, 0, residuals()[:, index] / quadratic[:, index, index])
+            probabilities[:, index] += np.where(has_converged, 0, residuals()[:, index] / quadratic[:, index, index])
             probabilities /= probabilities.sum(1, keepdims=True)
     return probabilities.astype(first_wins.dtype)
 

@@ -1,1 +1,1 @@
-"""The GPU providers. Kernels are described once, and printed as WGSL or CUDA C."""
+"""The GPU providers and their device layers, which run what `compiler/gpu` makes."""

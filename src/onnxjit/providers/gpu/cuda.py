@@ -17,14 +17,13 @@ from onnxjit.errors import InvalidArgument
 from onnxjit.graph.dtypes import UINT8, Array, DType
 from onnxjit.providers.gpu import cublas, nvrtc
 from onnxjit.providers.gpu.device import Copy, Dispatch, Gpu, GpuArray, Handle, Memory, Span, round_up
-from onnxjit.providers.gpu.dialects import THREADS, CudaC
-from onnxjit.providers.gpu.language import Traits
 from onnxjit.providers.gpu.program import Shader
 from onnxjit.providers.gpu.provider import GpuProvider, device_index
+from onnxjit.providers.gpu.traits import THREADS, Traits
 from onnxjit.providers.interface import Unusable
 
 # A kernel's arguments may take 4 KiB, which is far more than this many pointers.
-TRAITS = Traits(CudaC(), max_buffers=128, max_bytes=(1 << 31) - 4, has_blas=True)
+TRAITS = Traits("cuda", max_buffers=128, max_bytes=(1 << 31) - 4, has_blas=True)
 
 
 def is_available() -> bool:

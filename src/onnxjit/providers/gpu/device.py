@@ -14,8 +14,8 @@ import numpy as np
 
 from onnxjit.errors import EPFail, Error, InvalidArgument, RuntimeException
 from onnxjit.graph.dtypes import STRING, UINT8, Array, DType
-from onnxjit.providers.gpu.language import Traits
 from onnxjit.providers.gpu.program import Shader
+from onnxjit.providers.gpu.traits import Traits
 from onnxjit.providers.interface import Device, DeviceArray
 
 # The driver's own objects.

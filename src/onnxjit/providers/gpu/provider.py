@@ -23,13 +23,13 @@ class GpuProvider(Provider):
     device: Gpu
 
     def __init__(self, gpu: Gpu) -> None:
-        self.device, self.identity = gpu, f"{gpu.compiler} {gpu.traits[1:]}"
+        self.device, self.identity = gpu, f"{gpu.compiler} {gpu.traits}"
         # Both are shared by all the plans of a session.
         self._kernels: dict[str | bytes, Handle] = {}
         self._weights: weakref.WeakValueDictionary[tuple[int, int], _Weight] = weakref.WeakValueDictionary()
 
     def declined(self, graph: Graph) -> Mapping[Node, str]:
-        from onnxjit.providers.gpu.compiler import reason_to_decline
+        from onnxjit.compiler.gpu.compilation import reason_to_decline
 
         uses, traits = graph.uses(), self.device.traits
         reasons = {
@@ -39,7 +39,7 @@ class GpuProvider(Provider):
         return {node: reason for node, reason in reasons.items() if reason}
 
     def lower(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
-        from onnxjit.providers.gpu.compiler import Compilation
+        from onnxjit.compiler.gpu.compilation import Compilation
 
         step = Compilation(graph, self.device.traits, self.allows).step(self.name, inputs, self.device.build)
         return [step], step.outputs

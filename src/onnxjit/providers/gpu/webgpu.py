@@ -12,10 +12,9 @@ from onnxjit.errors import InvalidArgument, RuntimeException
 from onnxjit.graph.dtypes import UINT8, Array
 from onnxjit.providers.gpu.aborts import survive
 from onnxjit.providers.gpu.device import Copy, Dispatch, Gpu, Handle, Memory, Span, round_up
-from onnxjit.providers.gpu.dialects import Wgsl
-from onnxjit.providers.gpu.language import Traits
 from onnxjit.providers.gpu.program import Shader
 from onnxjit.providers.gpu.provider import GpuProvider, device_index
+from onnxjit.providers.gpu.traits import Traits
 from onnxjit.providers.interface import Unusable
 
 _BACKENDS = ("D3D12", "Metal", "Vulkan")
@@ -83,7 +82,7 @@ class WebGpu(Gpu):
         self.kind, self.index, self.name = kind, index, f"the WebGPU device {info['device']!r}"
         self._max_allocation = limits["max-buffer-size"]
         self.traits = Traits(
-            Wgsl(),
+            "wgsl",
             max_buffers=limits["max-storage-buffers-per-shader-stage"],
             max_bytes=min(limits["max-storage-buffer-binding-size"], self._max_allocation, (1 << 31) - 4),
             has_int64=bool(features),

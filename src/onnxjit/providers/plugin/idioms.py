@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.graph.ir import Node, Value
 from onnxjit.ops.common import axis_index
 from onnxjit.ops.pad import pad_amounts
@@ -147,7 +147,7 @@ def _layer_norm(node: Node, _: Uses) -> Idiom | None:
     if mean.input(0) is not x or set(square.reads()) != {centred}:
         return None
     absorbed = (mean, subtract, square, variance, add, root, *filter(None, [reciprocal]))
-    ones = Value.of(np.ones([*map(present, x.shape[-1:])], x.dtype))
+    ones = Value.of(np.ones([*map(concrete, x.shape[-1:])], x.dtype))
     return Idiom("LayerNormalization", [x, ones], {"axis": x.rank - 1, "epsilon": shifted[1]}, absorbed)
 
 
@@ -217,14 +217,14 @@ def _reduction(node: Node, _: Uses) -> Idiom:
 @_for("Conv", *POOLS)
 def _sliding(node: Node, _: Uses) -> Idiom:
     given, sizes = node.attributes, node.input(0).shape[2:]
-    kernel = [*map(present, node.input(1).shape[2:])] if node.op == "Conv" else given["kernel_shape"]
+    kernel = [*map(concrete, node.input(1).shape[2:])] if node.op == "Conv" else given["kernel_shape"]
     geometry = {
         name: given[name] for name in ("auto_pad", "ceil_mode", "dilations", "pads", "strides") if name in given
     }
     window = slide(sizes, kernel, is_pool=node.op in POOLS, **geometry)
     # Further padding takes the place of `ceil_mode`.
-    axes = zip(window.reach([*map(present, window.output)]), sizes, window.pads_begin, window.pads_end, strict=True)
-    ends = [max(present(end), present(reach - size - begin)) for reach, size, begin, end in axes]
+    axes = zip(window.reach([*map(concrete, window.output)]), sizes, window.pads_begin, window.pads_end, strict=True)
+    ends = [max(concrete(end), concrete(reach - size - begin)) for reach, size, begin, end in axes]
     attributes = {"kernel_shape": kernel, "strides": window.strides, "pads": [*window.pads_begin, *ends]}
     attributes |= {name: given[name] for name in ("group", "count_include_pad") if name in given}
     if node.op == "Conv":

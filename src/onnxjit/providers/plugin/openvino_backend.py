@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxjit.codegen import host
 from onnxjit.errors import InvalidArgument
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Graph, Node
 from onnxjit.providers.interface import Unusable
@@ -61,7 +61,7 @@ class OpenVinoBackend:
     def compile(self, graph: Graph) -> Compiled:
         model = self._core.read_model(wire.serialise(graph))
         request = self._core.compile_model(model, self._device, self._config).create_infer_request()
-        types = [(value.dtype, [*map(present, value.shape)]) for value in graph.outputs]
+        types = [(value.dtype, [*map(concrete, value.shape)]) for value in graph.outputs]
 
         def run(inputs: Sequence[Array]) -> list[Array]:
             results = request.infer(list(inputs), share_outputs=True).to_tuple()

@@ -6,7 +6,7 @@ from typing import Any, Protocol, cast
 
 from onnxjit import forking
 from onnxjit.errors import InvalidArgument
-from onnxjit.graph.dims import Dim, present, product
+from onnxjit.graph.dims import Dim, concrete, product
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Graph, Node
 from onnxjit.providers.interface import Buffer, Delegate, DelegateCall, DeviceArray, Provider, Step
@@ -58,7 +58,7 @@ class BackendProvider(Provider):
         inputs = dict.fromkeys(value for node in nodes for value in node.reads() if value.producer not in inside)
         outputs = [node.output for node in nodes if not inside.issuperset(uses.get(node.output, [None]))]
         description, dims = piece.describe(Graph(list(inputs), outputs, nodes))
-        fixed = piece.instantiate(description, [*map(present, dims)])
+        fixed = piece.instantiate(description, [*map(concrete, dims)])
         spelling = Spelling(fixed, channels_last=self.backend.channels_last)
         originals = dict(zip(fixed.nodes, nodes, strict=True))
         refusals = self.backend.declined(spelling.graph) if nodes else {}

@@ -15,7 +15,7 @@ import numpy as np
 
 from onnxjit.errors import Fail
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import Graph, Node, TensorType, Value, failure
 from onnxjit.providers.plugin.idioms import Idiom, idiom, ints
@@ -38,7 +38,7 @@ class Feed(NamedTuple):
 
 
 def _axis_size(gather: Node) -> int:
-    return present(gather.input(0).shape[gather.attributes["axis"]])
+    return concrete(gather.input(0).shape[gather.attributes["axis"]])
 
 
 def _indices(given: Array, gather: Node) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.graph.ir import Graph, Node, Value
 from onnxjit.providers.plugin import abi
 from onnxjit.providers.plugin.abi import Address, Enum, Object
@@ -37,7 +37,7 @@ class Source:
 
 class ValueView(Typed):
     def __init__(self, value: Value, source: Source) -> None:
-        super().__init__(value.dtype, [present(dim) for dim in value.shape])
+        super().__init__(value.dtype, [concrete(dim) for dim in value.shape])
         self.value, self.name = value, source.names[value]
         self.constant = source.constants.get(value)
         self.producer: tuple[NodeView | None, int] = None, 0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import present
+from onnxjit.graph.dims import concrete
 from onnxjit.graph.ir import Graph, Node, Value
 from onnxjit.providers.plugin.piece import values_of
 from onnxjit.providers.plugin.spelling import IR_VERSION, OPSET
@@ -50,7 +50,7 @@ def _tensor(value: Value, name: str) -> bytes:
 
 
 def _value_info(value: Value, name: str) -> bytes:
-    shape = _message((1, [_message((1, present(dim))) for dim in value.shape]))
+    shape = _message((1, [_message((1, concrete(dim))) for dim in value.shape]))
     return _message((1, name), (2, _message((1, _message((1, dtypes.element(value.dtype).code), (2, shape))))))
 
 

@@ -17,12 +17,12 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import F32, I64, Index, Vector, fma, join, transposed, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel, dot, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, dot, vector_widths
 from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile, heights
-from onnxjit.compiler.cpu.kernels.transposition import turning
+from onnxjit.compiler.cpu.kernels.transposition import transpose_block
 from onnxjit.compiler.loops import jobs
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.terms import is_static
+from onnxjit.compiler.loops.terms import Accumulator, is_static
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product, provably_at_most
 
 # A block of K and one of V stay in the second-level cache while a task's panels of queries go by.
@@ -39,7 +39,7 @@ class Attention(jobs.Attention):
             for x in (self.queries, self.keys, self.values)
         )
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         tile = float_tile(k.target, F32)
         *batch_shape, query_count, _ = self.scores.shape
         panels = ceil_div(query_count, tile.columns)
@@ -81,7 +81,7 @@ class _Panel(NamedTuple):
 
 
 class _Head:
-    def __init__(self, job: Attention, k: Kernel, tile: Tile, batch: list[Vector]) -> None:
+    def __init__(self, job: Attention, k: CpuKernel, tile: Tile, batch: list[Vector]) -> None:
         def matrix(tensor: Tensor) -> _Matrix:
             *outer, row_stride, column_stride = k.strides_of(tensor)
             return _Matrix(k.start_of(tensor) + dot(batch, outer), row_stride, column_stride)
@@ -117,7 +117,15 @@ class _Head:
             result, total = self.result.from_row(query), panel.total.load(0, self.lanes)
             for row in k.range(self.width):
                 panel.sums[row * self.lanes] = self._normalised(panel.sums.load(row * self.lanes, self.lanes), total)
-            k.call(turning(k.target, F32), panel.sums, self.lanes, self.width, count, result.start, result.row_stride)
+            k.call(
+                transpose_block(k.target, F32),
+                panel.sums,
+                self.lanes,
+                self.width,
+                count,
+                result.start,
+                result.row_stride,
+            )
 
     def attend_alone(self, query: Vector) -> None:
         """One query would leave a panel's lanes empty, so here they run along the depth, the keys and the width."""
@@ -132,7 +140,7 @@ class _Head:
                 other = self.keys.from_row(key).start.load(step, depth_lanes)
                 products.value = fma(row.load(step, depth_lanes), other, products.value)
             scores[key] = score = (
-                in_row.at({self.key_axis: key}).given(products.value.reduced(Vector.__add__)).value(term)
+                in_row.at({self.key_axis: key}).with_accumulator(products.value.reduced(Vector.__add__)).value(term)
             )
             peak.value = where(peak.value > score, peak.value, score)
         scores[self.key_count] = k.constant(-math.inf, F32, lanes)
@@ -162,8 +170,12 @@ class _Head:
         in_panel = self.place.at({self.query_axis: numbers}).hoist(term)
         peak = k.variable(panel.peak.load(0, lanes))
         for key in k.range(keys):
-            score = in_panel.at({self.key_axis: first_key + key}).given(scores.load(key * lanes, lanes)).value(term)
-            if term.op != "given":
+            score = (
+                in_panel.at({self.key_axis: first_key + key})
+                .with_accumulator(scores.load(key * lanes, lanes))
+                .value(term)
+            )
+            if not isinstance(term, Accumulator):
                 scores[key * lanes] = score.splat(lanes)
             peak.value = where(peak.value > score, peak.value, score)
 

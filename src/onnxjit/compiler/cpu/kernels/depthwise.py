@@ -13,9 +13,9 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I32, I64, fma, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel, Odometer, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, vector_widths
 from onnxjit.compiler.cpu.kernels.loop import TASK_WORK
-from onnxjit.compiler.loops.jobs import Host
+from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, maximum, product
 from onnxjit.ops.window import Window
@@ -25,7 +25,7 @@ MAX_TAPS_IN_ROW = 32
 
 
 @dataclass(eq=False)
-class Depthwise(Host):
+class Depthwise(EpilogueJob):
     """The body ranges over [batch, height, width, channels]. There must be a vector's worth of channels."""
 
     source: Tensor  # likewise, in memory and contiguous along the channels
@@ -41,7 +41,7 @@ class Depthwise(Host):
     def multiply_adds(self) -> Dim:
         return self.body.size * product(self.window.kernel)
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         window, body, (batch, height, width, channel_count) = self.window, self.body.term, self.body.shape
         tiles_in_row = ceil_div(width, _TILE)
         tiles = batch * height * tiles_in_row
@@ -77,7 +77,9 @@ class Depthwise(Host):
                 for channel, lanes in k.strips(
                     0, channels, vector_widths(channel_count, k.target.lanes, 2 * k.target.lanes)
                 ):
-                    place.at({3: channel}, lanes).given(sums.load(pixel * channels + channel, lanes)).run(body)
+                    place.at({3: channel}, lanes).with_accumulator(sums.load(pixel * channels + channel, lanes)).run(
+                        body
+                    )
         return ceil_div(tiles, per_task)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from onnxjit.codegen.vectors import I64
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel
+from onnxjit.compiler.cpu.kernel import CpuKernel
 from onnxjit.compiler.loops.jobs import Job, buffer_of
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim
@@ -31,7 +31,7 @@ class Find(Job):
     def writes(self) -> list[Buffer]:
         return [buffer_of(self.positions), buffer_of(self.count)]
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         positions, found = k.start_of(self.positions), k.variable(0)
         everywhere = Evaluator(k).hoist(self.mask.term)
         for first, lanes in k.strips(0, k.argument(self.mask.shape[0]), [_LANES, 1]):

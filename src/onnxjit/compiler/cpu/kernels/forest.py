@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from onnxjit.codegen.vectors import I32, I64, Vector
 from onnxjit.compiler.cpu import scalars
-from onnxjit.compiler.cpu.kernel import Kernel, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
 from onnxjit.compiler.loops.jobs import Job, buffer_of
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum
@@ -40,7 +40,7 @@ class Forest(Job):
     def writes(self) -> list[Buffer]:
         return [buffer_of(self.result)]
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         dtype, (row_count, targets) = self.rows.dtype, self.result.shape
         task_rows = minimum(maximum(_TASK_INPUTS // self.features.size, 8), _TASK_ROWS)
         task_rows = minimum(task_rows, maximum(row_count // 8, 4))

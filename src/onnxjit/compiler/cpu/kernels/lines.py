@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from onnxjit.codegen.vectors import Index, Vector
-from onnxjit.compiler.cpu.kernel import Kernel, Odometer
+from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer
 from onnxjit.compiler.cpu.kernels.loop import TASK_WORK
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
@@ -23,7 +23,7 @@ def along_lines(body: Tensor, outer: Sequence[int], ordered: Sequence[int], inne
 class Lines:
     """There are `width` neighbouring lines at each position of the outer axes, and each takes `work` operations."""
 
-    def __init__(self, k: Kernel, outer: Sequence[Dim], width: Dim, work: Dim) -> None:
+    def __init__(self, k: CpuKernel, outer: Sequence[Dim], width: Dim, work: Dim) -> None:
         self._k, self._outer, self._width = k, outer, width
         self._piece = maximum(TASK_WORK // maximum(work, 1) // GRANULE, 1) * GRANULE
         self._pieces = ceil_div(width, self._piece)

@@ -12,10 +12,10 @@ one, or else the last outer one, in which case every lane has reductions of its 
 from dataclasses import dataclass
 
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel, Odometer, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, vector_widths
 from onnxjit.compiler.loops import jobs, terms
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.terms import Term
+from onnxjit.compiler.loops.terms import Reduce
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 
 # In operations on one element: a few microseconds, against under one for handing a task to another core.
@@ -30,14 +30,14 @@ class Loop(jobs.Loop):
     def work(self) -> Dim:
         return sum(
             product([self.body.shape[axis] for axis in term.axes if axis >= 0]) * _cost_of_reduction(term)
-            for term in self.body.term.find("reduce")
+            for term in self.body.term.find(Reduce)
         )
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         body, outer_count, lanes_are_outer = self._arranged()
         outer, inner = body.shape[:outer_count], body.shape[outer_count:]
         cost = terms.cost(body.term)
-        reduced = sum(map(_cost_of_reduction, body.term.find("reduce")))
+        reduced = sum(map(_cost_of_reduction, body.term.find(Reduce)))
         work = maximum(reduced + product(inner) * cost, 1)
         widest = k.target.lanes * (4 if cost < 12 or reduced_only(body) else 2)
 
@@ -77,7 +77,7 @@ class Loop(jobs.Loop):
     def _arranged(self) -> tuple[Tensor, int, bool]:
         """The body with its axes in loop order, how many are outer, and whether the last of those has the lanes."""
         body, order = self.body, self.written_order()
-        reductions = body.term.find("reduce")
+        reductions = body.term.find(Reduce)
         if not reductions:
             body, (count,) = body.coalesced(order)
             # A short last axis is an inner loop, which spares each row the stepping of all the outer ones.
@@ -92,10 +92,10 @@ class Loop(jobs.Loop):
         return body, count, contiguous in outer
 
 
-def _cost_of_reduction(reduction: Term) -> Dim:
-    return product(reduction.data.extents) * terms.cost(reduction)
+def _cost_of_reduction(reduction: Reduce) -> Dim:
+    return product(reduction.extents) * terms.cost(reduction)
 
 
 def reduced_only(body: Tensor) -> bool:
     """Whether the reductions are most of the work, so that more lanes hide their latency at little cost in code."""
-    return any(terms.cost(term) < 12 for term in body.term.find("reduce"))
+    return any(terms.cost(term) < 12 for term in body.term.find(Reduce))

@@ -17,7 +17,7 @@ from onnxjit.codegen.integers import dot_byte_pairs, dot_pairs, dot_quads
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.vectors import F32, I8, I16, I32, U8, U16, Index, Vector, fma, where
 from onnxjit.compiler.cpu import scalars
-from onnxjit.compiler.cpu.kernel import Kernel
+from onnxjit.compiler.cpu.kernel import CpuKernel
 from onnxjit.compiler.cpu.kernels.loop import TASK_WORK
 from onnxjit.compiler.cpu.kernels.tiles import Expansion, Strip, Tile, float_tile, heights
 from onnxjit.compiler.loops.jobs import Job, buffer_of
@@ -249,7 +249,7 @@ class QuantiseRows(Job):
     def writes(self) -> list[Buffer]:
         return [buffer_of(self.result)]
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         chunks, per_task = self.source.size // self.chunk, maximum(TASK_WORK // (16 * self.chunk), 1)
         source, result = k.start_of(self.source), k.start_of(self.result)
         first = k.task * k.size(per_task)

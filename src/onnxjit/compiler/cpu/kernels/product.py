@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import I64, U8, Index, Vector
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel, Odometer, dot, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, dot, vector_widths
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
-from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.jobs import Host
-from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.compiler.loops.jobs import EpilogueJob, buffer_of
+from onnxjit.compiler.loops.tensor import Tensor, index_of
+from onnxjit.compiler.loops.terms import Group
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 
 # This block and the next, which is being fetched, fit a 512 KiB cache with room for the rows.
@@ -33,7 +33,7 @@ _ROWS_BOUND_BY_MEMORY = 3
 
 
 @dataclass(eq=False)
-class Product(Host):
+class Product(EpilogueJob):
     """The body ranges over [*batch, *rows, columns]."""
 
     left: Tensor  # [*batch, *rows, *taps, run], in memory and contiguous along the run
@@ -62,7 +62,7 @@ class Product(Host):
         body, last = self.body, self.body.rank - 1
         rows = self.left.reindexed(body.shape, [*([(axis, 1)] for axis in range(last)), []])
         panels = self.right.reindexed(body.shape, [[(axis, 1)] * (axis < self.batch_rank) for axis in range(body.rank)])
-        joint = body.with_term(terms.together(body.term, rows.term.args[0], panels.term.args[0]))
+        joint = body.with_term(Group((body.term, index_of(rows), index_of(panels))))
         joint, (batch_rank, _, _) = joint.coalesced(range(self.batch_rank), range(self.batch_rank, last), [last])
         return joint, batch_rank
 
@@ -80,7 +80,7 @@ class Product(Host):
         task_strips = maximum(_TASK_WORK // (row_work * tile.rows * block_panels), _MIN_TASK_STRIPS)
         return block_panels, task_strips * tile.rows
 
-    def _tap_offsets(self, k: Kernel) -> tuple[Pointer, Index]:
+    def _tap_offsets(self, k: CpuKernel) -> tuple[Pointer, Index]:
         sizes, strides = self.left.shape[self._taps], k.strides_of(self.left)[self._taps]
         offsets, count = k.scratch(I64, product(sizes)), k.count(product(sizes))
         odometer = Odometer(k, [*map(k.count, sizes)], 0)
@@ -88,9 +88,9 @@ class Product(Host):
             offsets[tap] = dot(odometer.next(), strides)
         return offsets, count
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         tile, (joint, batch_rank) = self.tile, self._arranged()
-        body, row_start, panels_start = joint.term.args
+        body, row_start, panels_start = joint.term.operands
         batch_shape, row_shape, columns = joint.shape[:batch_rank], joint.shape[batch_rank:-1], joint.shape[-1]
         row_count, panels = product(row_shape), self.right.shape[-2]
         block_panels, task_rows = self._blocking(row_count)
@@ -104,7 +104,7 @@ class Product(Host):
         panel_count = (k.argument(panels) - first_panel).at_most(k.argument(block_panels))
         first_column = first_panel * tile.columns
         width = (k.argument(columns) - first_column).at_most(panel_count * tile.columns)
-        right = k.buffer(self.right.term.data) + (place.value(panels_start) + first_panel * panel_size)
+        right = k.buffer(buffer_of(self.right)) + (place.value(panels_start) + first_panel * panel_size)
         multiply = self._multiplier(k, right, panel_count, block, row_count, block_panels)
 
         taps = self._tap_offsets(k)
@@ -124,18 +124,18 @@ class Product(Host):
                 row_offsets[row] = place.at(position).value(row_start)
                 for axis, coordinate in position.items():
                     coordinates[axis][row] = coordinate
-            left, run = k.buffer(self.left.term.data) + first_panel * tile.shift, k.argument(self.left.shape[-1])
+            left, run = k.buffer(buffer_of(self.left)) + first_panel * tile.shift, k.argument(self.left.shape[-1])
             ahead = right.view(U8) + (block_bytes + strip_start // tile.rows * share)
             multiply(Strip(height, left, row_offsets, *taps, run, right, panel_count, sums, sums_stride, ahead, step))
             for row in k.range(height):
                 in_row = place.at({axis: column[row] for axis, column in coordinates.items()}).hoist(body)
                 for column, lanes in k.strips(0, width, vector_widths(columns, tile.lanes, tile.widest)):
                     total = sums.load(row * sums_stride + column, lanes)
-                    in_row.at({joint.rank - 1: first_column + column}, lanes).given(total).run(body)
+                    in_row.at({joint.rank - 1: first_column + column}, lanes).with_accumulator(total).run(body)
         return product(batch_shape) * blocks * row_blocks
 
     def _multiplier(
-        self, k: Kernel, right: Pointer, panels: Vector, block: Vector, rows: Dim, most_panels: Dim
+        self, k: CpuKernel, right: Pointer, panels: Vector, block: Vector, rows: Dim, most_panels: Dim
     ) -> Callable[[Strip], None]:
         """Expands the block if its panels are compressed and there are rows enough; such products have no batch."""
         expansion = self.tile.expansion()

@@ -18,9 +18,9 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import I64, U8, Index, Vector, fma, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
 from onnxjit.compiler.cpu.kernels.tiles import Tile
-from onnxjit.compiler.loops.jobs import Job, assignment, buffer_of, given
+from onnxjit.compiler.loops.jobs import Job, accumulator, assignment, buffer_of
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum
 from onnxjit.ops.recurrent import Activation
@@ -74,7 +74,7 @@ class Recurrent(Job):
     def multiply_adds(self) -> Dim:
         return self.sequence.size * self.sequence.shape[UNIT] * len(self.projected)
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         directions, batch = len(self.activations), self.sequence.shape[BATCH]
         # Each strip reads all the weights, so strips are as high as a tile, short of leaving just one task.
         height = maximum(minimum(ceil_div(batch * directions, 2), self.tile.rows), 1)
@@ -107,13 +107,13 @@ class _Units(NamedTuple):
         return plane.load(self.offset, self.lanes)
 
     def write(self, result: Tensor, value: Vector) -> None:
-        self.place.at({}).given(value).run(assignment(result, given(result)).term)
+        self.place.at({}).with_accumulator(value).run(assignment(result, accumulator(result)).term)
 
 
 class _Strip:
     """Its memory has a row for each sequence, and in each row a plane for each gate's sums and each state."""
 
-    def __init__(self, job: Recurrent, k: Kernel, direction: Vector, first: Vector, height: Vector) -> None:
+    def __init__(self, job: Recurrent, k: CpuKernel, direction: Vector, first: Vector, height: Vector) -> None:
         self.job, self.k, self.direction, self.first, self.height = job, k, direction, first, height
         tile, gates, hidden = job.tile, len(job.projected), job.sequence.shape[UNIT]
         self.hidden, self.panels = k.size(hidden), k.size(job.weights.shape[2])

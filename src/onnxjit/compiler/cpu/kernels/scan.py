@@ -4,17 +4,18 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.cpu import scalars
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
 from onnxjit.compiler.cpu.kernels.lines import GRANULE, Lines, along_lines
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.jobs import Host
+from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.compiler.loops.terms import Group
 from onnxjit.graph.dims import Dim
 
 
 @dataclass(eq=False)
-class Scan(Host):
-    """The body is given the running total of `source`. Their axes are in the order of memory."""
+class Scan(EpilogueJob):
+    """The accumulator is the running total of `source`. Their axes are in the order of memory."""
 
     source: Tensor
     axis: int
@@ -28,10 +29,10 @@ class Scan(Host):
     def vector_axis(self) -> int | None:
         return max(self.body.long_axes, default=None)
 
-    def emit(self, k: Kernel) -> Dim:
-        joint = self.body.with_term(terms.together(self.body.term, self.source.term))
+    def emit(self, k: CpuKernel) -> Dim:
+        joint = self.body.with_term(Group((self.body.term, self.source.term)))
         joint, axis = along_lines(joint, range(self.axis), [self.axis], range(self.axis + 1, joint.rank))
-        (body, source), (*outer, length, width) = joint.term.args, joint.shape
+        (body, source), (*outer, length, width) = joint.term.operands, joint.shape
         combine, neutral = scalars.combiner(self.combine, source.dtype)
         lines, steps = Lines(k, outer, width, length * terms.cost(joint.term)), k.argument(length)
         widths = vector_widths(width, k.target.lanes, 4 * k.target.lanes)
@@ -47,5 +48,5 @@ class Scan(Host):
                     for column, lanes in k.strips(0, count, widths):
                         place, before = row.at({axis + 1: first + column}, lanes), totals.load(column, lanes)
                         totals[column] = after = combine(before, place.value(source))
-                        place.given(before if self.exclusive else after).run(body)
+                        place.with_accumulator(before if self.exclusive else after).run(body)
         return lines.tasks

@@ -6,12 +6,12 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import Vector
 from onnxjit.compiler.cpu import scalars
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel, Odometer, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, vector_widths
 from onnxjit.compiler.cpu.kernels.lines import Lines, along_lines
 from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.jobs import Job, buffer_of
-from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.terms import is_static
+from onnxjit.compiler.loops.tensor import Tensor, index_of
+from onnxjit.compiler.loops.terms import Group, is_static
 from onnxjit.graph.dims import Dim, product
 from onnxjit.providers.interface import Buffer
 
@@ -32,12 +32,13 @@ class Scatter(Job):
     def writes(self) -> list[Buffer]:
         return [buffer_of(self.targets)]
 
-    def emit(self, k: Kernel) -> Dim:
-        joint = self.updates.with_term(terms.together(self.targets.term.args[0], self.shifts.term, self.updates.term))
+    def emit(self, k: CpuKernel) -> Dim:
+        joint = self.updates.with_term(Group((index_of(self.targets), self.shifts.term, self.updates.term)))
         joint, first = along_lines(joint, range(self.ordered.start), self.ordered, range(self.ordered.stop, joint.rank))
-        (origin, shift, update), last = joint.term.args, joint.rank - 1
+        (origin, shift, update), last = joint.term.operands, joint.rank - 1
+        assert isinstance(origin, terms.Index)
         ordered, width = joint.shape[first:last], joint.shape[last]
-        is_contiguous = last not in shift.axes and is_static(origin.data.strides[last], 1)
+        is_contiguous = last not in shift.axes and is_static(origin.strides[last], 1)
         widths = vector_widths(width, k.target.lanes, 4 * k.target.lanes) if is_contiguous else [1]
 
         result, count = k.buffer(buffer_of(self.targets)), product(ordered)

@@ -13,10 +13,10 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I32, I64, DType, Index, Vector, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel
+from onnxjit.compiler.cpu.kernel import CpuKernel
 from onnxjit.compiler.cpu.kernels.lines import Lines
 from onnxjit.compiler.loops.jobs import Job, buffer_of
-from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.compiler.loops.tensor import Tensor, index_of
 from onnxjit.graph.dims import Dim
 from onnxjit.providers.interface import Buffer
 
@@ -61,7 +61,7 @@ class TopK(Job):
     def writes(self) -> list[Buffer]:
         return [buffer_of(self.positions)]
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         (*rows, length), count = self.source.shape, self.positions.shape[-1]
         keys = k.scratch(I64 if self.source.term.dtype.itemsize == 8 else I32, count)
         lines, size = Lines(k, rows, 1, length + count * _HEAP_WORK), k.argument(count)
@@ -69,7 +69,7 @@ class TopK(Job):
             for coordinates, _, _ in lines.of_task():
                 row = Evaluator(k).at(coordinates)
                 # The heap is built in the result, and sorted there.
-                start = row.at({len(rows): 0}).value(self.positions.term.args[0])
+                start = row.at({len(rows): 0}).value(index_of(self.positions))
                 heap = _Heap(keys, k.buffer(buffer_of(self.positions)) + start)
                 self._select(row, heap, size, k.argument(length))
                 _sort(k, heap, size)

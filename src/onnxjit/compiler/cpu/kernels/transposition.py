@@ -1,7 +1,7 @@
 """A loop that reads along one axis and writes along another.
 
 Gathering each vector lane by lane would touch a cache line an element. Instead a block is worked out
-along the axis that is read, and then turned over in registers.
+along the axis that is read, and then transposed in registers.
 """
 
 import functools
@@ -11,11 +11,11 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import BOOL, DType, transposed
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
 from onnxjit.compiler.cpu.kernels.loop import Loop
 from onnxjit.compiler.loops.jobs import Job
-from onnxjit.compiler.loops.tensor import Tensor, typical
-from onnxjit.compiler.loops.terms import is_static
+from onnxjit.compiler.loops.tensor import Tensor, size_hint
+from onnxjit.compiler.loops.terms import Load, Reduce, Store, is_static
 from onnxjit.graph.dims import Dim, ceil_div, product
 from onnxjit.providers.interface import Buffer
 
@@ -33,10 +33,10 @@ class Transposition(Job):
         return [self.body]
 
     def writes(self) -> list[Buffer]:
-        return [self.body.term.args[0].data]
+        return [store.buffer for store in self.body.term.find(Store)]
 
-    def emit(self, k: Kernel) -> Dim:
-        (store,), (*outer, written, read) = self.body.term.args, self.body.shape
+    def emit(self, k: CpuKernel) -> Dim:
+        (store,), (*outer, written, read) = self.body.term.find(Store), self.body.shape
         blocks = [*outer, ceil_div(read, _BLOCK_READ), ceil_div(written, _BLOCK_WRITTEN)]
         *coordinates, read_block, written_block = k.unravel(k.task, [*map(k.count, blocks)])
         top, left = written_block * _BLOCK_WRITTEN, read_block * _BLOCK_READ
@@ -44,7 +44,7 @@ class Transposition(Job):
             (k.argument(written) - top).at_most(_BLOCK_WRITTEN),
             (k.argument(read) - left).at_most(_BLOCK_READ),
         )
-        destination, axis = k.buffer(store.data), len(outer)
+        destination, axis = k.buffer(store.buffer), len(outer)
         stride = _BLOCK_READ + _SQUARE  # keeps a square's rows out of one cache set
         block = k.scratch(destination.dtype, _BLOCK_WRITTEN * stride)
 
@@ -53,31 +53,31 @@ class Transposition(Job):
             in_row = place.at({axis: top + row}).hoist(store)
             for column, lanes in k.strips(0, columns, vector_widths(read, k.target.lanes, 2 * k.target.lanes)):
                 block[row * stride + column] = in_row.at({axis + 1: left + column}, lanes).storable(store).splat(lanes)
-        corner = destination + place.at({axis: top, axis + 1: left}).value(store.args[1])
-        result_stride = k.argument(store.args[1].data.strides[-1])
-        k.call(turning(k.target, block.dtype), block, stride, rows, columns, corner, result_stride)
+        corner = destination + place.at({axis: top, axis + 1: left}).value(store.index)
+        result_stride = k.argument(store.index.strides[-1])
+        k.call(transpose_block(k.target, block.dtype), block, stride, rows, columns, corner, result_stride)
         return product(blocks)
 
 
 def as_transposition(loop: Loop) -> Transposition | None:
     body, written = loop.body, loop.vector_axis()
-    if written is None or len(body.term.args) > 1 or body.term.find("reduce") or body.term.args[0].dtype == BOOL:
+    if written is None or len(loop.stores) > 1 or body.term.find(Reduce) or loop.stores[0].dtype == BOOL:
         return None
-    strides = [load.args[0].data.by_axis() for load in body.term.find("load")]
+    strides = [load.index.by_axis() for load in body.term.find(Load)]
     full = [own for own in strides if written in own and len(own) > 1]
     read = next((axis for own in full for axis, stride in own.items() if is_static(stride, 1)), written)
-    if any(is_static(own[written], 1) for own in full) or read == written or typical(body.size) < _MIN_ELEMENTS:
+    if any(is_static(own[written], 1) for own in full) or read == written or size_hint(body.size) < _MIN_ELEMENTS:
         return None
     body, _ = body.coalesced(*([axis] for axis in body.long_axes if axis not in (written, read)), [written], [read])
-    if min(map(typical, body.shape[-2:])) < _SQUARE:
+    if min(map(size_hint, body.shape[-2:])) < _SQUARE:
         return None
     return Transposition(body, labels=loop.labels)
 
 
 @functools.cache
-def turning(target: Target, dtype: DType) -> Routine:
+def transpose_block(target: Target, dtype: DType) -> Routine:
     """Transposes [rows, columns], both of whose copies are contiguous along their last axis."""
-    f = Function("turn", target)
+    f = Function("transpose", target)
     source, source_stride, rows, columns = f.pointer_parameter(dtype), f.parameter(), f.parameter(), f.parameter()
     result, result_stride = f.pointer_parameter(dtype), f.parameter()
     for column, width in f.strips(0, columns, [_SQUARE, 1]):

@@ -22,10 +22,10 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I32, I64, U8, DType, Vector, fma
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import Kernel, Odometer, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, vector_widths
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
 from onnxjit.compiler.cpu.kernels.winograd_repair import Span, convolve_directly, find_doubtful, magnitude
-from onnxjit.compiler.loops.jobs import Host
+from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, maximum, product
 from onnxjit.graph.dtypes import Array
@@ -140,7 +140,7 @@ def pack(tile: Tile, axes: Sequence[Axis], weights: Array) -> Array:
 
 
 @dataclass(eq=False)
-class Winograd(Host):
+class Winograd(EpilogueJob):
     """The body ranges over [batch, *space, filters]."""
 
     source: Tensor  # [batch, *space, channels], lazily padded to whole tiles
@@ -178,7 +178,7 @@ class Winograd(Host):
         taps = self.length * math.prod(axis.taps for _, axis in self._long_axes[1:])
         return self.body.size * self.source.shape[-1] * taps
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: CpuKernel) -> Dim:
         tile, axes = self.tile, self.axes
         (batch, *sizes, filters), channels = self.body.shape, self._segments * self.source.shape[-1]
         assert isinstance(filters, int) and isinstance(channels, int)
@@ -250,7 +250,7 @@ class Winograd(Host):
         return tile_blocks * filter_blocks
 
     def _transform_input(
-        self, k: Kernel, origin: Sequence[Vector], result: Pointer, depth: Vector, peaks: Pointer
+        self, k: CpuKernel, origin: Sequence[Vector], result: Pointer, depth: Vector, peaks: Pointer
     ) -> None:
         """Into [*points, channels]. The first pass reads the source, and the second works in place.
 
@@ -286,13 +286,13 @@ class Winograd(Host):
                 depth,
             )
 
-    def _find_doubtful(self, k: Kernel, origin: Sequence[Vector], peaks: Pointer, found: Pointer) -> None:
+    def _find_doubtful(self, k: CpuKernel, origin: Sequence[Vector], peaks: Pointer, found: Pointer) -> None:
         limits = [(k.argument(self.body.shape[i]) - origin[i], k.count(axis.dilation)) for i, axis in self._long_axes]
         rows, columns = limits[0] if len(limits) > 1 else (1, 1), limits[-1]
         k.call(find_doubtful(k.target, *self._spans), peaks, found, *rows, *columns)
 
     def _repair(
-        self, k: Kernel, origin: Sequence[Vector], found: Pointer, outputs: Pointer, first_filter: Vector, width: int
+        self, k: CpuKernel, origin: Sequence[Vector], found: Pointer, outputs: Pointer, first_filter: Vector, width: int
     ) -> None:
         """Copy the tile's pixels as they are, since the source may be lazy, and convolve those."""
         assert self.direct_weights
@@ -320,7 +320,7 @@ class Winograd(Host):
         """Of a tile's products, which are [*points, width]."""
         return [width * math.prod(axis.inputs for axis in self.axes[i + 1 :]) for i in range(len(self.axes))]
 
-    def _transform_output(self, k: Kernel, products: Pointer, width: Vector) -> None:
+    def _transform_output(self, k: CpuKernel, products: Pointer, width: Vector) -> None:
         """In place, which leaves each output where the input with its coordinates was."""
         outer = 1
         for axis, stride in zip(self.axes, self._strides(width), strict=True):
@@ -330,7 +330,7 @@ class Winograd(Host):
                 outer *= axis.outputs
 
     def _finish(
-        self, k: Kernel, origin: Sequence[Vector], products: Pointer, first_filter: Vector, width: Vector
+        self, k: CpuKernel, origin: Sequence[Vector], products: Pointer, first_filter: Vector, width: Vector
     ) -> None:
         body, filters, strides = self.body.term, self.body.shape[-1], self._strides(width)
         count = (k.argument(filters) - first_filter).at_most(width)
@@ -340,7 +340,7 @@ class Winograd(Host):
             if position > len(self.axes):
                 for column, lanes in k.strips(0, count, vector_widths(filters, self.tile.lanes, self.tile.widest)):
                     total = _without_gain(sums.load(column, lanes), self.axes)
-                    place.at({position: first_filter + column}, lanes).given(total).run(body)
+                    place.at({position: first_filter + column}, lanes).with_accumulator(total).run(body)
                 return
             axis = self.axes[position - 1]
             for output in k.range(axis.outputs):

@@ -71,11 +71,11 @@ def find_doubtful(target: Target, rows: Span, columns: Span) -> Routine:
     is_in_range = largest <= magnitude(f.constant(_MAX_INPUT, F32))
     # However small the largest is, only a tile of zeros can do with a window of zeros.
     enough = (largest - (_RANGE_BITS << _FRACTION_BITS)).at_least(largest.at_most(1))
-    # A few pixels settle nearly every tile.
+    # A few pixels decide nearly every tile.
     shared = (row * columns.inputs + column for row in rows.shared_inputs() for column in columns.shared_inputs())
-    is_settled = functools.reduce(Vector.__and__, (reaches(pixel, enough) for pixel in shared), is_in_range)
+    is_trusted = functools.reduce(Vector.__and__, (reaches(pixel, enough) for pixel in shared), is_in_range)
     found[0] = 0
-    with f.when(~is_settled, rarely=True):
+    with f.when(~is_trusted, rarely=True):
         one_row = _union((column_step * column < width).to(I64) << column for column in range(columns.outputs))
         in_image = _union(
             where(row_step * row < height, one_row << row * columns.inputs, 0) for row in range(rows.outputs)

@@ -9,7 +9,7 @@ from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.compiler.cpu.lower.products import FEW_COLUMNS, multiply
 from onnxjit.compiler.cpu.lower.winograd import by_winograd
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
-from onnxjit.compiler.loops.jobs import assignment, given
+from onnxjit.compiler.loops.jobs import accumulator, assignment
 from onnxjit.compiler.loops.lower.movement import padded, padded_copy
 from onnxjit.compiler.loops.lower.reductions import reduced, window_padding, windows
 from onnxjit.compiler.loops.products import arranged, as_image, by_phases, channels_last, weights_of, with_bias
@@ -85,7 +85,7 @@ def _depthwise(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window
     table = lowering.table(np.ascontiguousarray(by_tap, FLOAT32)) if isinstance(by_tap, np.ndarray) else by_tap
     source, order = lowering.stored(x, 1), channels_last(4)
     sums = lowering.allocate_sums(FLOAT32, [x.shape[0], *window.output, x.shape[1]])
-    body = assignment(sums, given(sums))
+    body = assignment(sums, accumulator(sums))
     lowering.add(Depthwise(body, source.transposed(order), lowering.dense(table), window, labels=x.labels))
     return sums.untransposed(order).split(shape)
 

@@ -10,11 +10,11 @@ from onnxjit.compiler.cpu.lower.convolution import convolve, convolved, patches_
 from onnxjit.compiler.cpu.lower.products import FEW_COLUMNS, tiled
 from onnxjit.compiler.cpu.lower.winograd import by_exact_winograd
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
-from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.lower.movement import padded_copy
 from onnxjit.compiler.loops.lower.reductions import reduced
 from onnxjit.compiler.loops.products import arranged, as_image, as_matrices, channels_last
 from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.compiler.loops.terms import Constant
 from onnxjit.graph.dims import Dim, product, provably_at_most
 from onnxjit.graph.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, Array
 from onnxjit.graph.ir import Node, Value
@@ -61,11 +61,11 @@ class IntegerOperands:
     ) -> Tensor:
         """The functions give the sums of `a` and of `b` over the depth, broadcastable against `sums`."""
         spread = self.lowering.broadcast
-        has_w_zero = w_zero.term is not terms.constant(self.w_shift, w_zero.term.dtype)
+        has_w_zero = w_zero.term is not Constant(self.w_shift, w_zero.term.dtype)
         w_zero = spread(w_zero.to(INT32) - self.w_shift, sums.shape)
         if has_w_zero:
             sums -= w_zero * spread(row_sums(), sums.shape)
-        if self.x_zero.term is not terms.constant(0, INT32):
+        if self.x_zero.term is not Constant(0, INT32):
             centred = spread(column_sums(), sums.shape)
             if has_w_zero:
                 centred -= w_zero * sums.size_like(depth).to(INT32)
@@ -128,9 +128,9 @@ def conv_integer(lowering: CpuLowering, node: Node) -> Tensor:
         return _by_channel(lowering, node, x, x_zero, w_zero, window)
 
     known = lowering.constant(node.input(1))
-    if groups == 1 and known is not None and w_zero.term.op == "constant":
+    if groups == 1 and known is not None and w_zero.number is not None:
         centred = lowering.stored(x, 1).to(INT16) - x_zero.to(INT16).broadcast(x.shape)
-        if result := by_exact_winograd(lowering, centred, known.astype(INT16) - w_zero.term.data, window):
+        if result := by_exact_winograd(lowering, centred, known.astype(INT16) - w_zero.number, window):
             return result
 
     operands = IntegerOperands(lowering, x, x_zero, node.input(1), channels_last(w.rank))
@@ -154,8 +154,8 @@ def _by_channel(lowering: CpuLowering, node: Node, x: Tensor, x_zero: Tensor, w_
     w, known = lowering.read(node.input(1)), lowering.constant(node.input(1))
     dtype = FLOAT32 if provably_at_most(product(w.shape[1:]) * 255 * 255, 1 << 24) else INT32
     centred: Tensor | Array
-    if known is not None and w_zero.term.op == "constant":
-        centred = known.astype(dtype) - w_zero.term.data
+    if known is not None and w_zero.number is not None:
+        centred = known.astype(dtype) - w_zero.number
     else:
         by_filter = w_zero.to(dtype).split([*w_zero.shape, *[1] * (w.rank - 1)])
         centred = w.to(dtype) - lowering.broadcast(by_filter, w.shape)

@@ -18,14 +18,14 @@ _INT8_ACTIVATIONS = 4  # the accuracy_level that allows them
 @lowers("com.microsoft.MatMulNBits", fusible=False)
 def matmul_nbits(lowering: CpuLowering, node: Node) -> Tensor | None:
     x, zero_points = lowering.read(node.input(0)), node.optional(3)
-    packed, given_scales = lowering.constant(node.input(1)), lowering.constant(node.input(2))
-    given_zeros = lowering.constant(zero_points) if zero_points else None
-    if packed is None or given_scales is None or (zero_points and given_zeros is None):
+    packed, stored_scales = lowering.constant(node.input(1)), lowering.constant(node.input(2))
+    stored_zeros = lowering.constant(zero_points) if zero_points else None
+    if packed is None or stored_scales is None or (zero_points and stored_zeros is None):
         return None
     if node.optional(4) or x.dtype != FLOAT32:
         return None
     layout = {name: node.attributes[name] for name in ("K", "N", "bits", "block_size")}
-    codes, scales, zeros = unpack_weights(packed, given_scales.astype(np.float32), given_zeros, **layout)
+    codes, scales, zeros = unpack_weights(packed, stored_scales.astype(np.float32), stored_zeros, **layout)
     bits, block = layout["bits"], layout["block_size"]
     is_symmetric = (zeros == 1 << bits - 1).all()
     formats = {

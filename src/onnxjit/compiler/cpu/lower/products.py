@@ -10,7 +10,7 @@ from onnxjit.compiler.cpu.kernels.product import Product
 from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
 from onnxjit.compiler.loops.attention import attention, remember_factors
-from onnxjit.compiler.loops.jobs import assignment, given
+from onnxjit.compiler.loops.jobs import accumulator, assignment
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.products import arranged, as_matrices, batch_shape, dot_products
@@ -43,7 +43,7 @@ def multiply_packed(
     lowering: CpuLowering, tile: Tile, left: Tensor, panels: Tensor, columns: Dim, order: Sequence[int]
 ) -> Tensor:
     sums = lowering.allocate_sums(tile.sums, [*left.shape[: len(order) - 1], columns], order)
-    lowering.add(Product(assignment(sums, given(sums)), left, panels, panels.rank - 2, tile, labels=left.labels))
+    lowering.add(Product(assignment(sums, accumulator(sums)), left, panels, panels.rank - 2, tile, labels=left.labels))
     return sums
 
 

@@ -54,7 +54,7 @@ class _Operands:
             return steps
         lengths = self.read(_LENGTHS, [BATCH]).to(INT64)
         failure = self.lowering.failure(self.node, "sequence_lens must lie between 0 and the number of steps")
-        return lengths.apply("check", (lengths < 0) | (steps < lengths), dtype=INT64, data=failure)
+        return lengths.checked((lengths < 0) | (steps < lengths), failure)
 
     def projected(self, tile: Tile, gates: int) -> list[Tensor]:
         """The input's share of each gate."""

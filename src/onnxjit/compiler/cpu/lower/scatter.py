@@ -7,6 +7,7 @@ from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.indexing import checked_positions
 from onnxjit.compiler.loops.tensor import Moves, Tensor, dense_strides
+from onnxjit.compiler.loops.terms import Load
 from onnxjit.graph.dims import fix
 from onnxjit.graph.dtypes import BOOL, INT64
 from onnxjit.graph.ir import Node
@@ -39,7 +40,7 @@ def _operand(lowering: CpuLowering, node: Node, position: int) -> Tensor:
 
 
 def _apart_from(lowering: CpuLowering, updates: Tensor, x: Tensor) -> Tensor:
-    if x.view is None or all(load.data is not x.view.buffer for load in updates.term.find("load")):
+    if x.view is None or all(load.buffer is not x.view.buffer for load in updates.term.find(Load)):
         return updates
     copy = lowering.allocate(updates.dtype, updates.shape)
     lowering.assign(copy, updates)

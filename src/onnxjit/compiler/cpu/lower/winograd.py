@@ -12,9 +12,10 @@ from onnxjit.compiler.cpu.kernels.winograd import Axis, Winograd
 from onnxjit.compiler.cpu.kernels.winograd_repair import MAX_WEIGHT
 from onnxjit.compiler.cpu.lowering import CpuLowering
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.jobs import assignment, given
+from onnxjit.compiler.loops.jobs import accumulator, assignment
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.tensor import Tensor, reads_sums
+from onnxjit.compiler.loops.terms import Load
 from onnxjit.graph.dims import Dim, ceil_div, is_divided, maximum, product, same
 from onnxjit.graph.dtypes import FLOAT32, INT16, INT32, Array
 from onnxjit.ops.window import Window
@@ -101,9 +102,9 @@ def by_exact_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: 
 
 
 def _convolve(lowering: CpuLowering, tile: Tile, axes: list[Axis], x: Tensor, weights: Array, window: Window) -> Tensor:
-    loads = [load for load in x.term.find("load") if load.axes]
+    loads = [load for load in x.term.find(Load) if load.axes]
     is_cheap = len(loads) == 1 and terms.cost(x.term) <= _MAX_SOURCE_COST and not reads_sums(x)
-    if not (is_cheap and terms.is_plain_load(loads[0]) and terms.is_static(loads[0].args[0].data.strides[1], 1)):
+    if not (is_cheap and terms.is_plain_load(loads[0]) and terms.is_static(loads[0].index.strides[1], 1)):
         x = lowering.stored(x, 1)
     padding: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
     geometry = zip(axes, window.pads_begin, x.shape[2:], window.output, window.extents, strict=True)
@@ -117,7 +118,9 @@ def _convolve(lowering: CpuLowering, tile: Tile, axes: list[Axis], x: Tensor, we
     packed = lowering.packed(segmented, f"{tile.packing} {axes}", lambda: winograd.pack(tile, axes, segmented))
     direct = _direct_weights(lowering, tile, weights) if x.dtype == FLOAT32 else None
     length = next(taps for taps in window.kernel if taps > 1)
-    lowering.add(Winograd(assignment(sums, given(sums)), source, packed, axes, tile, length, direct, labels=x.labels))
+    lowering.add(
+        Winograd(assignment(sums, accumulator(sums)), source, packed, axes, tile, length, direct, labels=x.labels)
+    )
     return sums.untransposed(order)
 
 

@@ -49,7 +49,7 @@ def plain(lowering: Lowering, node: Node) -> Tensor | None:
 def library(lowering: Lowering, node: Node) -> Tensor | None:
     if not (operands := _numbers(lowering, node)) or not dtypes.is_float(node.output.dtype):
         return None
-    return _finished(operands[0].apply("library", *operands[1:], data=node.op.lower()), node)
+    return _finished(operands[0].apply(node.op.lower(), *operands[1:]), node)
 
 
 @lowers("Reciprocal")
@@ -63,8 +63,8 @@ def reciprocal(lowering: Lowering, node: Node) -> Tensor | None:
 def extreme(lowering: Lowering, node: Node) -> Tensor | None:
     if not (operands := _numbers(lowering, node)):
         return None
-    x, bound = sorted(operands, key=lambda operand: operand.term.op == "constant")
-    is_number = bound.term.op == "constant" and not math.isnan(bound.term.data)
+    x, bound = sorted(operands, key=lambda operand: operand.number is not None)
+    is_number = bound.number is not None and not math.isnan(bound.number)
     op = {"Min": "at_most", "Max": "at_least"}[node.op] if is_number else node.op.lower()
     return x.apply(op, bound, dtype=node.output.dtype)
 
@@ -74,8 +74,8 @@ def divide(lowering: Lowering, node: Node) -> Tensor | None:
     if not (operands := _numbers(lowering, node)):
         return None
     x, y = operands
-    if dtypes.is_integer(y.dtype) and not (y.term.op == "constant" and y.term.data):
-        y = y.apply("check", y.equals(0), dtype=y.dtype, data=lowering.failure(node, "integer division by zero"))
+    if dtypes.is_integer(y.dtype) and not y.number:
+        y = y.checked(y.equals(0), lowering.failure(node, "integer division by zero"))
     if node.op == "Div":
         return _finished(x / y, node)
     remainder = x.apply("remainder", y)

@@ -15,7 +15,7 @@ def checked_positions(lowering: Lowering, node: Node, indices: Tensor, size: Dim
     positions = (indices < 0).select(indices + limit, indices)
     is_outside = (positions < 0) | (positions >= limit)
     failure = lowering.failure(node, "the index {} is out of range")
-    return positions.apply("check", is_outside, indices, dtype=INT64, data=failure)
+    return positions.checked(is_outside, failure, indices)
 
 
 @lowers("Gather")
@@ -23,8 +23,8 @@ def gather(lowering: Lowering, node: Node) -> Tensor:
     x, indices = lowering.read(node.input(0)), lowering.read(node.input(1))
     axis = axis_index(node.attributes["axis"], x.rank)
     size = x.shape[axis]
-    if indices.term.op == "constant" and not indices.long_axes:
-        position = indices.term.data + size * (indices.term.data < 0)
+    if indices.number is not None and not indices.long_axes:
+        position = indices.number + size * (indices.number < 0)
         if provably_at_most(0, position) and provably_at_most(position + 1, size):
             return x.narrowed(axis, position, 1).split(node.output.shape)
     positions = checked_positions(lowering, node, indices, size)

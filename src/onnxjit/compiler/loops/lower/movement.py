@@ -6,7 +6,7 @@ from dataclasses import replace
 from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.lowering import Lowering, lowers
 from onnxjit.compiler.loops.tensor import Tensor, all_of, dominant, unmatched_sizes
-from onnxjit.compiler.loops.terms import is_static
+from onnxjit.compiler.loops.terms import Apply, Check, Constant, Reduce, is_static
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import DIMS
 from onnxjit.graph.dims import Dim
@@ -43,7 +43,9 @@ def slice_(lowering: Lowering, node: Node) -> Tensor:
     x = lowering.read(node.input(0))
     ranges = slice_ranges(x.shape, node.input(1), node.input(2), node.optional(3), node.optional(4))
     moves = [[(axis, step)] for axis, (_, step, _) in enumerate(ranges)]
-    return replace(x.reindexed(node.output.shape, moves, [start for start, _, _ in ranges]), grain=x.grain)
+    return replace(
+        x.reindexed(node.output.shape, moves, [start for start, _, _ in ranges]), stride_hints=x.stride_hints
+    )
 
 
 @lowers(DIMS)
@@ -118,13 +120,14 @@ def lazily_padded(lowering: Lowering, x: Tensor, padding: Padding, fill: Tensor)
     axes, shape = _padded_axes(padding), _padded_shape(x, padding)
     if not axes:
         return x
-    if x.term.find("reduce", "check", "div", "remainder"):
+    divides = any(term.function in ("div", "remainder") for term in x.term.find(Apply))
+    if divides or any(isinstance(term, (Reduce, Check)) for term in x.term.walk()):
         x = lowering.stored(x)  # these could fail, or be slow, on what the border makes up
     positions = [Tensor.counting(shape, axis, -padding[axis][0]) for axis in axes]
     is_inside = all_of((at >= 0) & (at < at.size_like(x.shape[axis])) for axis, at in zip(axes, positions, strict=True))
     shifted = x.reindexed(shape, [[(axis, 1)] for axis in range(x.rank)], [-before for before, _ in padding])
-    shifted = replace(shifted, grain=x.grain).masked(is_inside)
-    if terms.is_plain_load(x.term) and fill.term is terms.constant(0, fill.term.dtype):
+    shifted = replace(shifted, stride_hints=x.stride_hints).masked(is_inside)
+    if terms.is_plain_load(x.term) and fill.term is Constant(0, fill.term.dtype):
         return shifted
     return is_inside.select(shifted, fill.broadcast(shape))
 
@@ -148,7 +151,7 @@ def pad(lowering: Lowering, node: Node) -> Tensor:
     }
     source = lowering.stored(x)
     looked_up = source.looked_up(spread, [[] if axis in axes else [(axis, 1)] for axis in range(x.rank)])
-    return replace(looked_up, grain=source.grain)
+    return replace(looked_up, stride_hints=source.stride_hints)
 
 
 def _source(position: Tensor, size: Dim, mode: str) -> Tensor:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.lower.elementwise import as_number, from_number
 from onnxjit.compiler.loops.lowering import Lowering, lowers
 from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.compiler.loops.terms import Apply, Constant
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
 from onnxjit.graph.ir import Node
@@ -48,18 +48,12 @@ def dequantise(lowering: Lowering, node: Node) -> Tensor | None:
 
 def _centred(x: Tensor, zero: Tensor) -> Tensor:
     """x minus its zero point. If x has only just been quantised, that need not pass through integers."""
-    shifted = x.term.args[0] if x.term.op == "convert" else x.term
-    if shifted.op == "add" and zero.term.op == "constant" and zero.dtype == FLOAT32:
-        rounded, added = shifted.args
-        low, high = dtypes.integer_range(x.dtype)
-        bounds = tuple(terms.constant(limit - zero.term.data, FLOAT32) for limit in (low, high))
-        if (
-            rounded.op == "round_to_int32"
-            and added is terms.constant(zero.term.data, INT32)
-            and rounded.args[1:] == bounds
-        ):
-            return x.with_term(terms.make("round_between", FLOAT32, rounded.args), FLOAT32)
-    return x.to(zero.dtype) if zero.term is terms.constant(0, zero.dtype) else x.to(zero.dtype) - zero
+    match x.term:
+        case Apply("convert", [Apply("add", [Apply("round_to_int32") as rounded, added])]) if zero.number is not None:
+            bounds = tuple(Constant(limit - zero.number, FLOAT32) for limit in dtypes.integer_range(x.dtype))
+            if zero.dtype == FLOAT32 and added is Constant(zero.number, INT32) and rounded.arguments[1:] == bounds:
+                return x.with_term(Apply("round_between", rounded.arguments, FLOAT32), FLOAT32)
+    return x.to(zero.dtype) if zero.term is Constant(0, zero.dtype) else x.to(zero.dtype) - zero
 
 
 @lowers("QuantizeLinear")
@@ -72,15 +66,15 @@ def quantise(lowering: Lowering, node: Node) -> Tensor | None:
     if not (x and scale and zero):
         return None
     dividend, divisor = (operand.to(FLOAT32).rounded_to(division).widened() for operand in (x, scale))
-    is_constant = division == FLOAT32 and scale.term.op == "constant"
-    if lowering.has_fma and is_constant and (parts := _split_reciprocal(scale.term.data, dtype)):
+    is_constant = division == FLOAT32 and scale.number is not None
+    if lowering.has_fma and is_constant and (parts := _split_reciprocal(scale.number, dtype)):
         quotient = dividend.apply("mul_by_sum", *parts)
     else:
         quotient = (dividend / divisor).rounded_to(division).widened()
     # Clamping before the zero point is added keeps the rounding exact.
     bounds = [
-        Tensor.filled(limit - zero.term.data, FLOAT32, x.shape)
-        if zero.term.op == "constant"
+        Tensor.filled(limit - zero.number, FLOAT32, x.shape)
+        if zero.number is not None
         else (Tensor.filled(limit, INT32, x.shape) - zero).to(FLOAT32)
         for limit in dtypes.integer_range(dtype)
     ]

@@ -8,8 +8,8 @@ from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.lowering import Lowering, lowers
-from onnxjit.compiler.loops.tensor import Tensor, reads_sums, typical
-from onnxjit.compiler.loops.terms import Affine, Reduction
+from onnxjit.compiler.loops.tensor import Tensor, reads_sums, size_hint
+from onnxjit.compiler.loops.terms import Index, Reduce
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, maximum, product, provably_at_most
 from onnxjit.graph.ir import Node
@@ -37,13 +37,13 @@ def reduced(lowering: Lowering, x: Tensor, combine: str, axes: Sequence[int]) ->
     if not runs:
         return x
 
-    def bind(affine: Affine) -> Affine:
-        visible = tuple(0 if axis in axes else stride for axis, stride in enumerate(affine.strides))
+    def bind(index: Index) -> Index:
+        visible = tuple(0 if axis in axes else stride for axis, stride in enumerate(index.strides))
         # Those of a reduction further in are bound already, and do not depend on these axes.
-        return Affine(affine.offset, visible, affine.bound or tuple(affine.strides[run[-1]] for run in runs))
+        return Index(index.offset, visible, index.bound or tuple(index.strides[run[-1]] for run in runs))
 
     extents = tuple(product(x.shape[axis] for axis in run) for run in runs)
-    term = terms.make("reduce", x.term.dtype, (x.term.reindexed(bind),), Reduction(combine, extents))
+    term = Reduce(x.term.reindexed(bind), combine, extents)
     return replace(x, term=term, shape=tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
 
 
@@ -51,7 +51,7 @@ def _operand(lowering: Lowering, node: Node, *, read_again: bool) -> Tensor:
     x = lowering.read(node.input(0))
     read_again = read_again or len(lowering.uses[node.input(0)]) > 1
     is_dear = read_again and terms.cost(x.term) > _WORTH_STORING
-    if not x.term.find("reduce") and (is_dear or (read_again and reads_sums(x))):
+    if not x.term.find(Reduce) and (is_dear or (read_again and reads_sums(x))):
         return lowering.stored(x)
     return x
 
@@ -60,12 +60,12 @@ def _in_stages(lowering: Lowering, x: Tensor, combine: str, axes: Sequence[int])
     order = [axis for axis in x.order() if axis in x.long_axes]
     inner = [axis for axis in order if axis in axes]
     has_no_rows = (
-        typical(product(x.shape[axis] for axis in order[:-1] if axis not in axes and isinstance(x.shape[axis], int)))
+        size_hint(product(x.shape[axis] for axis in order[:-1] if axis not in axes and isinstance(x.shape[axis], int)))
         < 8
     )
     is_whole_or_across = len(inner) == len(order) or order[-1:] != inner[-1:]
-    if len(inner) > 1 and has_no_rows and is_whole_or_across and typical(x.size) > _LONG:
-        first = inner[-1:] if typical(x.shape[inner[-1]]) >= 32 else inner[1:]
+    if len(inner) > 1 and has_no_rows and is_whole_or_across and size_hint(x.size) > _LONG:
+        first = inner[-1:] if size_hint(x.shape[inner[-1]]) >= 32 else inner[1:]
         x = lowering.stored(reduced(lowering, x, combine, first))
     return reduced(lowering, x, combine, axes)
 

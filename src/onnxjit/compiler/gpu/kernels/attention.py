@@ -10,15 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxjit.compiler.gpu import maths
+from onnxjit.compiler.gpu.evaluator import Evaluator
+from onnxjit.compiler.gpu.kernels.tiles import MAX_PER_THREAD, SIDE, Factor, Tile, factor, per_thread
+from onnxjit.compiler.gpu.language import Cells, GpuKernel, Value, Variable
 from onnxjit.compiler.loops import jobs
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, product
 from onnxjit.graph.dtypes import FLOAT32
-from onnxjit.providers.gpu import maths
-from onnxjit.providers.gpu.dialects import THREADS
-from onnxjit.providers.gpu.evaluator import Evaluator
-from onnxjit.providers.gpu.kernels.tiles import MAX_PER_THREAD, SIDE, Factor, Tile, factor, per_thread
-from onnxjit.providers.gpu.language import Cells, Kernel, Value, Variable
+from onnxjit.providers.gpu.traits import THREADS
 
 _BLOCK_KEYS = MAX_PER_THREAD * SIDE
 # Starting from a finite maximum spares a block that is wholly masked the subtraction of infinities.
@@ -27,7 +27,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 @dataclass(eq=False)
 class Attention(jobs.Attention):
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: GpuKernel) -> Dim:
         *batch_shape, query_count, width = self.result.shape
         sums = Tile(k, FLOAT32, 1, per_thread(width))
         grid = [product(batch_shape), ceil_div(query_count, SIDE), ceil_div(width, sums.columns * SIDE)]
@@ -64,7 +64,7 @@ class _Head:
         row, scores = self._inside(job.scores).at({down: query}), []
         for number, total in enumerate(tile.sums[0]):
             key = first_key + tile.column + number * SIDE
-            place = row.at({across: key.at_most(self.key_count - 1)}).given(total.value, job.scores.term)
+            place = row.at({across: key.at_most(self.key_count - 1)}).with_accumulator(total.value, job.scores.term)
             scores.append((key < self.key_count).select(place.value(job.scores.term), -math.inf))
         return scores
 
@@ -103,13 +103,13 @@ class _Head:
     def finish(self) -> None:
         k, result = self._k, self._job.result
         total = self._over_row(self._total.value, Value.__add__)
-        is_undefined = total.is_nan() | total.equals(0)
+        is_undefined = total.is_nan() | (total == 0)
         fill = k.constant(0, FLOAT32)
         if not self._job.zero_undefined_rows:
-            fill = self.key_count.equals(0).select(fill, math.nan)
-        body = jobs.assignment(result, jobs.given(result)).term
+            fill = (self.key_count == 0).select(fill, math.nan)
+        body = jobs.assignment(result, jobs.accumulator(result)).term
         for row, column_in_tile, weighted in self._sums.results():
             query, column = self._first_query + row, self._first_column + column_in_tile
             with k.when((query < k.size(result.shape[-2])) & (column < k.size(result.shape[-1]))):
                 place = self._inside(result).at({self._down: query, self._across: column})
-                place.given(is_undefined.select(fill, weighted / total), body).run(body)
+                place.with_accumulator(is_undefined.select(fill, weighted / total), body).run(body)

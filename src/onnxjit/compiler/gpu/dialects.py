@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
-
-# Threads in a workgroup: the most that every WebGPU device allows.
-THREADS = 256
+from onnxjit.providers.gpu.traits import THREADS
 
 
 class Binding(NamedTuple):
@@ -156,3 +154,6 @@ class CudaC(Dialect):
         arguments = ", ".join(["const int* __restrict__ parameters", *pointers])
         head = f'extern "C" __global__ void __launch_bounds__({THREADS}) run({arguments}) {{'
         return "\n".join([head, *shared, "const int thread = threadIdx.x, group = blockIdx.x;", body, "}\n"])
+
+
+DIALECTS = {"wgsl": Wgsl(), "cuda": CudaC()}

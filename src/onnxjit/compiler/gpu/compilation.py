@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxjit.compiler.gpu.kernels.product import BlasProduct
+from onnxjit.compiler.gpu.language import GpuKernel, Unsupported
+from onnxjit.compiler.gpu.lowering import GpuLowering
 from onnxjit.compiler.loops import fusion
 from onnxjit.compiler.loops.jobs import Job, buffer_of
-from onnxjit.graph.dims import Dim, present, simplify, structure
+from onnxjit.graph.dims import Dim, concrete, simplify, structure
 from onnxjit.graph.dtypes import UINT32, Array, DType
 from onnxjit.graph.ir import Graph, Node
-from onnxjit.providers.gpu.kernels.product import BlasProduct
-from onnxjit.providers.gpu.language import Kernel, Traits, Unsupported
-from onnxjit.providers.gpu.lowering import GpuLowering
 from onnxjit.providers.gpu.program import STATUS, Launch, Number, Program, Shader, Slot, Type
+from onnxjit.providers.gpu.traits import Traits
 from onnxjit.providers.interface import Buffer, DelegateCall, Failure
 
 
@@ -59,7 +60,7 @@ class Compilation:
         self._buffers = dict.fromkeys([*(buffer for call in self._calls for buffer in call.buffers), *self._outputs])
 
     def _call(self, job: Job) -> _Call:
-        k = Kernel(self._traits, self._status, self._failures)
+        k = GpuKernel(self._traits, self._status, self._failures)
         groups = job.emit(k)
         if isinstance(job, BlasProduct):
             return _Call(None, groups, [], [*map(buffer_of, (job.left, job.right, job.result))], k.parameters)
@@ -127,7 +128,7 @@ class Compilation:
                 if not free:
                     free.append(len(sizes))
                     sizes.append([0])
-                _, chosen = min((abs(max(map(present, sizes[slot])) - present(size)), slot) for slot in free)
+                _, chosen = min((abs(max(map(concrete, sizes[slot])) - concrete(size)), slot) for slot in free)
                 free.remove(chosen)
                 sizes[chosen].append(size)
                 slots[buffer] = first + chosen

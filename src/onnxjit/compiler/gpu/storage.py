@@ -2,10 +2,10 @@
 
 import functools
 
+from onnxjit.compiler.gpu.language import GpuKernel, Unsupported, Value
 from onnxjit.compiler.loops.terms import register_dtype
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT32, UINT64, DType
-from onnxjit.providers.gpu.language import Kernel, Unsupported, Value
 from onnxjit.providers.interface import Buffer
 
 
@@ -54,7 +54,7 @@ WIDEN = {"float16": _from_float16, "bfloat16": _from_bfloat16}
 NARROW = {"float16": _to_float16, "bfloat16": _to_bfloat16}
 
 
-def load(k: Kernel, buffer: Buffer, position: Value, *, low_half: bool = False) -> Value:
+def load(k: GpuKernel, buffer: Buffer, position: Value, *, low_half: bool = False) -> Value:
     """`low_half` reads an int64 that is known to fit int32."""
     words, size, dtype = k.words(buffer), buffer.dtype.itemsize, register_dtype(buffer.dtype)
     position, register = position.to(UINT32), held_as(dtype)
@@ -63,13 +63,13 @@ def load(k: Kernel, buffer: Buffer, position: Value, *, low_half: bool = False) 
         return low.to(INT32) if low_half else (words[position * 2 + 1].to(UINT64) << 32 | low.to(UINT64)).to(register)
     if size == 4:
         return words[position].view(FLOAT32) if dtype == FLOAT32 else words[position].to(register)
-    bits = words[position / (4 // size)] >> position % (4 // size) * (8 * size) & (1 << 8 * size) - 1
+    bits = words[position // (4 // size)] >> position % (4 // size) * (8 * size) & (1 << 8 * size) - 1
     if dtype == BOOL:
-        return bits.differs(0)
+        return bits != 0
     return WIDEN[buffer.dtype.name](bits) if dtypes.is_float(dtype) else wrapped(bits, dtype)
 
 
-def store(k: Kernel, buffer: Buffer, position: Value, value: Value) -> None:
+def store(k: GpuKernel, buffer: Buffer, position: Value, value: Value) -> None:
     words, size, position = k.words(buffer, is_written=True), buffer.dtype.itemsize, position.to(UINT32)
     if size == 8:
         words[position * 2], words[position * 2 + 1] = value.to(UINT32), (value >> 32).to(UINT32)

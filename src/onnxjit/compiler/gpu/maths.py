@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnxjit.codegen.maths import ERF_ABOVE, ERF_BELOW, LN2_HIGH, LN2_LOW
+from onnxjit.compiler.gpu.language import Unsupported, Value
 from onnxjit.graph.dtypes import FLOAT32, INT32, UINT32
-from onnxjit.providers.gpu.language import Unsupported, Value
 
 _EXPM1 = [1 / math.factorial(n) for n in range(1, 8)]
 _ATANH = [2 / n for n in range(1, 15, 2)]
@@ -74,7 +74,7 @@ def _log(x: Value) -> Value:
     mantissa = (normal - (power << 23)).to(UINT32).view(FLOAT32)
     result = is_subnormal.select(power - 149, power).to(FLOAT32) * math.log(2) + _log_near_one(mantissa - 1)
     result = (x.view(UINT32) > 1 << 31).select(math.nan, (bits >= 0x7F800000).select(x, result))
-    return bits.equals(0).select(-math.inf, result)
+    return (bits == 0).select(-math.inf, result)
 
 
 def _log1p(x: Value) -> Value:
@@ -98,7 +98,7 @@ def _turns(x: Value) -> Value:
     word, shift = skipped >> 5, skipped & 31
     table = [bits.like(0)] * 3
     for first in range(len(_TURNS_PER_RADIAN) - 2):
-        table = [word.equals(first).select(_TURNS_PER_RADIAN[first + i], table[i]) for i in range(3)]
+        table = [(word == first).select(_TURNS_PER_RADIAN[first + i], table[i]) for i in range(3)]
     high, low = (table[i] << shift | table[i + 1] >> 1 >> (shift ^ 31) for i in range(2))
     carried = (mantissa >> 16) * (low >> 16) + ((mantissa & 0xFFFF) * (low >> 16) >> 16)
     reduced = mantissa * high + carried + ((mantissa >> 16) * (low & 0xFFFF) >> 16)
@@ -108,7 +108,7 @@ def _turns(x: Value) -> Value:
 def _sine_of_turns(turns: Value, x: Value) -> Value:
     is_behind = (turns + (1 << 30)) >= 1 << 31
     angle = is_behind.select(turns.like(1 << 31) - turns, turns).to(INT32).to(FLOAT32) * (math.pi / 2**31)
-    return abs(x).view(UINT32).equals(0x7F800000).select(math.nan, angle * _polynomial(angle * angle, _SIN))
+    return (abs(x).view(UINT32) == 0x7F800000).select(math.nan, angle * _polynomial(angle * angle, _SIN))
 
 
 def _sin(x: Value) -> Value:
@@ -120,16 +120,16 @@ def _cos(x: Value) -> Value:
 
 
 def _pow(x: Value, y: Value) -> Value:
-    is_whole, count = y.call("floor").equals(y), abs(y).at_most(2.0**24).to(UINT32)
+    is_whole, count = y.call("floor") == y, abs(y).at_most(2.0**24).to(UINT32)
     multiplied, square = x.like(1), abs(x)
     for bit in range(_WHOLE_EXPONENT_BITS):
-        multiplied, square = (count & 1 << bit).equals(0).select(multiplied, multiplied * square), square * square
+        multiplied, square = ((count & 1 << bit) == 0).select(multiplied, multiplied * square), square * square
     multiplied = (y < 0).select(x.like(1) / multiplied, multiplied)
     result = (is_whole & (count < 1 << _WHOLE_EXPONENT_BITS)).select(multiplied, _exp(y * _log(abs(x))))
-    result = abs(x).equals(1).select(1, result)
-    result = (is_whole & (count & 1).equals(1)).select(_with_sign_of(result, x), result)
+    result = (abs(x) == 1).select(1, result)
+    result = (is_whole & ((count & 1) == 1)).select(_with_sign_of(result, x), result)
     is_undefined = x.is_nan() | y.is_nan() | ((x < 0) & (x > -math.inf) & ~is_whole)
-    is_one = x.view(UINT32).equals(0x3F800000) | abs(y).view(UINT32).equals(0)
+    is_one = (x.view(UINT32) == 0x3F800000) | (abs(y).view(UINT32) == 0)
     return is_one.select(1, is_undefined.select(math.nan, result))
 
 

@@ -1,6 +1,6 @@
 """The kernel language. Running Python code that uses `Value`s writes a kernel, one statement for each operation.
 
-A loop over `Kernel.range` becomes a loop in the kernel, and a loop over `range` unrolls.
+A loop over `GpuKernel.range` becomes a loop in the kernel, and a loop over `range` unrolls.
 """
 
 from __future__ import annotations
@@ -9,13 +9,14 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
+from onnxjit.compiler.gpu.dialects import DIALECTS, Binding
 from onnxjit.graph.dims import Dim, simplify, structure
 from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
-from onnxjit.providers.gpu.dialects import Binding, Dialect
+from onnxjit.providers.gpu.traits import Traits
 from onnxjit.providers.interface import Buffer, Failure
 
 Operand: TypeAlias = "Value | float"
@@ -24,16 +25,6 @@ _LEAST_NORMAL = 2.0**-126
 
 class Unsupported(Exception):
     """The device cannot compute something, or not exactly enough. The message is why a node is declined."""
-
-
-class Traits(NamedTuple):
-    """What a device's kernels may rely on."""
-
-    dialect: Dialect
-    max_buffers: int  # that one kernel binds
-    max_bytes: int  # of one buffer; under 2**31, so that positions fit 32 bits
-    has_int64: bool = True
-    has_blas: bool = False
 
 
 def _operator(symbol: str, result: DType | None = None) -> Callable[[Value, Operand], Value]:
@@ -54,18 +45,18 @@ _NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "<<": 0, ">>": 0}
 class Value:
     """A number in a register. Both operands of an operator have one type, but shifts are by uint32."""
 
-    k: Kernel
+    k: GpuKernel
     text: str
     dtype: DType
 
     __add__, __sub__, __mul__ = _operator("+"), _operator("-"), _operator("*")
-    # On integers, these two truncate as C's do.
-    __truediv__, __mod__ = _operator("/"), _operator("%")
+    __truediv__ = _operator("/")
+    __floordiv__, __mod__ = _operator("/"), _operator("%")  # for integers; they round towards zero, as machines do
     __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
     __lshift__, __rshift__ = _operator("<<"), _operator(">>")
     __lt__, __le__ = _operator("<", BOOL), _operator("<=", BOOL)
     __gt__, __ge__ = _operator(">", BOOL), _operator(">=", BOOL)
-    equals, differs = _operator("==", BOOL), _operator("!=", BOOL)
+    __eq__, __ne__ = _operator("==", BOOL), _operator("!=", BOOL)  # type: ignore[assignment]
 
     def __invert__(self) -> Value:
         return self.k.let(f"{'!' if self.dtype == BOOL else '~'}{self.text}", self.dtype)
@@ -114,7 +105,7 @@ class Value:
 class Cells:
     """An array: of one thread, of a workgroup, or a buffer's words."""
 
-    k: Kernel
+    k: GpuKernel
     name: str
     dtype: DType
 
@@ -141,11 +132,11 @@ class Variable:
         value.k.say(f"{self._place.text} = {value.text};")
 
 
-class Kernel:
+class GpuKernel:
     """A kernel being written. It reports failures in `status`, by their place in `failures`."""
 
     def __init__(self, traits: Traits, status: Buffer, failures: list[Failure]) -> None:
-        self.traits, self.dialect = traits, traits.dialect
+        self.traits, self.dialect = traits, DIALECTS[traits.dialect]
         self.thread, self.group = Value(self, "thread", INT32), Value(self, "group", INT32)
         self.parameters: list[Dim] = [0]  # the first is the number of workgroups
         self.bindings: dict[Buffer, Binding] = {}
@@ -212,7 +203,7 @@ class Kernel:
         rest, coordinates = position.to(UINT32), []
         for dim in reversed(shape[1:]):
             size = self.index(dim).to(UINT32) if not isinstance(dim, int) else max(dim, 1)
-            quotient = rest / size
+            quotient = rest // size
             coordinates.append(rest - quotient * size)
             rest = quotient
         return [coordinate.to(INT32) for coordinate in [rest, *reversed(coordinates)][: len(shape)]]

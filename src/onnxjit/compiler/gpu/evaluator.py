@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from onnxjit.compiler.gpu import scalars, storage
+from onnxjit.compiler.gpu.language import Cells, GpuKernel, Unsupported, Value, Variable
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.terms import Term
+from onnxjit.compiler.loops.terms import Accumulator, Apply, Check, Constant, Index, Load, Reduce, Store, Term
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, maximum, product
 from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
-from onnxjit.providers.gpu import scalars, storage
-from onnxjit.providers.gpu.dialects import THREADS
-from onnxjit.providers.gpu.language import Cells, Kernel, Unsupported, Value, Variable
+from onnxjit.providers.gpu.traits import THREADS
 
 # The magnitude of these is at most the sum of their int64 operands' magnitudes.
 _BOUNDED_BY_SUM = {"add", "sub", "neg", "abs", "min", "max", "at_least", "at_most", "select", "div", "remainder"}
@@ -27,7 +27,7 @@ class Evaluator:
     one, all threads of a workgroup must evaluate a reduction together.
     """
 
-    def __init__(self, k: Kernel, shape: Sequence[Dim], team: int = 1) -> None:
+    def __init__(self, k: GpuKernel, shape: Sequence[Dim], team: int = 1) -> None:
         self.k, self._team = k, team
         self._extents = dict(enumerate(shape))
         self._coordinates: dict[int, Value] = {}
@@ -44,23 +44,20 @@ class Evaluator:
         """At a position among these axes, counted in C order."""
         return self.at(dict(zip(axes, self.k.unravel(position, [self._extents[a] for a in axes]), strict=True)))
 
-    def given(self, value: Value, term: Term) -> Evaluator:
-        """With this value for the `given` part of a term."""
-        self._known |= dict.fromkeys(term.find("given"), value)
+    def with_accumulator(self, value: Value, term: Term) -> Evaluator:
+        """With this value for the accumulator in a term."""
+        self._known |= dict.fromkeys(term.find(Accumulator), value)
         return self
 
     def hoist(self, term: Term) -> Evaluator:
         """Work out the reductions in a term now, before any loop or condition is entered."""
-        for reduction in term.find("reduce"):
+        for reduction in term.find(Reduce):
             self.value(reduction)
         return self
 
     def run(self, body: Term) -> None:
-        for store in body.args:
-            value, at = store.args
-            if value.op == "narrow" and value.data == store.data.dtype.name and value.args[0].dtype == FLOAT32:
-                value = value.args[0]  # storing rounds it
-            storage.store(self.k, store.data, self._position(at), self.value(value))
+        for store in body.find(Store):
+            storage.store(self.k, store.buffer, self._position(store.index), self.value(store.unrounded))
 
     def value(self, term: Term) -> Value:
         return self._held(term).to(storage.held_as(term.dtype))
@@ -73,26 +70,27 @@ class Evaluator:
 
     def _compute(self, term: Term) -> Value:
         k, is_small = self.k, self._is_small(term)
-        match term.op:
-            case "constant":
+        match term:
+            case Constant():
                 # Scales differ from layer to layer. As parameters, they do not make each layer's kernel a new one.
                 if term.dtype == FLOAT32:
-                    return k.opaque(term.data)
-                return k.constant(term.data, INT32 if is_small else storage.held_as(term.dtype))
-            case "index":
+                    return k.opaque(term.number)
+                return k.constant(term.number, INT32 if is_small else storage.held_as(term.dtype))
+            case Index():
                 return self._position(term) if is_small else self._wide_position(term)
-            case "load":
+            case Load():
                 return self._load(term, is_small)
-            case "reduce":
+            case Reduce():
                 return self._reduce(term)
-            case "check":
-                k.fail_if(self.value(term.args[1]), term.data)
-                return self._held(term.args[0])
-            case "convert" if is_small:
-                return self._held(term.args[0]).to(INT32)
-        wide = [arg for arg in term.args if arg.dtype == INT64]
+            case Check():
+                k.fail_if(self.value(term.is_bad), term.failure)
+                return self._held(term.value)
+            case Apply("convert", [operand]) if is_small:
+                return self._held(operand).to(INT32)
+        assert isinstance(term, Apply), "an accumulator is missing"
+        wide = [arg for arg in term.arguments if arg.dtype == INT64]
         stays_small = is_small or (term.dtype != INT64 and all(map(self._is_small, wide)))
-        return scalars.compute(term, [self._held(arg) if stays_small else self.value(arg) for arg in term.args])
+        return scalars.compute(term, [self._held(arg) if stays_small else self.value(arg) for arg in term.arguments])
 
     def _is_small(self, term: Term) -> bool:
         return term.dtype == INT64 and self._magnitude(term) is not None
@@ -105,48 +103,54 @@ class Evaluator:
         return self._magnitudes[term]
 
     def _bound(self, term: Term) -> Dim | None:
-        if term.op == "constant":
-            return abs(term.data)
-        if term.op == "index":
-            spans = (abs(stride) * self._extents[axis] for axis, stride in term.data.by_axis().items())
-            return sum(spans, abs(term.data.offset))
-        if term.op == "load" and term.data.contents is not None:
-            return max(-int(np.min(term.data.contents, initial=0)), int(np.max(term.data.contents, initial=0)))
-        if term.op == "convert" and term.args[0].dtype.itemsize <= 2:
-            return 1 << 16
-        if term.op not in (*_BOUNDED_BY_SUM, "mul", "check"):
-            return None
-        bounds = [self._magnitude(arg) for arg in term.args if arg.dtype == INT64]
-        known = [bound for bound in bounds if bound is not None]
-        if len(known) < len(bounds):
-            return None
-        return product(known) if term.op == "mul" else sum(known)
+        match term:
+            case Constant():
+                return abs(term.number)
+            case Index():
+                spans = (abs(stride) * self._extents[axis] for axis, stride in term.by_axis().items())
+                return sum(spans, abs(term.offset))
+            case Load(buffer) if buffer.contents is not None:
+                return max(-int(np.min(buffer.contents, initial=0)), int(np.max(buffer.contents, initial=0)))
+            case Apply("convert", [operand]) if operand.dtype.itemsize <= 2:
+                return 1 << 16
+            case Apply("mul"):
+                return self._combined_bound(term, product)
+            case Apply(function) if function in _BOUNDED_BY_SUM:
+                return self._combined_bound(term, sum)
+            case Check():
+                return self._combined_bound(term, sum)
+        return None
 
-    def _position(self, index: Term) -> Value:
-        result = self.k.index(index.data.offset)
-        for axis, stride in index.data.by_axis().items():
+    def _combined_bound(self, term: Term, combine: Callable[[list[Dim]], Dim]) -> Dim | None:
+        bounds = [self._magnitude(operand) for operand in term.operands if operand.dtype == INT64]
+        known = [bound for bound in bounds if bound is not None]
+        return combine(known) if len(known) == len(bounds) else None
+
+    def _position(self, index: Index) -> Value:
+        result = self.k.index(index.offset)
+        for axis, stride in index.by_axis().items():
             result += self._coordinates[axis] * self.k.size(stride)
         return result
 
-    def _wide_position(self, index: Term) -> Value:
-        result = self.k.wide_index(index.data.offset)
-        for axis, stride in index.data.by_axis().items():
+    def _wide_position(self, index: Index) -> Value:
+        result = self.k.wide_index(index.offset)
+        for axis, stride in index.by_axis().items():
             result += self._coordinates[axis].to(INT64) * self.k.wide_index(stride)
         return result
 
-    def _load(self, term: Term, is_small: bool) -> Value:
-        at, shift, mask = term.args
+    def _load(self, term: Load, is_small: bool) -> Value:
+        at, shift, mask = term.index, term.shift, term.mask
         position = self._position(at)
         if shift is not terms.ZERO:
             position += self._held(shift).to(INT32)
         if not terms.is_plain_load(term):
             # Threads carry on after a failed check, and read before they apply a mask.
-            position = position.to(UINT32).at_most(self.k.parameter(maximum(term.data.size - 1, 0)).to(UINT32))
-        loaded = storage.load(self.k, term.data, position, low_half=is_small)
+            position = position.to(UINT32).at_most(self.k.parameter(maximum(term.buffer.size - 1, 0)).to(UINT32))
+        loaded = storage.load(self.k, term.buffer, position, low_half=is_small)
         return loaded if mask is terms.TRUE else self.value(mask).select(loaded, 0)
 
-    def _reduce(self, term: Term) -> Value:
-        k, (body,), (name, extents) = self.k, term.args, term.data
+    def _reduce(self, term: Reduce) -> Value:
+        k, body, name, extents = self.k, term.body, term.combine, term.extents
         combine, dtype = scalars.combiner(name), storage.held_as(term.dtype)
         if product(extents) >= 1 << 30:
             raise Unsupported("a reduction is too long for 32-bit positions")

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from onnxjit.compiler.loops.jobs import Host, Job, buffer_of
-from onnxjit.compiler.loops.tensor import Tensor, typical
+from onnxjit.compiler.gpu import scalars, storage
+from onnxjit.compiler.gpu.evaluator import Evaluator
+from onnxjit.compiler.gpu.kernels.tiles import SIDE, Tile, factor, per_thread
+from onnxjit.compiler.gpu.language import GpuKernel
+from onnxjit.compiler.loops.jobs import EpilogueJob, Job, buffer_of
+from onnxjit.compiler.loops.tensor import Tensor, size_hint
 from onnxjit.compiler.loops.terms import is_static
 from onnxjit.graph.dims import Dim, ceil_div, product, provably_at_most
 from onnxjit.graph.dtypes import FLOAT32
-from onnxjit.providers.gpu import scalars, storage
-from onnxjit.providers.gpu.evaluator import Evaluator
-from onnxjit.providers.gpu.kernels.tiles import SIDE, Tile, factor, per_thread
-from onnxjit.providers.gpu.language import Kernel
 from onnxjit.providers.interface import Buffer
 
 # With fewer workgroups than this, smaller tiles put more of a GPU to work.
@@ -18,7 +18,7 @@ _FEW_GROUPS = 64
 
 
 @dataclass(eq=False)
-class Product(Host):
+class Product(EpilogueJob):
     """The body is [*batch, *rows, columns]."""
 
     left: Tensor  # [*batch, *rows, *depth]
@@ -34,7 +34,7 @@ class Product(Host):
     def multiply_adds(self) -> Dim:
         return self.left.size * self.right.shape[-1]
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: GpuKernel) -> Dim:
         body, left, right, last = self.body, self.left, self.right, self.body.rank - 1
         batch_axes, row_axes = range(self.batch_rank), range(self.batch_rank, last)
         batches, rows = product(body.shape[: self.batch_rank]), product(body.shape[self.batch_rank : last])
@@ -55,13 +55,13 @@ class Product(Host):
             row, column = first_row + row_in_tile, first_column + column_in_tile
             with k.when((row < k.size(rows)) & (column < k.size(columns))):
                 place = in_body.along(row_axes, row).at({last: column})
-                place.given(scalars.in_range(total, dtype), body.term).run(body.term)
+                place.with_accumulator(scalars.in_range(total, dtype), body.term).run(body.term)
         return product(grid)
 
 
 def _tile_shape(batches: Dim, rows: Dim, columns: Dim) -> tuple[int, int]:
     height, width = per_thread(rows), per_thread(columns)
-    if typical(batches * rows * columns) < _FEW_GROUPS * height * width * SIDE**2:
+    if size_hint(batches * rows * columns) < _FEW_GROUPS * height * width * SIDE**2:
         return min(height, 2), min(width, 2)
     return height, width
 
@@ -87,7 +87,7 @@ class BlasProduct(Job):
         layouts = [_layout(x) for x in (self.left, self.right, self.result)]
         return all(layouts) and is_static(layouts[-1][-1], 0) and provably_at_most(1, self.left.shape[-1])
 
-    def emit(self, k: Kernel) -> Dim:
+    def emit(self, k: GpuKernel) -> Dim:
         """Nothing is written. The parameters are the four sizes, and each operand's layout."""
         layouts = [number for x in (self.left, self.right, self.result) for number in _layout(x)]
         k.parameters = [*self.result.shape, self.left.shape[-1], *layouts]

@@ -5,11 +5,11 @@ import math
 import operator
 from collections.abc import Callable
 
-from onnxjit.compiler.loops.terms import Term
+from onnxjit.compiler.gpu import maths, storage
+from onnxjit.compiler.gpu.language import Value
+from onnxjit.compiler.loops.terms import Apply
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, UINT32, DType
-from onnxjit.providers.gpu import maths, storage
-from onnxjit.providers.gpu.language import Value
 
 
 def _extreme(x: Value, y: Value, *, largest: bool) -> Value:
@@ -27,14 +27,14 @@ def _compare(relation: Callable[[Value, Value], Value], x: Value, y: Value) -> V
 
 def _safe_divisor(y: Value) -> Value:
     """Zero has been reported by a check, and the least integer over -1 would overflow."""
-    return (y.equals(0) | y.equals(-1) if y.dtype.kind == "i" else y.equals(0)).select(1, y)
+    return ((y == 0) | (y == -1) if y.dtype.kind == "i" else y == 0).select(1, y)
 
 
 def _divide(x: Value, y: Value) -> Value:
     if x.dtype == FLOAT32:
         return x / y
-    quotient = x / _safe_divisor(y)
-    return y.equals(-1).select(-x, quotient) if x.dtype.kind == "i" else quotient
+    quotient = x // _safe_divisor(y)
+    return (y == -1).select(-x, quotient) if x.dtype.kind == "i" else quotient
 
 
 def _remainder(x: Value, y: Value) -> Value:
@@ -42,7 +42,7 @@ def _remainder(x: Value, y: Value) -> Value:
         return maths.function("fmod", x, y)
     # Vulkan leaves the remainder of negative operands undefined.
     y = _safe_divisor(y)
-    return x - x / y * y
+    return x - x // y * y
 
 
 def _sign(x: Value) -> Value:
@@ -74,7 +74,7 @@ def _truncated(x: Value, dtype: DType) -> Value:
 
 def _convert(x: Value, dtype: DType) -> Value:
     if dtype == BOOL:
-        return (abs(x).view(UINT32) if x.dtype == FLOAT32 else x).differs(0)
+        return (abs(x).view(UINT32) if x.dtype == FLOAT32 else x) != 0
     if dtype.kind == "f":
         return x.to(storage.held_as(dtype))
     return _truncated(x, dtype) if x.dtype == FLOAT32 else storage.wrapped(x, dtype)
@@ -82,7 +82,7 @@ def _convert(x: Value, dtype: DType) -> Value:
 
 _maximum, _minimum = functools.partial(_extreme, largest=True), functools.partial(_extreme, largest=False)
 _RELATIONS = {
-    "equal": Value.equals,
+    "equal": operator.eq,
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,
@@ -104,7 +104,7 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     **{name: functools.partial(_compare, relation) for name, relation in _RELATIONS.items()},
     "and": operator.and_,
     "or": operator.or_,
-    "xor": lambda x, y: x.differs(y) if x.dtype == BOOL else x ^ y,
+    "xor": lambda x, y: x != y if x.dtype == BOOL else x ^ y,
     "not": operator.invert,
     "is_nan": Value.is_nan,
     "select": Value.select,
@@ -116,18 +116,19 @@ _PLAIN: dict[str, Callable[..., Value]] = {
 }
 
 
-def compute(term: Term, operands: list[Value]) -> Value:
-    match term.op:
+def compute(term: Apply, operands: list[Value]) -> Value:
+    match term.function:
         case "convert":
             return _convert(operands[0], term.dtype)
-        case "narrow":
-            return storage.WIDEN[term.data](storage.NARROW[term.data](operands[0].to(FLOAT32)))
+        case "round_to_float16" | "round_to_bfloat16":
+            narrow = term.function.removeprefix("round_to_")
+            return storage.WIDEN[narrow](storage.NARROW[narrow](operands[0].to(FLOAT32)))
         case "shift_left" | "shift_right":
-            result = _shift(operands[0], operands[1], 8 * term.dtype.itemsize, left=term.op == "shift_left")
+            result = _shift(operands[0], operands[1], 8 * term.dtype.itemsize, left=term.function == "shift_left")
         case op if op in _PLAIN:
             result = _PLAIN[op](*operands)
         case _:
-            return maths.function(term.data or term.op, *operands)
+            return maths.function(term.function, *operands)
     return in_range(result, term.dtype)
 
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxjit.compiler.loops.tensor import Tensor, typical
+from onnxjit.compiler.gpu.evaluator import Evaluator
+from onnxjit.compiler.gpu.language import GpuKernel, Value, Variable
+from onnxjit.compiler.loops.tensor import Tensor, size_hint
 from onnxjit.graph.dims import Dim, product
 from onnxjit.graph.dtypes import DType
-from onnxjit.providers.gpu.dialects import THREADS
-from onnxjit.providers.gpu.evaluator import Evaluator
-from onnxjit.providers.gpu.language import Kernel, Value, Variable
+from onnxjit.providers.gpu.traits import THREADS
 
 SIDE = math.isqrt(THREADS)
 MAX_PER_THREAD = 4
@@ -38,25 +38,25 @@ def factor(place: Evaluator, x: Tensor, lines: Sequence[int], depth: Sequence[in
         start = place.along(lines, (first_line + number).at_most(last))
         return lambda position: start.along(depth, position).value(x.term)
 
-    moving = [axis for axis in (*lines, *depth) if axis in x.long_axes and x.grain[axis]]
-    return Factor(line, min(moving, key=x.grain.__getitem__, default=None) in depth)
+    moving = [axis for axis in (*lines, *depth) if axis in x.long_axes and x.stride_hints[axis]]
+    return Factor(line, min(moving, key=x.stride_hints.__getitem__, default=None) in depth)
 
 
 def per_thread(size: Dim) -> int:
     """How many of an axis's positions each thread should take."""
-    return next((count for count in (1, 2) if typical(size) <= count * SIDE), MAX_PER_THREAD)
+    return next((count for count in (1, 2) if size_hint(size) <= count * SIDE), MAX_PER_THREAD)
 
 
 @dataclass
 class Tile:
-    k: Kernel
+    k: GpuKernel
     dtype: DType
     rows: int  # for each thread
     columns: int
 
     def __post_init__(self) -> None:
         k = self.k
-        self.row, self.column = k.thread / SIDE, k.thread % SIDE
+        self.row, self.column = k.thread // SIDE, k.thread % SIDE
         self.sums = [[Variable(k.constant(0, self.dtype)) for _ in range(self.columns)] for _ in range(self.rows)]
 
     def accumulate(self, left: Factor, right: Factor, start: Value | int, stop: Value | int) -> None:
@@ -83,7 +83,7 @@ class Tile:
         for number, total in enumerate(total for sums in self.sums for total in sums):
             cells[number] = total.value
         for cell in self.k.range(0, self.rows * self.columns):
-            yield self.row + cell / self.columns * SIDE, self.column + cell % self.columns * SIDE, cells[cell]
+            yield self.row + cell // self.columns * SIDE, self.column + cell % self.columns * SIDE, cells[cell]
 
 
 class _Stage:

@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 import onnxjit.compiler.loops.lower  # noqa: F401 (registers the lowerings)
+from onnxjit.compiler.gpu.kernels.attention import Attention
+from onnxjit.compiler.gpu.kernels.loop import Loop
+from onnxjit.compiler.gpu.kernels.product import BlasProduct, Product
 from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.attention import attention, remember_factors
-from onnxjit.compiler.loops.jobs import assignment, given
+from onnxjit.compiler.loops.jobs import accumulator, assignment, buffer_of
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import lazily_padded
 from onnxjit.compiler.loops.lower.reductions import reduced, window_padding, windows
@@ -21,17 +24,14 @@ from onnxjit.compiler.loops.products import (
     weights_of,
     with_bias,
 )
-from onnxjit.compiler.loops.tensor import Sums, Tensor, typical
-from onnxjit.compiler.loops.terms import Term, is_static
+from onnxjit.compiler.loops.tensor import Sums, Tensor, size_hint
+from onnxjit.compiler.loops.terms import Load, Reduce, Term, is_static
 from onnxjit.graph.dims import product
 from onnxjit.graph.dtypes import INT32, Array
 from onnxjit.graph.ir import Graph, Node
 from onnxjit.ops.convolution import conv_window
 from onnxjit.ops.window import Window
-from onnxjit.providers.gpu.kernels.attention import Attention
-from onnxjit.providers.gpu.kernels.loop import Loop
-from onnxjit.providers.gpu.kernels.product import BlasProduct, Product
-from onnxjit.providers.gpu.language import Traits
+from onnxjit.providers.gpu.traits import Traits
 from onnxjit.providers.interface import Buffer
 
 _TABLE: Table["GpuLowering"] = Table(SHARED)
@@ -54,13 +54,13 @@ class GpuLowering(Lowering):
 
     def is_too_large(self, term: Term) -> bool:
         # A node may have three such operands, and its kernel also binds a result and the status.
-        buffers = {load.data for load in term.find("load")}
+        buffers = {load.buffer for load in term.find(Load)}
         return super().is_too_large(term) or len(buffers) > (self.traits.max_buffers - 2) // 3
 
     def factor(self, x: Tensor) -> Tensor:
         """An operand that is cheap to read many times."""
-        is_weights = all(load.data.contents is not None for load in x.term.find("load"))
-        is_cheap = is_weights and terms.cost(x.term) <= _CHEAP_WEIGHTS and not x.term.find("reduce")
+        is_weights = all(load.buffer.contents is not None for load in x.term.find(Load))
+        is_cheap = is_weights and terms.cost(x.term) <= _CHEAP_WEIGHTS and not x.term.find(Reduce)
         return x if is_cheap or terms.is_plain_load(x.term) else self.stored(x)
 
 
@@ -72,14 +72,14 @@ def contract(lowering: GpuLowering, left: Tensor, right: Tensor, batch_rank: int
     if is_static(rows, 1) or (isinstance(columns, int) and columns <= _FEW_COLUMNS):
         return lowering.dense(_dot_products(lowering, left, right, batch_rank, last), order)
     sums, labels = lowering.allocate_sums(left.dtype, shape, order), left.labels | right.labels
-    if lowering.traits.has_blas and typical(sums.size * depth) >= _LARGE_PRODUCT:
+    if lowering.traits.has_blas and size_hint(sums.size * depth) >= _LARGE_PRODUCT:
         batches = product(shape[:batch_rank])
         x, y = left.reshaped([batches, rows, depth]), right.reshaped([batches, depth, columns])
         result = sums.reshaped([batches, rows, columns])
         if x and y and result and (job := BlasProduct(x, y, result, labels=labels)).is_possible():
             lowering.add(job)
             return sums
-    lowering.add(Product(assignment(sums, given(sums)), left, right, batch_rank, labels=labels))
+    lowering.add(Product(assignment(sums, accumulator(sums)), left, right, batch_rank, labels=labels))
     return sums
 
 
@@ -109,7 +109,7 @@ def matmul(lowering: GpuLowering, node: Node) -> Tensor | None:
         return result.rounded_to(node.output.dtype)
     x, y = as_matrices(lowering.factor(x).widened(), lowering.factor(y).widened())
     result = _multiply(lowering, x, y)
-    if isinstance(result.term.data, Sums):
+    if isinstance(buffer_of(result), Sums):
         remember_factors(result, x, y)
     return result.rounded_to(node.output.dtype).split(node.output.shape)
 

@@ -1,0 +1,1 @@
+"""Compiling for GPUs. Kernels are described once, and printed as WGSL or CUDA C."""
