@@ -11,6 +11,7 @@ from support import assert_same, parse
 import onnxjit
 from onnxjit.api.options import engine_settings
 from onnxjit.api.trace import Trace
+from onnxjit.labels import Label
 from onnxjit.settings import Settings, StepEvent
 
 CPU = "CPUExecutionProvider"
@@ -156,7 +157,7 @@ def test_a_trace_follows_the_run_options(tmp_path):
     trace, options, seen = Trace(), onnxjit.RunOptions(), []
     control = trace.watching(options)
     options.terminate, options.observe = True, seen.append
-    step = StepEvent("gemm", CPU, ["MatMul node 'a \"b\"'", "Relu node 'c'"], 1.0, 0.002, 64)
+    step = StepEvent("gemm", CPU, [Label("MatMul", 'a "b"'), Label("Relu", "c")], 1.0, 0.002, 64)
     control.observe(step)
     assert control.terminate
     assert seen == [step]

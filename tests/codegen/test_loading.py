@@ -15,7 +15,7 @@ from onnxjit.codegen.function import Function
 from onnxjit.codegen.vectors import F32
 from onnxjit.compiler.cpu.kernels.tiles import float_tile
 from onnxjit.compiler.cpu.kernels.winograd_repair import Span, convolve_directly
-from onnxjit.runtime import runner
+from onnxjit.compiler.plan import pool, steps
 
 triple, cpu, tiling = sys.argv[1:]
 target = targets.select(tiling)
@@ -27,13 +27,12 @@ create, managers = binding.create_mcjit_compiler, set()
 binding.create_mcjit_compiler = lambda *given, use_lmm: managers.add(use_lmm) or create(*given, use_lmm=use_lmm)
 
 probe = llvm.Engine([llvm.compile_object("define void @probe() { ret void }", target.machine)])
-for name in (*llvm._PYTHON_SYMBOLS, "atanf"):
-    binding.add_symbol(f"_{name}" if "apple" in triple else name, probe.address("probe") + (1 << 36))
+binding.add_symbol("_atanf" if "apple" in triple else "atanf", probe.address("probe") + (1 << 36))
 f = Function("test", target)
 x = f.pointer_parameter(F32)
 x[0] = maths.library("atan", x.load(0, 8)) * f.constants(range(8), F32)
 caller = convolve_directly(float_tile(target, F32), Span(3, 6), Span(3, 6))
-routines = [*runner.routines(target), f.finish(), *caller.with_callees()]
+routines = [*steps.entry(target).with_callees(), pool.worker(target), f.finish(), *caller.with_callees()]
 engine = llvm.Engine(llvm.compile_object(routine.source, target.machine) for routine in routines)
 assert all(engine.address(routine.name) for routine in routines)
 print("linked" if managers == {True} else "code and constants may land far apart")

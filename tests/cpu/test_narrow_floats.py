@@ -13,6 +13,8 @@ from onnxjit.compiler.cpu.provider import CpuProvider
 from onnxjit.graph.specialise import specialise
 from onnxjit.passes.optimise import optimise
 from onnxjit.providers.interface import Buffer
+from onnxjit.runtime.cache import Cache
+from onnxjit.runtime.weights import Weights
 
 HALF = np.float16
 on_both_types = pytest.mark.parametrize("dtype", [HALF, ml_dtypes.bfloat16])
@@ -166,7 +168,7 @@ def test_weights_stay_narrow_in_memory(body, x, w, optimised):
     feeds = {"x": normal(*x).astype(HALF)}
     assert_same(session(model, optimise=optimised).run(None, feeds), plain(model, feeds), 1e-3, 1e-3)
     graph = specialise(loaded(model).graph, [feeds["x"]], fold=optimised).graph
-    provider = CpuProvider(targets.select(), lambda _: optimised)
+    provider = CpuProvider(targets.select(), lambda _: optimised, Weights(Cache()), threads=2)
     steps, _ = provider.lower(optimise(graph) if optimised else graph, [*map(Buffer.holding, graph.inputs)])
     large = [buffer for step in steps for buffer in step.buffers() if buffer.size >= 64 * 64]
     assert large and all(buffer.dtype.itemsize == 2 for buffer in large)

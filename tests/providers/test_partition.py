@@ -124,7 +124,7 @@ def test_the_nodes_in_subgraphs_and_later_regions_are_placed():
         }"""
     )
     placed = check(model, on_mock(model, "Tanh Neg Loop NonZero"), x=X, count=np.array(3))
-    assert placed == ["CPU: Loop NonZero", "Mock: Tanh", "Mock: Neg"]
+    assert placed == ["CPU: Loop NonZero", "Mock: Tanh", "CPU: NonZero", "Mock: Neg"]
 
 
 def test_a_warm_start_knows_why_a_node_was_declined(mock):

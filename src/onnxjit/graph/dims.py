@@ -472,4 +472,6 @@ def _merged_quotients(dividend: Expr, divisor: int) -> Dim | None:
     if inner.kind != "floordiv" or isinstance(inner.operands[1], Expr):
         return None
     inner_dividend, inner_divisor = inner.operands
+    if inner_divisor * divisor > MAX_SIZE:
+        return None
     return _floordiv(inner_dividend + inner_divisor * constant, inner_divisor * divisor)

@@ -21,7 +21,7 @@ from onnxjit.mapped import forget_pages, whole_file
 from onnxjit.runtime import cache
 
 _MAX_HELD_BYTES = 4 << 20
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 256 << 10
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 

@@ -42,6 +42,7 @@ def _from_front(bound: Dim, length: Dim) -> Dim:
 
 def _axis_range(length: Dim, start: Dim, end: Dim, step: int) -> AxisRange:
     require(step != 0, "a step cannot be 0")
+    step = max(-MAX_SIZE, min(step, MAX_SIZE))  # no axis is longer, and sizes must fit in 64 bits
     start, end = _from_front(start, length), _from_front(end, length)
     if step > 0:
         end = minimum(end, length)

@@ -57,7 +57,7 @@ GRAPHS = {
     "ragged sequence": "one = SequenceConstruct(x, x) "
     + loop(APPENDING.replace("{}", "end = Unsqueeze(i, front) item = Slice(x, front, end, second)"), "all", "one")
     + " y = ConcatFromSequence<axis=-1>(all)",
-    "any id": "same = Equal(ids, eos) ones = Cast<to=7>(same) hits = ReduceMax<keepdims=0>(ones) c = Greater(hits, zero) "
+    "any id": "same = Equal(ids, eos) ones = Cast<to=7>(same) hits = ReduceMax(ones) c = Greater(hits, zero) "
     + branch("c", "(p) { p = MatMul(x, w) }", "(q) { q = Neg(x) }", "z")
     + " y = Add(z, x)",
     "trimmed by its ids": """real = Less(ids, eos) ones = Cast<to=7>(real) length = ReduceSum(ones)
