@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from onnxjit import limits
+from onnxjit.engine.frames import Frame, Root
 from onnxjit.engine.heap import describe
 from onnxjit.engine.program import Program
-from onnxjit.engine.workspace import Frame, Root, Workspace
+from onnxjit.engine.workspace import Workspace
 from onnxjit.errors import EPFail
 from onnxjit.graph.dtypes import Array
 from onnxjit.providers.interface import Device, DeviceArray, failures_of

@@ -16,7 +16,9 @@ import numpy as np
 
 from onnxjit import forking
 from onnxjit.codegen import OUT_OF_BOUNDS
-from onnxjit.engine.heap import PINNED, Heap, extent
+from onnxjit.engine.frames import Frame, Root, Site
+from onnxjit.engine.heap import Heap
+from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import MAX_VARIANTS, Arguments, Program, Variant
 from onnxjit.errors import Error, Fail
 from onnxjit.graph import dtypes, ir
@@ -36,54 +38,6 @@ _RETURNED = int(Run.RETURNED)
 _ndarray, _asarray = np.ndarray, np.asarray
 
 
-class Site:
-    """The frames that one call may enter, which generated code finds through two words."""
-
-    def __init__(self, words: memoryview, depth: int) -> None:
-        self.words, self.depth = words, depth
-        self.frames: dict[int, Frame] = {}
-
-    def add(self, frame: Frame) -> None:
-        if self.frames:
-            next(reversed(self.frames.values())).words[layout.Frame.SIBLING] = frame.address
-        else:
-            self.words[layout.Site.FIRST] = frame.address
-        self.frames[frame.address], self.words[layout.Site.LATEST] = frame, frame.address
-
-
-class Frame:
-    """A plan's words in one workspace."""
-
-    def __init__(self, variant: Variant, heap: Heap, threads: int, depth: int) -> None:
-        words = variant.executable.new_frame(threads, heap.arena(depth))
-        self.variant, self.depth, self.address, self.words = variant, depth, address_of(words), words.data
-        self.sites: dict[int, Site] = {}
-        for slot, constant in variant.constants:
-            self.words[slot] = heap.lend(constant, PINNED)
-            WORDS[(self.words[slot] >> 3) + Descriptor.FIXED_AXES] = -1
-
-    @property
-    def last_step(self) -> int:
-        return self.words[layout.Frame.NEXT_STEP] - 1
-
-    def shape(self, planned: Type) -> tuple[int, ...]:
-        return tuple(map(self.words.__getitem__, planned.shape))
-
-
-class Root:
-    """How the host calls one program."""
-
-    def __init__(self, heap: Heap, program: Program, inputs: int) -> None:
-        self.program = program
-        self.site = Site(np.zeros(layout.Site.SIZE, np.int64).data, 0)
-        self.inputs = [heap.new(PINNED) for _ in range(inputs)]
-        self.arguments = np.array(self.inputs, np.int64)
-        self.results = np.zeros(0, np.int64)
-        # Of the arrays that the inputs last described, so that another of the same kind needs only its address.
-        self.types: list[Any] = [None] * inputs
-        self.entry: Callable[[int], int] | None = None
-
-
 class Workspace:
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -98,7 +52,7 @@ class Workspace:
         self.is_crowded = False
         # The positions of the outputs of the next run that may stay on a device.
         self.kept: Collection[int] = ()
-        self._offered_inputs: list[int] = []
+        self._offers: Offers | None = None
         self._refused: object = None  # what `output_types` last failed for, so that it is not compiled again
 
     def run(
@@ -106,7 +60,7 @@ class Workspace:
     ) -> list[Any]:
         """Outputs that share no memory with anything, but for those that were written to their `buffers`."""
         heap, root = self.heap, self.begin(program, inputs)
-        offers = self._offer(root, buffers) if buffers else None
+        offers = self._offers = Offers(heap, root.inputs, len(root.results), buffers) if buffers else None
         if control.terminate:
             raise terminated()
         assert root.entry is not None
@@ -117,6 +71,7 @@ class Workspace:
                 self._serve(status, control)
         outputs = self._outputs(root) if offers is None else self._outputs_with(root, offers)
 
+        self._offers = None
         for descriptor in root.inputs:
             heap.objects[descriptor] = None
         if heap.run[_RETURNED]:
@@ -131,7 +86,7 @@ class Workspace:
         sites = [self._root.site] if self._root else []
         while sites:
             site = sites.pop()
-            if frame := site.frames.get(site.words[layout.Site.LATEST]):
+            if frame := site.latest:
                 yield frame.variant.plan
                 sites += (frame.sites[word] for word in sorted(frame.sites, reverse=True))
 
@@ -170,7 +125,7 @@ class Workspace:
         if program not in self._roots:
             self._roots[program] = Root(self.heap, program, inputs)
         root, run = self._roots[program], self.heap.run
-        run[Run.SITE], run[Run.ARGUMENTS] = address_of(root.site.words.obj), address_of(root.arguments)  # type: ignore[arg-type]
+        run[Run.SITE], run[Run.ARGUMENTS] = root.site_address, address_of(root.arguments)
         run[Run.RESULTS] = address_of(root.results)
         self._root = root
         return root
@@ -181,48 +136,11 @@ class Workspace:
     def _outputs(self, root: Root) -> list[Any]:
         return [*map(self.heap.take, root.results.tolist())]
 
-    def _offer(self, root: Root, buffers: Mapping[int, Array]) -> Array:
-        """Offer those buffers that overlap nothing, or that are exactly one of the inputs."""
-        heap, offers = self.heap, np.zeros(len(root.results), np.int64)
-        for position, buffer in buffers.items():
-            if buffer.flags.c_contiguous and buffer.flags.writeable and buffer.dtype != dtypes.STRING:
-                offers[position] = heap.lend(buffer, PINNED)
-        lent = [*root.inputs, *filter(None, offers.tolist())]
-        overlaps = _overlaps({descriptor: extent(descriptor) for descriptor in lent})
-        for position, offer in enumerate(offers.tolist()):
-            others = overlaps.get(offer, [])
-            is_input = len(others) == 1 and others[0] in root.inputs and extent(others[0]) == extent(offer)
-            if is_input:
-                # Generated code writes over it only if nothing but the host and the writer refers to it.
-                WORDS[(others[0] >> 3) + Descriptor.REFERENCES] = 2
-                self._offered_inputs.append(others[0])
-            elif others:
-                self._withdraw(offer)
-                offers[position] = offer = 0
-            if offer:
-                WORDS[(offer >> 3) + Descriptor.IS_INPUT] = is_input
-        heap.run[Run.OFFERS] = address_of(offers)
-        return offers
-
-    def _withdraw(self, offer: int) -> None:
-        WORDS[(offer >> 3) + Descriptor.REFERENCES] = 1
-        self.heap.release(offer)
-
-    def _outputs_with(self, root: Root, offers: Array) -> list[Any]:
-        pairs = list(zip(root.results.tolist(), offers.tolist(), strict=True))
-        outputs = [self.heap.objects[offer] if result == offer else self._take(result) for result, offer in pairs]
-        for offer in filter(None, offers.tolist()):
-            self._withdraw(offer)
-        self._pin_inputs()
-        self.heap.run[Run.OFFERS] = 0
+    def _outputs_with(self, root: Root, offers: Offers) -> list[Any]:
+        pairs = zip(root.results.tolist(), offers.descriptors.tolist(), strict=True)
+        outputs = [self.heap.objects[offer] if result == offer else self.heap.take(result) for result, offer in pairs]
+        offers.withdraw()
         return outputs
-
-    def _pin_inputs(self) -> None:
-        while self._offered_inputs:
-            WORDS[(self._offered_inputs.pop() >> 3) + Descriptor.REFERENCES] = PINNED
-
-    def _take(self, descriptor: int) -> Any:
-        return self.heap.take(descriptor)
 
     # What a run asks for
 
@@ -234,7 +152,7 @@ class Workspace:
         while (status := entry(self.heap.address)) != Status.DONE:
             if status == Status.STEPPED:
                 seconds, frame = time.perf_counter() - start, self._frames[self.heap.run[Run.FRAME]]
-                kernel = frame.variant.plan.steps[frame.last_step].detail
+                kernel = frame.last_detail
                 assert isinstance(kernel, KernelLaunch)
                 multiply_adds = frame.words[kernel.multiply_adds]
                 control.observe(StepEvent(kernel.name, CPU, kernel.labels, start, seconds, multiply_adds))
@@ -249,7 +167,7 @@ class Workspace:
         if status == Status.NO_MEMORY:
             raise MemoryError(f"{heap.run[Run.WANTED_BYTES]:,} bytes cannot be allocated")
         if frame := self._frames.get(heap.run[Run.FRAME]):
-            detail = frame.variant.plan.steps[frame.last_step].detail
+            detail = frame.last_detail
             if status == Status.HOST:
                 self._do(frame, detail, control)
             elif status == Status.MISSED:
@@ -272,7 +190,7 @@ class Workspace:
         companion = None if call.companion is None else frame.variant.program(call.companion)
         descriptors = frame.words[call.arguments.start : call.arguments.stop].tolist()
         self._link(frame.sites[call.site], program, frame.address + 8 * call.arguments.start, descriptors, companion)
-        frame.words[layout.Frame.NEXT_STEP] -= 1
+        frame.repeat_last_step()
 
     def _link(
         self, site: Site, program: Program, address: int, descriptors: Sequence[int], companion: Program | None = None
@@ -307,8 +225,6 @@ class Workspace:
 
     def _do(self, frame: Frame, step: Detail, control: Control) -> None:
         assert isinstance(step, Evaluation)
-        # NumPy may keep a view of an input, which must then stay as it is.
-        self._pin_inputs()
         start, words = time.perf_counter(), frame.words
         attributes = frame.variant.attributes[frame.last_step]
         bodies = {}
@@ -334,6 +250,8 @@ class Workspace:
             control.observe(StepEvent("numpy", step.provider, [step.label], start, seconds, 0, step.reason))
 
     def _value(self, descriptor: int) -> Any:
+        if self._offers:
+            self._offers.spare(descriptor)  # NumPy may keep a view of it
         return self.heap.get(descriptor)
 
     def _store(self, frame: Frame, result: Result, value: Any) -> int:
@@ -388,19 +306,6 @@ class _Body:
 
 def _is_as_planned(frame: Frame, value: Array, planned: Type) -> bool:
     return value.shape == frame.shape(planned) and value.dtype == dtypes.from_name(planned.dtype)
-
-
-def _overlaps(extents: Mapping[int, range]) -> dict[int, list[int]]:
-    """For each that overlaps others, those others."""
-    overlaps: dict[int, list[int]] = {}
-    reaching: list[int] = []
-    for descriptor in sorted(filter(extents.__getitem__, extents), key=lambda descriptor: extents[descriptor].start):
-        reaching = [other for other in reaching if extents[other].stop > extents[descriptor].start]
-        for other in reaching:
-            overlaps.setdefault(other, []).append(descriptor)
-            overlaps.setdefault(descriptor, []).append(other)
-        reaching.append(descriptor)
-    return overlaps
 
 
 @functools.cache
