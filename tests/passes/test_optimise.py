@@ -96,12 +96,6 @@ def test_a_fault_that_folding_finds_is_left_to_the_run():
         run_typed(graph, [feeds["x"]])
 
 
-def test_a_transpose_sinks_through_a_long_chain():
-    chain = "".join(f"t{i + 1} = Neg(t{i});" for i in range(3000))
-    graph = optimised(model_of(f"t0 = Transpose(x); {chain} y = Transpose(t3000)", X), X)
-    assert {node.op for node in graph.nodes} == {"Neg"}
-
-
 def test_a_long_dead_chain_goes():
     chain = "".join(f"t{i + 1} = Neg(t{i});" for i in range(3000))
     assert operators(optimised(model_of(f"t0 = Exp(x); {chain} y = Abs(x)", X), X)) == "Abs"

@@ -50,6 +50,13 @@ def test_zero_points_of_zero_are_left_out():
     assert check(body, ROWS, "MatMulInteger Cast Mul", **constants).nodes[0].optional(3) is None
 
 
+@pytest.mark.parametrize(("attributes", "shape"), [("axis=1", [4]), ("axis=-1, block_size=3", [2, 4, 2])])
+def test_parameters_follow_their_axis_through_a_transpose(attributes, shape):
+    body = f"a = DequantizeLinear<{attributes}>(x, s, z); y = Transpose<perm=[1,2,0]>(a)"
+    feeds, zero_points = {"x": integers(2, 4, 6, dtype=np.int8)}, integers(*shape, dtype=np.int8)
+    check(body, feeds, "Transpose DequantizeLinear", s=scales(*shape), z=zero_points)
+
+
 def test_one_scale_with_many_zero_points_is_left_alone():
     body = "t = Transpose(x); a = DequantizeLinear(t, s, z); y = Transpose(a)"
     check(body, ROWS, "Transpose DequantizeLinear Transpose", s=0.5, z=integers(5, dtype=np.uint8))

@@ -1,9 +1,7 @@
-import itertools
-
-import numpy as np
 import pytest
-from rewriting import check, model_of, operators, optimised
-from tracing import normal, run_typed
+from rewriting import check
+from support import assert_same, parse, plain, run_with_kernels, session
+from tracing import normal
 
 X = {"x": normal(2, 3, 4)}
 IMAGE = {"x": normal(1, 2, 5, 6)}
@@ -22,8 +20,8 @@ def test_a_literal_zero_survives_a_chain():
     check(body, {"x": normal(2, 0, 5)}, "Reshape", s=[10, -1], r=[0, 7, 0])
 
 
-def test_expands_merge():
-    check("t = Expand(x, s); y = Expand(t, r)", X, "Expand", s=[2, 1, 1, 1], r=[3, 1, 1, 1, 1])
+def test_moving_axes_of_size_one_is_a_reshape_only_if_they_are_fixed():
+    check("y = Transpose<perm=[1,0,2]>(x)", {"x": normal(1, 3, 4)}, "Reshape", when_open="Transpose")
 
 
 @pytest.mark.parametrize(
@@ -44,32 +42,22 @@ def test_moves_that_keep_the_shape_stay():
     check("y = Slice(x, s, e, s, s)", X, "Slice", s=[-1], e=[-(2**63)])
 
 
-@pytest.mark.parametrize(("index", "expected"), [(1, "Slice Reshape"), ([-1], "Slice"), ([0, 1], "Gather")])
-def test_one_constant_index_is_a_slice(index, expected):
-    check("y = Gather<axis=1>(x, i)", X, expected, when_open="Gather", i=index)
-
-
-def test_an_index_out_of_range_is_left_to_the_run():
-    assert operators(optimised(model_of("y = Gather(x, i)", X, i=2), X)) == "Gather"
-
-
-def test_slices_of_different_axes_merge():
-    check("t = Slice(x, s, e, a); y = Slice(t, r, s, r, r)", X, "Slice", s=[1], e=[3], a=[1], r=[-1])
-
-
-def test_slices_of_one_fixed_axis_merge():
-    feeds = {"x": normal(11)}
-    ranges = [(1, 9, 1), (0, 99, 3), (-1, -99, -1), (8, 1, -2), (4, 4, 1), (-99, 2, 1)]
-    for first, second in itertools.product(ranges, repeat=2):
-        constants = {name: [number] for name, number in zip("bcdefg", first + second, strict=True)}
-        model = model_of("t = Slice(x, b, c, a, d); y = Slice(t, e, f, a, g)", feeds, a=[0], **constants)
-        graph = optimised(model, feeds)
-        assert operators(graph) in ("Slice", "")
-        np.testing.assert_array_equal(run_typed(graph, [feeds["x"]])[0], feeds["x"][slice(*first)][slice(*second)])
-
-
-def test_slices_of_one_open_axis_stay():
-    check("t = Slice(x, s, e); y = Slice(t, s, e)", {"x": normal(9)}, "Slice", when_open="Slice Slice", s=[1], e=[-1])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose<perm=[2,0,1]>(x) u = Transpose<perm=[1,2,0]>(t) y = Exp(u)",
+        "t = Transpose<perm=[2,0,1]>(x) s = Sigmoid(t) u = Mul(t, s) y = Transpose<perm=[1,2,0]>(u)",
+        "t = Slice(x, one, four, two) u = Slice(t, one, two, two) y = Exp(u)",
+        "t = Gather<axis=1>(x, one) y = Exp(t)",
+        "t = Expand(x, wide) u = Expand(t, wider) y = Exp(u)",
+    ],
+)
+def test_other_chains_of_views_need_no_rule_to_be_one_kernel(body):
+    lists = {"one": [1], "two": [2], "four": [4], "wide": [2, 1, 1, 1], "wider": [3, 1, 1, 1, 1]}
+    model = parse(f"(float[2,3,4] x) => (y) {{ {body} }}", **lists)
+    outputs, kernels = run_with_kernels(session(model), X)
+    assert kernels == ["loop"]
+    assert_same(outputs, plain(model, X))
 
 
 @pytest.mark.parametrize("attributes", ["pads=[1,0,0,2]", 'auto_pad="VALID"', "strides=[2,2], dilations=[1,2]"])

@@ -72,7 +72,6 @@ class _Optimiser:
     def sweep(self) -> bool:
         """Visit each node in order, and those that replace it straight away. Tells whether anything changed."""
         rewrites_before = self.rewrites_left
-        self.rewriter.recent.clear()
         self.expressions.clear()
         pending, kept = self.nodes[::-1], []
         while pending:
@@ -118,7 +117,6 @@ class _Optimiser:
             self.replacements[old] = new
             use_counts[new] += use_counts.pop(old, 0)
             _inherit(new, old)
-        self.rewriter.recent.update(added)
         self._count_uses(added)
         self._release([node])
 

@@ -9,7 +9,6 @@ from onnxjit.graph.dims import Dim, same
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Node, Value
 from onnxjit.mapped import forget_pages
-from onnxjit.ops.common import axis_indices
 from onnxjit.passes.rule import producer
 
 # Rules that reorder arithmetic keep to these: in narrower floats, one rounding more or less is visible.
@@ -37,14 +36,6 @@ def with_constant(node: Node) -> tuple[Value, Array] | None:
     if left.is_constant:
         left, right = right, left
     return (left, right.known()) if right.is_constant and not left.is_constant else None
-
-
-def named_axes(node: Node) -> list[int]:
-    """The axes that the bounds of a Slice or the amounts of a Pad are for, in their order."""
-    axes, rank = node.optional(3), node.output.rank
-    if axes:
-        return axis_indices(axes.ints(), rank)
-    return list(range(rank if node.op == "Pad" else len(node.input(1).ints())))
 
 
 def with_rank(shape: Sequence[Dim], rank: int) -> tuple[Dim, ...]:

@@ -6,9 +6,8 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.dims import product, same
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Node, Value
-from onnxjit.ops.common import axis_index
-from onnxjit.passes.patterns import named_axes
-from onnxjit.passes.permuting import inverse, perm_of, permuted
+from onnxjit.ops.common import axis_index, axis_indices
+from onnxjit.ops.shapes import permutation
 from onnxjit.passes.quantisers import Quantiser, dequantiser_of, has_matching_parameters, quantiser
 from onnxjit.passes.rule import Rewriter, rule
 
@@ -66,7 +65,13 @@ def pool_integers(b: Rewriter, node: Node) -> Value | None:
 @rule("Transpose")
 def transpose_integers(b: Rewriter, node: Node) -> Value | None:
     source = dequantiser_of(node.input(0))
-    return source and permuted(b, source.node, [b.like(node, source.data)], inverse(perm_of(node)))
+    if source is None:
+        return None
+    if source.block_size:
+        source = source.with_parameters(lambda parameter: b.like(node, parameter))
+    if source.axis is not None:
+        source = source._replace(axis=permutation(node.output.rank, node.attributes["perm"]).index(source.axis))
+    return source.apply(b, b.like(node, source.data))
 
 
 @rule("Reshape")
@@ -87,9 +92,14 @@ def reshape_integers(b: Rewriter, node: Node) -> Value | None:
 @rule("Slice")
 def slice_integers(b: Rewriter, node: Node) -> Value | None:
     source = dequantiser_of(node.input(0))
-    if source is None or source.block_size or source.axis in named_axes(node):
+    if source is None or source.block_size or source.axis in _sliced_axes(node):
         return None
     return source.apply(b, b.like(node, source.data, *node.inputs[1:]))
+
+
+def _sliced_axes(node: Node) -> list[int]:
+    axes = node.optional(3)
+    return axis_indices(axes.ints(), node.output.rank) if axes else list(range(len(node.input(1).ints())))
 
 
 @rule("Gather")

@@ -25,7 +25,6 @@ class Rewriter(Builder):
     def __init__(self, *, fold: bool = True) -> None:
         super().__init__(fold=fold)
         self.use_counts: Counter[Value] = Counter()  # being a graph output counts as a use
-        self.recent: set[Node] = set()  # the nodes that rewrites have made in this sweep
 
     def sole_producer(self, value: Value | None, *ops: str) -> Node | None:
         """The node that makes `value`, if it is one of `ops` and nothing else reads the value."""

@@ -36,7 +36,6 @@ class BackendProvider(Provider):
     disabled_rules = frozenset(
         {"multiply_integers", "convolve_integers", "multiply_by_packed_weights", "fold_small_dequantised_operand"}
         | {"pool_integers", "transpose_integers", "reshape_integers", "slice_integers"}
-        | {"push_transpose_down", "cancel_enclosing_transposes"}
     )
 
     def __init__(self, start: Callable[[dict[str, str]], Backend], options: Mapping[str, str]) -> None:
