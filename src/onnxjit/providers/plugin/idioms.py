@@ -1,4 +1,7 @@
-"""Primitives as the ONNX operators that backends expect: named where a name is faster, and with nothing implicit."""
+"""Primitives as the ONNX operators that backends expect: named where a name is faster, and with nothing implicit.
+
+Keeping composites unexpanded would not spare this matching: most exporters spell GELU and LayerNorm out themselves.
+"""
 
 import math
 from collections.abc import Callable, Mapping
