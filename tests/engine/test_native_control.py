@@ -100,6 +100,13 @@ def test_no_iterations_and_no_rows(name):
     assert_same(session(model).run(None, feed), plain(model, feed), atol=1e-5)
 
 
+def test_a_size_that_a_body_refused_does_not_shape_the_rows_of_later_runs():
+    body = f"(int64 i, bool go) => (again, row) {{ {GOES_ON} row = ConstantOfShape(ids) }}"
+    compiled, feed = session(model_of(loop(body, "y"))), request(0) | {"count": np.array(0)}
+    compiled.run(None, feed | {"ids": np.int64([-3])})
+    assert compiled.run(None, feed | {"ids": np.int64([3])})[0].shape == (0, 3)
+
+
 def test_a_scan_of_nothing_has_the_shape_that_its_body_would_give():
     assert session(model_of(GRAPHS["scan"])).run(None, request(0) | {"x": normal(0, 8)})[0].shape == (8, 0)
 

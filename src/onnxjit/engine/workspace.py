@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit import forking
+from onnxjit import forking, limits
 from onnxjit.codegen import OUT_OF_BOUNDS
 from onnxjit.engine.frames import Frame, Root, Site
 from onnxjit.engine.heap import Heap
@@ -263,7 +263,7 @@ class Workspace:
 
     def output_types(self, program: Program, inputs: Sequence[Any]) -> list[Declared | None] | None:
         """What a program would give, as far as its first region tells. None if it cannot take these inputs."""
-        kinds = program, *((x.dtype, x.shape) if isinstance(x, _ndarray) else None for x in inputs)
+        kinds = program, *map(_deciding_shapes, inputs)
         if kinds == self._refused:
             return None
         try:
@@ -302,6 +302,14 @@ class _Body:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return self.workspace.run(self.program, [*inputs, *self.captured], self.control)
+
+
+def _deciding_shapes(value: Any) -> object:
+    """What specialisation may read of an input: its type, and its elements if they could be a shape or pads."""
+    if not isinstance(value, _ndarray):
+        return None
+    may_be_read = value.dtype.kind in "iub" and value.size <= 2 * limits.MAX_RANK
+    return value.dtype, value.shape, value.tobytes() if may_be_read else None
 
 
 def _is_as_planned(frame: Frame, value: Array, planned: Type) -> bool:
