@@ -32,12 +32,14 @@ def host() -> Machine:
     return Machine(triple, binding.get_host_cpu_name(), frozenset(features), frozenset(reported.keys() - features))
 
 
-def _target_machine(machine: Machine) -> binding.TargetMachine:
+def _target_machine(machine: Machine, level: int = 2) -> binding.TargetMachine:
     features = [*(f"-{name}" for name in sorted(machine.lacks)), *(f"+{name}" for name in sorted(machine.features))]
     target = binding.Target.from_triple(machine.triple)
     # A call reaches 128 MiB on Arm. For Mach-O alone, the linker adds no stub to reach a library that lies further off.
     model = "large" if "apple" in machine.triple else "small"
-    return target.create_target_machine(machine.cpu, ",".join(features), opt=2, codemodel=model, reloc="pic", jit=True)
+    return target.create_target_machine(
+        machine.cpu, ",".join(features), opt=level, codemodel=model, reloc="pic", jit=True
+    )
 
 
 _shared_target_machine = functools.cache(_target_machine)
@@ -46,7 +48,8 @@ _shared_target_machine = functools.cache(_target_machine)
 @functools.lru_cache(maxsize=512)
 def compile_object(source: str, machine: Machine) -> bytes:
     """Kernels arrive already unrolled and vectorised, so the only pass they need puts variables in registers."""
-    target_machine = _shared_target_machine(machine)
+    # The attribute alone would still leave such a function to the slow register allocator.
+    target_machine = _shared_target_machine(machine, 0 if " optnone " in source else 2)
     with binding.create_context() as context, binding.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(target_machine.target_data)
         module.verify()

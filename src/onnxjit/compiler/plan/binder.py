@@ -10,6 +10,7 @@ Guards are what keeps kernels inside their buffers, and a fed integer can be any
 The numbers wrap around: they follow from sizes that the guards have bounded, or are strides that nothing steps along.
 """
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I64, I128, Vector, where
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Atom, Dim, Expr, Monomial, Scope
+from onnxjit.graph.dims import Atom, Dim, Expr, Key, Monomial, Relation, Scope
 from onnxjit.graph.specialise import InputSymbols, Region
 from onnxjit.runtime import layout
 from onnxjit.runtime.layout import Descriptor, Frame
@@ -60,7 +61,7 @@ def binder(
         f.leave()
 
     arithmetic = _Arithmetic(f, region.scope, symbols, frame[Frame.THREADS])
-    for expr, relation in region.scope.guards:
+    for expr, relation in _strictest(region.scope):
         f.fail_if(~_RELATIONS[relation](arithmetic.exact(expr).value, 0), _REFUSED)
     # All are worked out before any is stored, since a refusal must leave the frame as it was.
     values = {word: arithmetic.wrapped(expr) for word, expr in numbers.items()}
@@ -68,6 +69,20 @@ def binder(
         frame[word] = value
     frame[Frame.IS_BOUND] = 1
     return f.finish(optimise=len(numbers) <= _MAX_OPTIMISED_NUMBERS)
+
+
+def _strictest(scope: Scope) -> list[tuple[Dim, Relation]]:
+    """The guards, without those that another implies. Each tensor's size is bounded, and most differ by a factor."""
+    guards: list[tuple[Dim, Relation]] = [guard for guard in scope.guards if guard[1] != ">="]
+    least_constants: dict[Key, int] = {}
+    for expr in (expr for expr, relation in scope.guards if relation == ">="):
+        divisor = math.gcd(*(factor for monomial, factor in expr.key if monomial))
+        variable_part = tuple((monomial, factor // divisor) for monomial, factor in expr.key if monomial)
+        constant = expr.terms.get((), 0) // divisor
+        least_constants[variable_part] = min(constant, least_constants.get(variable_part, constant))
+    for variable_part, constant in least_constants.items():
+        guards.append((scope.polynomial(dict(variable_part)) + constant, ">="))
+    return guards
 
 
 def _read_input(descriptor: Pointer, planned: InputSymbols, is_unrounded: bool) -> dict[int, Vector]:
