@@ -42,7 +42,7 @@ def test_sizes_around_the_panels_and_blocks(target):
     queries = [5, 0, 1, *around(target.tile_columns), 150]
     keys = [9, 0, 1, *around(target.tile_rows, 96), 200]
     feeds = itertools.starmap(feed, itertools.product(queries, keys))
-    assert check(spelt(SPELLINGS["added mask"]), *feeds, target=target, tolerance=1e-5) == ["attention"]
+    assert check(spelt(SPELLINGS["added mask"]), *feeds, target=target, tolerance=1e-5) == ["attention", "merge"]
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)

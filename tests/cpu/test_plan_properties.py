@@ -35,7 +35,7 @@ BLOCKS = {
     "attention": (
         """r = Reshape(x, heads) q = Transpose<perm=[0,2,1,3]>(r) k = Transpose<perm=[0,2,3,1]>(r)
         s = MatMul(q, k) p = Softmax(s) a = MatMul(p, q) t = Transpose<perm=[0,2,1,3]>(a) y = Reshape(t, merged)""",
-        ["attention"],
+        ["attention", "merge"],
     ),
     "convolution": (
         "t = Transpose<perm=[0,2,1]>(x) c = Conv<pads=[1,1]>(t, filters) y = MaxPool<kernel_shape=[3], pads=[1,1]>(c)",

@@ -70,6 +70,32 @@ def test_attention_is_one_kernel(provider, monkeypatch, empty_cache):
     assert len(recorded[0][0]) == 1
 
 
+@pytest.mark.parametrize("window", [{"is_causal": 1}, {"left_window_size": 30, "right_window_size": 2}])
+def test_attention_in_ranges(provider, window):
+    runs = []
+    for queries, keys in [(17, 200), (1, 70), (40, 9)]:
+        counts = np.int64([keys, keys // 2])
+        k, v = normal(2, 2, keys, 20), normal(2, 2, keys, 70)
+        k[1, :, keys // 2 :] = v[1, :, keys // 2 :] = np.nan
+        feeds = {"q": normal(2, 6, queries, 20), "k": k, "v": v, "mask": normal(queries, keys)}
+        runs.append(feeds | {"past_k": None, "past_v": None, "counts": counts})
+    model = with_open_dims(single_node("Attention", runs[0], opset=25, **window))
+    runs = [{name: x for name, x in feeds.items() if x is not None} for feeds in runs]
+    check(provider, model, *runs, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 1e-2)])
+@pytest.mark.parametrize("past", [70, 90])
+def test_group_query_attention(provider, past, dtype, tolerance):
+    shapes = {"q": (2, 3, 64), "k": (2, 3, 32), "v": (2, 3, 32), "past_k": (2, 2, past, 16), "past_v": (2, 2, past, 16)}
+    feeds = {name: normal(*shape).astype(dtype) for name, shape in shapes.items()}
+    feeds |= {"last": np.int32([72, 40]), "total": np.array(73, np.int32)}
+    inputs = feeds | dict.fromkeys(["cos", "sin", "positions", "bias"]) | {"sink": normal(4).astype(dtype)}
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": 20}
+    model = single_node("com.microsoft.GroupQueryAttention", inputs, 3, constants=["sink"], **attributes)
+    check(provider, model, feeds, rtol=tolerance, atol=tolerance)
+
+
 def test_reductions(provider):
     text = """(float[n,3000] x) => (soft, normalised, best, down, all) {
         soft = Softmax(x)

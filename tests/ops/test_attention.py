@@ -35,10 +35,10 @@ def test_a_growing_cache_shares_a_plan():
     check_one_plan("Attention", inputs, [(1, 5, 0), (1, 1, 5), (2, 1, 6)], outputs=3, is_causal=1)
 
 
-def test_nothing_stands_between_the_softmax_and_the_values():
+def test_it_expands_to_the_primitive():
     names = primitives("Attention", operands(mask=np.ones((3, 3), bool)), is_causal=1)
-    assert names[names.index("Softmax") + 1] == "MatMul"
-    assert "Expand" not in names
+    assert names[-1] == "onnxjit.Attend"
+    assert not {"MatMul", "Softmax", "Where"} & {*names}
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])

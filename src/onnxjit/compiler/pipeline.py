@@ -13,6 +13,7 @@ from onnxjit.graph.excerpts import Excerpt, Numbering
 from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import Region, specialise
 from onnxjit.passes.optimise import optimise
+from onnxjit.passes.primitives import spell_out_primitives
 from onnxjit.passes.widening import widen_narrow_floats
 from onnxjit.providers import pieces
 from onnxjit.providers.interface import Buffer, Provider
@@ -51,6 +52,8 @@ def plan(
     for provider in others:
         provider.allows = settings.allows
     if others:
+        if plain := spell_out_primitives(graph, frozenset.intersection(*(other.primitives for other in others))):
+            graph = optimise(plain, settings.disabled_rules) if settings.optimise else plain
         inputs, partition = [*map(Buffer.holding, graph.inputs)], Partition(graph, [*others, cpu])
         refusals = partition.refusals()
         if not settings.cpu_fallback and (labels := partition.fallbacks()):

@@ -14,7 +14,7 @@ from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Graph, Value
 from onnxjit.graph.operator import CUSTOM, OPERATORS
 
-_OTHER_MOVES = {"Pad", "Where", "Identity", "Squeeze", "Unsqueeze", "Tile", "Split"}
+_OTHER_MOVES = {"Pad", "Where", "Identity", "Squeeze", "Unsqueeze", "Tile", "Split", "onnxjit.UpdateCache"}
 _SCATTERS = {"ScatterND", "ScatterElements"}
 # These go by an operand's type or bits, not just by its value.
 _NEED_THE_TYPE = {"BitCast", "RandomNormalLike", "RandomUniformLike"}
@@ -61,8 +61,8 @@ def caches(graph: Graph) -> set[Value]:
         moves = only_moves(node.op, node.attributes)
         if moves and not kept.isdisjoint(node.outputs):
             kept.update(node.reads())
-        if node.op == "MatMul":
-            attended.add(node.input(1))
+        if node.op in ("MatMul", "onnxjit.Attend"):
+            attended.update(value for value in node.inputs[1:3] if value)
         elif (moves or node.op in ("Cast", "Mul", "Div")) and attended.intersection(node.outputs) - kept:
             attended.update(node.reads())
     return kept & attended

@@ -1,25 +1,17 @@
-"""Scaled dot-product attention and rotary embeddings.
+"""ONNX's Attention and RotaryEmbedding."""
 
-Attention is spelt MatMul, elementwise operators, Softmax, MatMul, which the code generator fuses.
-"""
-
-from __future__ import annotations
-
-import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, concrete, fix
-from onnxjit.graph.dtypes import DType
+from onnxjit.graph.dims import MAX_SIZE, Dim, concrete
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
+from onnxjit.ops.attention_primitive import attend, attend_in_steps, score_shape
 from onnxjit.ops.common import float_dtype, require_broadcast, require_rank, require_shape
 from onnxjit.ops.layers import along, narrow, positions, reshape, widen
-from onnxjit.ops.matmul import transpose_matrices
 
 
 def _unpack_heads(b: Builder, x: Value, heads: Dim | None) -> Value:
@@ -40,97 +32,21 @@ def merge_heads(b: Builder, x: Value) -> Value:
     return reshape(b, b.Transpose(x, perm=[0, 2, 1, 3]), [batch, length, heads * size])
 
 
-def band(b: Builder, queries: Dim, keys: Dim, offset: Value, *, left: int = -1, right: int = -1) -> list[Value]:
-    """Masks that let query `i` see the keys from `offset + i - left` to `offset + i + right`.
+def _key_ranges(
+    b: Builder, queries: Dim, offset: Value, counts: Value | None, left: int, right: int
+) -> tuple[Value | None, Value | None]:
+    """Query `i` sees the keys from `offset + i - left` to `offset + i + right`, among its sequence's first `counts`.
 
-    A negative bound leaves its side open, so `right=0` alone is the causal mask. The offset is int64:
-    a scalar, or [batch, 1, 1, 1].
+    A negative bound leaves its side open, so `right=0` alone is the causal mask.
     """
     if left < 0 and right < 0:
-        return []
-    distances = b.Sub(positions(b, keys), b.Add(along(b, positions(b, queries), 0, 2), offset))
-    bounds = ((b.GreaterOrEqual, -left, left), (b.LessOrEqual, right, right))
-    return [compare(distances, bound) for compare, bound, reach in bounds if reach >= 0]
-
-
-def score_shape(q: Value, k: Value, v: Value) -> tuple[Dim, Dim, Dim, Dim]:
-    """Checks operands of the form [batch, heads, length, size], and gives [batch, heads, queries, keys]."""
-    require(q.rank == k.rank == v.rank == 4, "the query, key and value must have rank 4")
-    batch, heads, queries, size = q.shape
-    _, kv_heads, keys, _ = k.shape
-    require_shape("the key", k, (batch, kv_heads, keys, size))
-    require_shape("the value", v, (batch, kv_heads, keys, v.shape[3]))
-    require(kv_heads >= 1 and heads % kv_heads == 0, "the query's heads must be a multiple of the key's")
-    return batch, heads, queries, keys
-
-
-class Attended(NamedTuple):
-    """In the widened type. All but `y` are [batch, heads, queries, keys]; those not used are removed as dead code."""
-
-    y: Value  # [batch, heads, queries, size]
-    scaled: Value
-    capped: Value
-    masked: Value
-    probabilities: Value
-
-
-def attend(
-    b: Builder,
-    q: Value,
-    k: Value,
-    v: Value,
-    masks: Sequence[Value] = (),
-    *,
-    scale: float | None = None,
-    softcap: float = 0.0,
-    softmax_dtype: DType | None = None,
-    zero_masked_rows: bool = False,
-) -> Attended:
-    """Attention over [batch, heads, length, size] operands. Keys and values may have fewer heads than queries.
-
-    Each mask broadcasts to [batch, heads, queries, keys]: a boolean one is true where a key is seen, and any other is
-    added to the scores. A query that sees no key gives NaN, or zeros with `zero_masked_rows`.
-    """
-    shape = score_shape(q, k, v)
-    working = dtypes.widened(float_dtype(q, k))
-    float_dtype(v)
-    for mask in masks:
-        require_broadcast("the mask", mask.shape, shape)
-    heads, kv_heads = q.shape[1], k.shape[1]
-    is_grouped = heads != kv_heads
-
-    def grouped(x: Value) -> Value:
-        """With the heads as [key heads, group], so that keys and values broadcast over each group."""
-        if not is_grouped or x.rank < 3:
-            return x
-        count = x.shape[-3]
-        split = [1, 1] if concrete(count) == 1 else [kv_heads, count // kv_heads]
-        return reshape(b, x, [*x.shape[:-3], *split, *x.shape[-2:]])
-
-    q, k, v = (grouped(b.cast(x, working)) for x in (q, k, v))
-    products = b.MatMul(q, transpose_matrices(b, k))
-    scaled = b.Mul(products, max(fix(q.shape[-1]), 1) ** -0.5 if scale is None else scale)
-    capped = b.Mul(b.Tanh(b.Div(scaled, softcap)), softcap) if softcap > 0 else scaled
-    biases = [grouped(b.cast(mask, working)) for mask in masks if mask.dtype != dtypes.BOOL]
-    filters = [grouped(mask) for mask in masks if mask.dtype == dtypes.BOOL]
-    masked = functools.reduce(b.Add, biases, capped)
-    if filters:
-        masked = b.Where(functools.reduce(b.And, filters), masked, -np.inf)
-    probabilities = b.cast(b.Softmax(b.cast(masked, dtypes.widened(softmax_dtype or working)), axis=-1), working)
-    y = b.MatMul(probabilities, v)
-    if zero_masked_rows and masks:
-        is_blind = _sees_nothing(b, biases, filters, working)
-        y, probabilities = b.Where(is_blind, 0, y), b.Where(is_blind, 0, probabilities)
-    stages = (reshape(b, stage, shape) for stage in (scaled, capped, masked, probabilities))
-    return Attended(reshape(b, y, [*shape[:3], v.shape[-1]]), *stages)
-
-
-def _sees_nothing(b: Builder, biases: list[Value], filters: list[Value], dtype: DType) -> Value:
-    """Which queries have every key masked. Only the masks are read, so the scores need never be stored."""
-    total = functools.reduce(b.Add, biases) if biases else b.constant(0, dtype)
-    if filters:
-        total = b.Where(functools.reduce(b.And, filters), total, -np.inf)
-    return b.Equal(b.ReduceMax(total, [-1]) if total.rank else total, -np.inf)
+        return None, counts
+    places = b.Add(positions(b, queries, 0, 2), offset)
+    starts = b.Sub(places, left) if left >= 0 else None
+    if right < 0:
+        return starts, counts
+    stops = b.Add(places, min(right, MAX_SIZE) + 1)
+    return starts, stops if counts is None else b.Min(stops, counts)
 
 
 def _padded_mask(b: Builder, mask: Value, keys: Dim) -> Value:
@@ -164,6 +80,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int | None = None,
+    outputs: int = 1,
 ) -> tuple[Value, ...]:
     require(q.rank == k.rank == v.rank and q.rank in (3, 4), "the query, key and value must all have rank 3 or 4")
     require(min(left_window_size, right_window_size) >= -1, "a window's size must be -1 or more")
@@ -179,20 +96,28 @@ def attention(
         offset = b.dims(past_key.shape[2])
     batch, _, queries, keys = score_shape(q, k, v)
     masks = [] if mask is None else [_padded_mask(b, mask, keys)]
+    counts = None
     if key_counts is not None:
         require_shape("nonpad_kv_seqlen", key_counts, [batch])
         counts = along(b, key_counts, 0, 4)
-        masks.append(b.Less(positions(b, keys), counts))
         offset = b.Sub(counts, b.dims(queries))
-    # Under the causal mask alone, every query sees the first key.
-    may_be_blind = bool(masks) or left_window_size >= 0
-    masks += band(b, queries, keys, offset, left=left_window_size, right=0 if is_causal else right_window_size)
-    precision = dtypes.from_code(softmax_precision) if softmax_precision else None
-    y, *stages = attend(
-        b, q, k, v, masks, scale=scale, softcap=softcap, softmax_dtype=precision, zero_masked_rows=may_be_blind
-    )
+    starts, stops = _key_ranges(b, queries, offset, counts, left_window_size, 0 if is_causal else right_window_size)
+    restrictions = starts, stops, None, *masks
+    options: dict[str, Any] = {
+        "scale": scale,
+        "softcap": softcap,
+        "softmax_dtype": dtypes.from_code(softmax_precision) if softmax_precision else None,
+        # Under the causal mask alone, every query sees the first key.
+        "zero_masked_rows": int(any(x is not None for x in (mask, counts, starts))),
+    }
+    scores = []
+    if outputs < 4:
+        y = attend(b, q, k, v, *restrictions, **options)
+    else:
+        y, *stages = attend_in_steps(b, q, k, v, *restrictions, **options)
+        scores = [b.cast(stages[qk_matmul_output_mode], q.dtype)]
     y = b.cast(y, q.dtype)
-    return merge_heads(b, y) if is_packed else y, k, v, b.cast(stages[qk_matmul_output_mode], q.dtype)
+    return merge_heads(b, y) if is_packed else y, k, v, *scores
 
 
 def rotate(b: Builder, x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:

@@ -8,7 +8,7 @@ from onnxjit.graph.dims import Dim, concrete
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import Subgraph, operator, require
-from onnxjit.ops.attention import attend, score_shape
+from onnxjit.ops.attention_primitive import attend, score_shape
 from onnxjit.ops.common import Tensor, float_dtype, require_choice, require_rank, require_shape, widened
 
 
@@ -24,7 +24,7 @@ def flex_attention(
     softmax_precision: int | None = None,
 ) -> Array:
     dtype = float_dtype(q, k, v)
-    score_shape(*map(Value.of, (q, k, v)))
+    score_shape(q, k, v)
     precision = dtypes.from_code(softmax_precision) if softmax_precision else dtypes.widened(dtype)
     k, v = (widened(x).repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = widened(q) @ k.swapaxes(2, 3) * (max(q.shape[3], 1) ** -0.5 if scale is None else scale)
@@ -48,7 +48,7 @@ def _unmodified_attention(
 ) -> Value:
     """Nodes with subgraphs are always evaluated, so there is no modifier here."""
     precision = dtypes.from_code(softmax_precision) if softmax_precision else None
-    return b.cast(attend(b, q, k, v, scale=scale, softmax_dtype=precision).y, float_dtype(q, k, v))
+    return b.cast(attend(b, q, k, v, scale=scale, softmax_dtype=precision), float_dtype(q, k, v))
 
 
 @operator("LinearAttention")

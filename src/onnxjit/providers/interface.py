@@ -187,6 +187,8 @@ class Provider(ABC):
     identity: str = ""
     # Rewrites that are switched off in its sessions. See `passes.optimise.rule_names`.
     disabled_rules: frozenset[str] = frozenset()
+    # Those of "onnxjit.Attend" and "onnxjit.UpdateCache" that it takes. Its sessions spell out the others.
+    primitives: frozenset[str] = frozenset()
     # Whether the session lets it use an optional method, such as "fuse". The engine sets this before it compiles.
     allows: Callable[[str], bool] = staticmethod(lambda _: True)
     device: Device | None = None

@@ -9,8 +9,8 @@ from onnxjit.compiler.gpu.kernels.attention import Attention
 from onnxjit.compiler.gpu.kernels.loop import Loop
 from onnxjit.compiler.gpu.kernels.product import BlasProduct, Product
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.attention import attention, remember_factors
-from onnxjit.compiler.loops.jobs import accumulator, assignment, buffer_of
+from onnxjit.compiler.loops.attention import lower_primitive, lower_spelt_out
+from onnxjit.compiler.loops.jobs import accumulator, assignment
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import lazily_padded
 from onnxjit.compiler.loops.lower.reductions import reduced, window_padding, windows
@@ -24,11 +24,12 @@ from onnxjit.compiler.loops.products import (
     weights_of,
     with_bias,
 )
-from onnxjit.compiler.loops.tensor import Sums, Tensor, size_hint
+from onnxjit.compiler.loops.tensor import Tensor, size_hint
 from onnxjit.compiler.loops.terms import Load, Reduce, Term, is_static
 from onnxjit.graph.dims import product
 from onnxjit.graph.dtypes import INT32, Array
 from onnxjit.graph.ir import Graph, Node
+from onnxjit.ops.attention_primitive import ATTEND
 from onnxjit.ops.convolution import conv_window
 from onnxjit.ops.window import Window
 from onnxjit.providers.gpu.traits import Traits
@@ -100,18 +101,20 @@ def _multiply(lowering: GpuLowering, x: Tensor, y: Tensor) -> Tensor:
     return contract(lowering, left, right, len(batch), [*map(order.index, range(x.rank))]).untransposed(order)
 
 
+@lowers(ATTEND, fusible=False)
+def attend(lowering: GpuLowering, node: Node) -> Tensor | None:
+    return lower_primitive(lowering, node, Attention)
+
+
 @lowers("MatMul", fusible=False)
 def matmul(lowering: GpuLowering, node: Node) -> Tensor | None:
     x, y = (lowering.read(value) for value in node.reads())
     if not is_computable(x, y):
         return None
-    if result := attention(lowering, node, as_matrices(x.widened(), y.widened())[1], Attention):
+    if result := lower_spelt_out(lowering, node, Attention):
         return result.rounded_to(node.output.dtype)
     x, y = as_matrices(lowering.factor(x).widened(), lowering.factor(y).widened())
-    result = _multiply(lowering, x, y)
-    if isinstance(buffer_of(result), Sums):
-        remember_factors(result, x, y)
-    return result.rounded_to(node.output.dtype).split(node.output.shape)
+    return _multiply(lowering, x, y).rounded_to(node.output.dtype).split(node.output.shape)
 
 
 def _convolve(lowering: GpuLowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:

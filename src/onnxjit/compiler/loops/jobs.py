@@ -83,27 +83,6 @@ class Loop(EpilogueJob):
         return sorted(self.body.long_axes, key=lambda axis: -size_hint(written[axis]))
 
 
-@dataclass(eq=False)
-class Attention(Job):
-    """All tensors begin with the same batch axes, and all but the scores are in memory."""
-
-    queries: Tensor  # [queries, depth]
-    keys: Tensor  # [keys, depth]
-    values: Tensor  # [keys, width]
-    scores: Tensor  # [queries, keys], in terms of the accumulator
-    result: Tensor  # [queries, width], contiguous along the width
-    zero_undefined_rows: bool  # a row whose softmax is NaN gives zeros
-
-    def inputs(self) -> list[Tensor]:
-        return [self.queries, self.keys, self.values, self.scores]
-
-    def writes(self) -> list[Buffer]:
-        return [buffer_of(self.result)]
-
-    def multiply_adds(self) -> Dim:
-        return self.scores.size * (self.queries.shape[-1] + self.values.shape[-1])
-
-
 def contiguous_axis(reduction: Reduce) -> int | None:
     """The axis, visible or bound, along which a reduction's largest operand lies closest together."""
     loads = [load.index.by_axis() for load in reduction.find(Load)]

@@ -281,9 +281,6 @@ def index_of(tensor: Tensor) -> Index:
 class Sums(Buffer):
     """The bare result of a product. Whatever is done to it next is best done before it is written."""
 
-    # For a MatMul: its operands, and the term that reads the result. Attention starts again from these.
-    factors: tuple[Tensor, Tensor, Term] | None = None
-
 
 def reads_sums(tensor: Tensor) -> bool:
     return any(isinstance(load.buffer, Sums) for load in tensor.term.find(Load))

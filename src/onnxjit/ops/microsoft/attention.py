@@ -11,7 +11,9 @@ from onnxjit.graph.dims import Dim, concrete, fix, same
 from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
-from onnxjit.ops.attention import attend, band, merge_heads, rotate, score_shape, split_heads
+from onnxjit.ops.attention import merge_heads, rotate, split_heads
+from onnxjit.ops.attention_cache import UPDATE_CACHE
+from onnxjit.ops.attention_primitive import attend, attend_in_steps, score_shape
 from onnxjit.ops.common import float_dtype, require_rank, require_shape, single
 from onnxjit.ops.layers import along, narrow, positions, reshape
 from onnxjit.ops.microsoft.operands import add_all, as_int64, split, takes_attributes_of
@@ -46,12 +48,13 @@ def _visible_span(b: Builder, mask: Value, batch: Dim, keys: Dim) -> Value:
     return is_visible
 
 
-def _causal_mask(b: Builder, queries: Dim, keys: Dim, past_length: Dim) -> Value:
-    (is_visible,) = band(b, queries, keys, b.dims(past_length), right=0)
+def _causal_stops(b: Builder, queries: Dim, keys: Dim, past_length: Dim) -> Value:
+    places = positions(b, queries, 0, 2)
+    stops = b.Add(places, b.dims(past_length + 1))
     if same(past_length + queries, keys):
-        return is_visible
+        return stops
     # As in onnxruntime, the last query sees every key even where new keys outnumber the queries.
-    return b.Or(is_visible, b.Equal(along(b, positions(b, queries), 0, 2), b.dims(queries - 1)))
+    return b.Where(b.Equal(places, b.dims(queries - 1)), b.dims(keys), stops)
 
 
 def _attend(
@@ -66,8 +69,9 @@ def _attend(
     unidirectional: int,
     mask_filter_value: float,
     scale: float,
-) -> tuple[Value, Value]:
-    """The merged heads, and the scores before the softmax."""
+    gives_scores: bool = False,
+) -> tuple[Value, ...]:
+    """The merged heads, and if they are wanted the scores before the softmax."""
     batch, _, queries, keys = score_shape(q, k, v)
     dtype = float_dtype(q, k, v, bias)
     masks = [] if bias is None else [bias]
@@ -75,9 +79,11 @@ def _attend(
         # Padding is lowered and not removed, so a sequence that is all padding still gives numbers.
         lowered = b.constant(mask_filter_value, dtypes.widened(dtype))
         masks.append(b.Where(_visible_keys(b, mask, batch, queries, keys), 0, lowered))
-    if unidirectional:
-        masks.append(_causal_mask(b, queries, keys, past_length))
-    attended = attend(b, q, k, v, masks, scale=scale or None)
+    stops = _causal_stops(b, queries, keys, past_length) if unidirectional else None
+    restrictions = None, stops, None, *masks
+    if not gives_scores:
+        return (merge_heads(b, b.cast(attend(b, q, k, v, *restrictions, scale=scale or None), dtype)),)
+    attended = attend_in_steps(b, q, k, v, *restrictions, scale=scale or None)
     return merge_heads(b, b.cast(attended.y, dtype)), b.cast(attended.masked, dtype)
 
 
@@ -93,11 +99,14 @@ def _extend(b: Builder, past: Value | None, new: Value, used: Value | None) -> t
     """The rows to attend to, and the present, which keeps the size of a buffer."""
     if past is None:
         return new, new
+    if used is None:
+        rows = b.Concat(past, new, axis=2)
+        return rows, rows
     start, capacity = _past_length(past, used), past.shape[2]
     end = start + new.shape[2]
-    require(used is None or (start >= 0 and end <= capacity), "the past buffer has no room for the new tokens")
-    rows = b.Concat(narrow(b, past, 2, 0, start), new, axis=2)
-    return rows, rows if used is None else b.Concat(rows, narrow(b, past, 2, end, capacity), axis=2)
+    require(start >= 0 and end <= capacity, "the past buffer has no room for the new tokens")
+    cache = b.call(UPDATE_CACHE, past, new, b.dims(start), b.dims(capacity))
+    return narrow(b, cache, 2, 0, end), cache
 
 
 def _standard_angles(b: Builder, start: Dim, length: Dim, width: int, dtype: DType) -> tuple[Value, Value]:
@@ -144,7 +153,7 @@ def _self_attention(
         q, k = rotate(b, q, *angles), rotate(b, k, *angles)
     (k, present_key), (v, present_value) = _extend(b, past_key, k, used), _extend(b, past_value, v, used)
     options: dict[str, Any] = {"unidirectional": unidirectional, "mask_filter_value": mask_filter_value, "scale": scale}
-    y, _ = _attend(b, q, k, v, mask, bias, past_length=past_length, **options)
+    (y,) = _attend(b, q, k, v, mask, bias, past_length=past_length, **options)
     if outputs == 1:
         return (y,)
     return y, b.Concat(b.Unsqueeze(present_key, [0]), b.Unsqueeze(present_value, [0]), axis=0)
@@ -234,6 +243,7 @@ def multi_head_attention(
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = _MASK_FILTER_VALUE,
+    outputs: int = 1,
 ) -> tuple[Value, ...]:
     require((past_key is None) == (past_value is None), "past_key and past_value must be given together")
     require(key or not value, "a value needs a key")
@@ -250,8 +260,8 @@ def multi_head_attention(
     if cache_indirection is not None:
         k, v = (_follow_beams(b, rows, cache_indirection, past_length) for rows in (k, v))
     options: dict[str, Any] = {"unidirectional": unidirectional, "mask_filter_value": mask_filter_value, "scale": scale}
-    y, scores = _attend(b, q, k, v, mask, attention_bias, past_length=past_length, **options)
-    return y, present_key, present_value, scores
+    y, *scores = _attend(b, q, k, v, mask, attention_bias, past_length=past_length, gives_scores=outputs > 3, **options)
+    return y, present_key, present_value, *scores
 
 
 def _follow_beams(b: Builder, rows: Value, sources: Value, past_length: Dim) -> Value:

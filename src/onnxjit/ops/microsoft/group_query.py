@@ -1,27 +1,30 @@
 """GroupQueryAttention: the attention of decoders, with its cache of keys and values.
 
-Where each sequence stands is data, so it becomes masks and indices, and never a branch or a shape.
+Where each sequence stands is data, so it becomes ranges of keys, and never a branch or a shape.
 One specialisation thus serves a prompt and every token after it.
 """
 
+import functools
 from typing import NamedTuple
+
+import numpy as np
 
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
-from onnxjit.ops.attention import Attended, attend, merge_heads, rotate
+from onnxjit.ops.attention import merge_heads, rotate
+from onnxjit.ops.attention_cache import UPDATE_CACHE
+from onnxjit.ops.attention_primitive import attend, attend_in_steps, in_range
 from onnxjit.ops.common import float_dtype, require_rank, require_shape, single
 from onnxjit.ops.layers import along, narrow, positions, reshape, transpose
 from onnxjit.ops.microsoft.operands import as_int64, look_up, split
 from onnxjit.ops.microsoft.rotary import look_up_angles
 from onnxjit.ops.normalisation import rms_norm
 
-_SWAP_LENGTH_AND_HEADS = (0, 2, 1, 3)
-
 
 class _Span(NamedTuple):
-    """The positions of each sequence's first new token and of its last real one, as int64 [batch, 1]."""
+    """The positions of each sequence's first new token and of its last real one, as int64 [batch, 1, 1, 1]."""
 
     first: Value
     last: Value
@@ -30,9 +33,9 @@ class _Span(NamedTuple):
 def _span(b: Builder, seqlens_k: Value, counts: Value | None, batch: Dim, new: Dim, total: Dim) -> _Span:
     require(seqlens_k.size == batch, "seqlens_k must have one element for each batch entry")
     # Looking the positions up leaves them as they are, but refuses those outside the cache.
-    last = look_up(b, positions(b, total), reshape(b, seqlens_k, [batch, 1]))
+    last = look_up(b, positions(b, total), along(b, seqlens_k, 0, 4))
     require_shape("query_seqlens", counts, [batch])
-    count = along(b, look_up(b, positions(b, new + 1), counts), 0, 2) if counts else b.dims(new)
+    count = along(b, look_up(b, positions(b, new + 1), counts), 0, 4) if counts else b.dims(new)
     # A right-padded prompt has fewer real tokens than rows, and starts at 0.
     return _Span(b.Max(b.Sub(b.Add(last, 1), count), 0), last)
 
@@ -69,40 +72,18 @@ def _heads(
 
 
 def _present(b: Builder, past: Value | None, new: Value, first: Value, total: Dim) -> Value:
-    """The past up to `first`, then the new rows, then zeros, all in one elementwise expression."""
-    batch, length, heads, size = new.shape
-    capacity, older = total, b.constant(0, new.dtype)
-    if past is not None:
-        require_rank("past_key and past_value", past, 4)
-        require_shape("past_key and past_value", past, [batch, heads, past.shape[2], size])
-        # A cache either grows to `total` with each step or is a longer buffer, so this guard stays true.
-        capacity = total if total >= past.shape[2] else past.shape[2]
-        older = b.Pad(past, [0, capacity - past.shape[2]], None, [2])
+    """The past up to `first`, and then the new rows."""
+    batch, heads, length, size = new.shape
+    if past is None:
+        require(length != 0, "without new keys there must be a past")
+        past = narrow(b, new, 2, 0, 0)
+    require_rank("past_key and past_value", past, 4)
+    require_shape("past_key and past_value", past, [batch, heads, past.shape[2], size])
+    # A cache either grows to `total` with each step or is a buffer that holds it, so this guard stays true.
+    capacity = total if total > past.shape[2] else past.shape[2]
     if length == 0:
-        require(past, "without new keys there must be a past")
-        return older
-    offsets = b.Sub(positions(b, capacity), first)
-    starts = b.Mul(along(b, positions(b, batch), 0, 2), b.dims(length))
-    sources = b.Add(starts, b.Min(b.Max(offsets, 0), b.dims(length - 1)))
-    newer = transpose(b, b.Gather(reshape(b, new, [batch * length, heads, size]), sources), _SWAP_LENGTH_AND_HEADS)
-    offsets = reshape(b, offsets, [batch, 1, capacity, 1])
-    return b.Where(b.Less(offsets, 0), older, b.Where(b.Less(offsets, b.dims(length)), newer, 0))
-
-
-def _visible(b: Builder, newest: Value, total: Dim, window: int) -> Value:
-    """The keys that each query sees, given the position of the newest as [batch, queries or 1]."""
-    newest = reshape(b, newest, [newest.shape[0], 1, newest.shape[1], 1])
-    is_visible = b.LessOrEqual(positions(b, total), newest)
-    return b.And(is_visible, b.Greater(positions(b, total), b.Sub(newest, window))) if window > 0 else is_visible
-
-
-def _share_beside_sink(b: Builder, attended: Attended, sink: Value | None) -> Value:
-    """What is left for the keys when the softmax has one more score, which attends to nothing."""
-    log_total = b.ReduceLogSumExp(attended.masked, [3])
-    if sink is None:
-        return b.Sigmoid(log_total)
-    require_shape("head_sink", sink, [log_total.shape[1]])
-    return b.Sigmoid(b.Sub(log_total, along(b, b.cast(sink, log_total.dtype), 1, 4)))
+        return b.Pad(past, [0, capacity - past.shape[2]], None, [2])
+    return b.call(UPDATE_CACHE, past, new, first, b.dims(capacity), clears=1)
 
 
 @composite("com.microsoft.GroupQueryAttention")
@@ -155,7 +136,7 @@ def group_query_attention(
     total = single(total_sequence_length, "the total sequence length")
     require(total >= length, "total_sequence_length must count the new tokens too")
     span = _span(b, seqlens_k, query_seqlens, batch, length, total)
-    places = b.Add(span.first, positions(b, length))
+    places = b.Add(span.first, positions(b, length, 0, 2))
 
     if q_norm_weight is not None:
         q = b.cast(rms_norm(b, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon).y, dtype)
@@ -165,25 +146,29 @@ def group_query_attention(
         if cos_cache is None or sin_cache is None:
             raise ValueError("do_rotary needs cos_cache and sin_cache")
         rotary_places = _given_places(b, position_ids, length, total) if position_ids else places
-        angles = look_up_angles(b, cos_cache, sin_cache, rotary_places, head_axis=2)
+        for_all_heads = reshape(b, rotary_places, [rotary_places.shape[0], length, 1])
+        angles = look_up_angles(b, cos_cache, sin_cache, for_all_heads)
         q = rotate(b, q, *angles, interleaved=bool(rotary_interleaved))
         k = rotate(b, k, *angles, interleaved=bool(rotary_interleaved)) if k.shape[1] else k
+    q, k, v = (transpose(b, x, (0, 2, 1, 3)) for x in (q, k, v))
     presents = _present(b, past_key, k, span.first, total), _present(b, past_value, v, span.first, total)
+    keys, values = (narrow(b, present, 2, 0, total) for present in presents)
 
     # Rows of padding see what the last real token sees, so that no row is left without a key.
-    is_visible = _visible(b, b.Min(places, span.last) if causal else span.last, total, local_window_size)
-    masks = [is_visible]
+    stops = b.Add(b.Min(places, span.last) if causal else span.last, 1)
+    starts = b.Sub(stops, local_window_size) if local_window_size > 0 else None
+    require_shape("head_sink", head_sink, [num_heads])
+    sinks = b.constant(np.zeros(num_heads, np.float32)) if head_sink is None and smooth_softmax == 1 else head_sink
+    masks = []
     if attention_bias is not None:
         require_rank("attention_bias", attention_bias, 4)
         masks.append(narrow(b, attention_bias, 3, 0, total))
-    keys, values = (narrow(b, present, 2, 0, total) for present in presents)
-    q = transpose(b, q, _SWAP_LENGTH_AND_HEADS)
-    attended = attend(b, q, keys, values, masks, scale=scale or None, softcap=softcap)
-    y, weights = attended.y, attended.probabilities
-    if head_sink is not None or smooth_softmax == 1:
-        share = _share_beside_sink(b, attended, head_sink)
-        y, weights = b.Mul(y, share), b.Mul(weights, share)
-    results = merge_heads(b, b.cast(y, dtype)), *presents
+    restrictions = starts, stops, sinks, *masks
     if not qk_output:
-        return results
-    return *results, b.cast(b.Where(is_visible, attended.masked, 0) if qk_output == 1 else weights, dtype)
+        y = attend(b, q, keys, values, *restrictions, scale=scale or None, softcap=softcap)
+        return merge_heads(b, b.cast(y, dtype)), *presents
+    attended = attend_in_steps(b, q, keys, values, *restrictions, scale=scale or None, softcap=softcap)
+    scores = attended.probabilities
+    if qk_output == 1:
+        scores = b.Where(functools.reduce(b.And, in_range(b, total, starts, stops)), attended.masked, 0)
+    return merge_heads(b, b.cast(attended.y, dtype)), *presents, b.cast(scores, dtype)

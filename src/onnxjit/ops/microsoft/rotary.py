@@ -9,14 +9,10 @@ from onnxjit.ops.layers import as_scalar, narrow, positions, reshape
 from onnxjit.ops.microsoft.operands import as_int64, look_up
 
 
-def look_up_angles(b: Builder, cos: Value, sin: Value, position_ids: Value, head_axis: int) -> tuple[Value, Value]:
-    """The cosines and sines at [batch or 1, length] positions, with an axis of size 1 for the heads."""
+def look_up_angles(b: Builder, cos: Value, sin: Value, position_ids: Value) -> tuple[Value, Value]:
+    """The cosines and sines at these positions."""
     require_rank("cos_cache", cos, 2)
     require_shape("sin_cache", sin, cos.shape)
-    require_rank("position_ids", position_ids, 2)
-    shape = list(position_ids.shape)
-    shape.insert(head_axis, 1)
-    position_ids = reshape(b, position_ids, shape)
     return look_up(b, cos, position_ids), look_up(b, sin, position_ids)
 
 
@@ -53,5 +49,8 @@ def rotary_embedding(
         size = x.shape[2] // num_heads if rotary_embedding_dim else 2 * cos.shape[1]
         require(size > 0 and x.shape[2] % size == 0, "the hidden size must be a multiple of the head size")
         heads = reshape(b, x, with_size(x.shape, 2, x.shape[2] // size, size))
-    angles = look_up_angles(b, cos, sin, position_ids, head_axis=2 if x.rank == 3 else 1)
+    require_rank("position_ids", position_ids, 2)
+    batch, length = position_ids.shape
+    for_all_heads = reshape(b, position_ids, [batch, length, 1] if x.rank == 3 else [batch, 1, length])
+    angles = look_up_angles(b, cos, sin, for_all_heads)
     return reshape(b, rotate(b, heads, *angles, interleaved=bool(interleaved)), x.shape)

@@ -21,6 +21,7 @@ class _Weight(GpuArray):
 
 class GpuProvider(Provider):
     device: Gpu
+    primitives = frozenset({"onnxjit.Attend"})
 
     def __init__(self, gpu: Gpu) -> None:
         self.device, self.identity = gpu, f"{gpu.compiler} {gpu.traits}"

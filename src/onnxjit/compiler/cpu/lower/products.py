@@ -9,7 +9,7 @@ from onnxjit.compiler.cpu.kernels.attention import Attention
 from onnxjit.compiler.cpu.kernels.product import Product
 from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
-from onnxjit.compiler.loops.attention import attention, remember_factors
+from onnxjit.compiler.loops.attention import lower_spelt_out
 from onnxjit.compiler.loops.jobs import accumulator, assignment
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import padded
@@ -87,7 +87,7 @@ def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
     if not is_computable(x, y):
         return None
     x, y = as_matrices(x, y)
-    if result := attention(lowering, node, y, Attention):
+    if result := lower_spelt_out(lowering, node, Attention):
         return result
     if not dtypes.is_float(x.dtype) or (isinstance(y.shape[-1], int) and y.shape[-1] <= FEW_COLUMNS):
         result = dot_products(lowering, x, lowering.stored(y, y.rank - 2))
@@ -97,5 +97,4 @@ def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
         result = tiled(
             lowering, float_tile(lowering.target, x.dtype, y.shape[-1]), lowering.stored(x, x.rank - 1), y, right
         )
-        remember_factors(result, x, y)
     return result.split(node.output.shape)
