@@ -188,6 +188,14 @@ class Vector:
     def is_nan(self) -> Vector:
         return self._binary(self, "fcmp uno,,", dtype=BOOL)
 
+    def select(self, chosen: Operand, other: Operand) -> Vector:
+        if isinstance(chosen, Vector):
+            chosen, other = chosen.unify(other, lanes=self.lanes)
+        else:
+            assert isinstance(other, Vector)
+            other, chosen = other.unify(chosen, lanes=self.lanes)
+        return chosen._derived(f"select {self}, {chosen}, {other}")
+
     def at_least(self, low: Operand) -> Vector:
         """A NaN in this value stays."""
         return where(self < low, low, self) if self.dtype.kind == "f" else self._extreme("max", low)
@@ -265,13 +273,7 @@ class Vector:
         return self.function.external(f"llvm.vector.reduce.or.{self.suffix}", [self], BOOL)
 
 
-def where(condition: Vector, chosen: Operand, other: Operand) -> Vector:
-    if isinstance(chosen, Vector):
-        chosen, other = chosen.unify(other, lanes=condition.lanes)
-    else:
-        assert isinstance(other, Vector)
-        other, chosen = other.unify(chosen, lanes=condition.lanes)
-    return chosen._derived(f"select {condition}, {chosen}, {other}")
+where = Vector.select  # reads better when the condition is long
 
 
 def fma(left: Vector, right: Operand, addend: Operand) -> Vector:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxjit.compiler.loops.terms import Convert
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, where
-from onnxjit.compiler.cpu import scalars
+from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.kernel import CpuKernel, dot, vector_widths
-from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops import scalars, terms
+from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.compiler.loops.terms import (
     MAX_PLAIN_SUM,
     Accumulator,
@@ -93,7 +95,7 @@ class Evaluator:
                     pointer[stride * lane] = value[lane]
 
     def storable(self, store: Store) -> Vector:
-        narrow = scalars.NARROW.get(store.buffer.dtype.name)
+        narrow = conversions.NARROW.get(store.buffer.dtype.name)
         return narrow(self.value(store.unrounded)) if narrow else self.value(store.value)
 
     def value(self, term: Term) -> Vector:
@@ -111,8 +113,10 @@ class Evaluator:
                     return first
                 return first + self.k.constants(range(self._lanes), I64) * stride
             case Load():
-                loaded, widen = self._load(term), scalars.WIDEN.get(term.buffer.dtype.name)
+                loaded, widen = self._load(term), conversions.WIDEN.get(term.buffer.dtype.name)
                 return widen(loaded) if widen else loaded
+            case Convert():
+                return conversions.convert(self.value(term.value), term.to)
             case Reduce():
                 return self._reduce(term)
             case Check():
@@ -121,7 +125,7 @@ class Evaluator:
                 )
                 return self.value(term.value)
         assert isinstance(term, Apply), "an accumulator is missing"
-        return scalars.compute(term, [*map(self.value, term.arguments)])
+        return SCALARS[term.function].code(*map(self.value, term.arguments))
 
     def _constant(self, term: Constant) -> Vector:
         number = term.number
@@ -192,7 +196,7 @@ class Evaluator:
     def _reduce_over(self, term: Reduce, spans: Sequence[_Span], widths: Sequence[int]) -> Vector:
         """Over some values of the last bound variables. The lanes run along the very last, at these widths."""
         k, body, name, extents = self.k, term.body, term.combine, term.extents
-        combine, neutral = scalars.combiner(name, term.dtype)
+        combine, neutral = SCALARS[name].code, scalars.neutral(name, term.dtype)
         first = len(extents) - len(spans)
 
         def accumulate(total: Vector, inside: Evaluator) -> Vector:

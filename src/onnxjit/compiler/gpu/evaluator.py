@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from onnxjit.compiler.gpu import scalars, storage
+from onnxjit.compiler.gpu import maths, storage
 from onnxjit.compiler.gpu.language import Cells, GpuKernel, Unsupported, Value, Variable
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.terms import Accumulator, Apply, Check, Constant, Index, Load, Reduce, Store, Term
-from onnxjit.graph import dtypes
+from onnxjit.compiler.loops.scalars import SCALARS, neutral
+from onnxjit.compiler.loops.terms import Accumulator, Apply, Check, Constant, Convert, Index, Load, Reduce, Store, Term
 from onnxjit.graph.dims import Dim, maximum, product
 from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
 from onnxjit.providers.gpu.traits import THREADS
@@ -85,12 +85,15 @@ class Evaluator:
             case Check():
                 k.fail_if(self.value(term.is_bad), term.failure)
                 return self._held(term.value)
-            case Apply("convert", [operand]) if is_small:
-                return self._held(operand).to(INT32)
-        assert isinstance(term, Apply), "an accumulator is missing"
-        wide = [arg for arg in term.arguments if arg.dtype == INT64]
+            case Convert() if is_small:
+                return self._held(term.value).to(INT32)
+        wide = [operand for operand in term.operands if operand.dtype == INT64]
         stays_small = is_small or (term.dtype != INT64 and all(map(self._is_small, wide)))
-        return scalars.compute(term, [self._held(arg) if stays_small else self.value(arg) for arg in term.arguments])
+        operands = [*map(self._held if stays_small else self.value, term.operands)]
+        if isinstance(term, Convert):
+            return storage.convert(operands[0], term.to)
+        assert isinstance(term, Apply), "an accumulator is missing"
+        return storage.in_range(_apply(term.function, *operands), term.dtype)
 
     def _is_small(self, term: Term) -> bool:
         return term.dtype == INT64 and self._magnitude(term) is not None
@@ -111,7 +114,7 @@ class Evaluator:
                 return sum(spans, abs(term.offset))
             case Load(buffer) if buffer.contents is not None:
                 return max(-int(np.min(buffer.contents, initial=0)), int(np.max(buffer.contents, initial=0)))
-            case Apply("convert", [operand]) if operand.dtype.itemsize <= 2:
+            case Convert(operand) if operand.dtype.itemsize <= 2:
                 return 1 << 16
             case Apply("mul"):
                 return self._combined_bound(term, product)
@@ -151,29 +154,28 @@ class Evaluator:
 
     def _reduce(self, term: Reduce) -> Value:
         k, body, name, extents = self.k, term.body, term.combine, term.extents
-        combine, dtype = scalars.combiner(name), storage.held_as(term.dtype)
+        dtype = storage.held_as(term.dtype)
         if product(extents) >= 1 << 30:
             raise Unsupported("a reduction is too long for 32-bit positions")
         inner = self.hoist(body).at({})
         variables = [-1 - variable for variable in range(len(extents))]
         inner._extents = self._extents | dict(zip(variables, extents, strict=True))
         inner._magnitudes = {part: bound for part, bound in self._magnitudes.items() if part in self._known}
-        total = Variable(k.constant(_neutral(name, term.dtype), dtype))
+        total = Variable(k.constant(neutral(name, term.dtype), dtype))
         length = product(extents)
         is_short = isinstance(length, int) and length <= terms.MAX_PLAIN_SUM * self._team
         lost = Variable(k.constant(0, dtype)) if name == "add" and dtype == FLOAT32 and not is_short else None
         for position in k.range(k.thread % self._team, k.size(length), self._team):
             part = inner.along(variables, position).value(body)
             if lost is None:
-                total.value = combine(total.value, part)
+                total.value = _apply(name, total.value, part)
             else:
                 _add_compensated(total, lost, part)
         result = total.value if self._team == 1 else self._across_team(total.value, name)
-        return scalars.in_range(result, term.dtype)
+        return storage.in_range(result, term.dtype)
 
     def _across_team(self, part: Value, name: str) -> Value:
-        k, combine = self.k, scalars.combiner(name)
-        dtype = UINT32 if part.dtype == BOOL else part.dtype
+        k, dtype = self.k, UINT32 if part.dtype == BOOL else part.dtype
         if dtype not in self._exchanges:
             self._exchanges[dtype] = k.array(dtype, THREADS, is_shared=True)
         cells, member = self._exchanges[dtype], k.thread % self._team
@@ -181,7 +183,7 @@ class Evaluator:
         k.barrier()
         for distance in (self._team >> level for level in range(1, self._team.bit_length())):
             with k.when(member < distance):
-                cells[k.thread] = combine(cells[k.thread], cells[k.thread + distance])
+                cells[k.thread] = _apply(name, cells[k.thread], cells[k.thread + distance])
             k.barrier()
         result = cells[k.thread - member].to(part.dtype)
         k.barrier()
@@ -198,8 +200,6 @@ def _add_compensated(total: Variable, lost: Variable, part: Value) -> None:
     total.value = rounded
 
 
-def _neutral(name: str, dtype: dtypes.DType) -> float:
-    if name in ("add", "mul"):
-        return int(name == "mul")
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else dtypes.integer_range(dtype)
-    return low if name == "max" else high
+def _apply(function: str, *operands: Value) -> Value:
+    code = SCALARS[function].gpu or SCALARS[function].code
+    return maths.function(code, *operands) if isinstance(code, str) else code(*operands)

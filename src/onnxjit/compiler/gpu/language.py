@@ -31,8 +31,12 @@ def _operator(symbol: str, result: DType | None = None) -> Callable[[Value, Oper
     def apply(self: Value, other: Operand) -> Value:
         if self.dtype != FLOAT32 and not isinstance(other, Value) and _NEUTRAL.get(symbol) == other:
             return self
-        dtype = UINT32 if symbol in ("<<", ">>") else self.dtype
-        right = self.k.operand(other, dtype)
+        if symbol == "%" and self.dtype == FLOAT32:
+            return self.call("fmod", other if isinstance(other, Value) else self.like(other))
+        if symbol in ("<<", ">>"):
+            right = other.to(UINT32).text if isinstance(other, Value) else self.k.operand(other, UINT32)
+        else:
+            right = self.k.operand(other, self.dtype)
         return self.k.let(self.k.dialect.binary(symbol, self.text, right, self.dtype), result or self.dtype)
 
     return apply
@@ -43,7 +47,7 @@ _NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "<<": 0, ">>": 0}
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A number in a register. Both operands of an operator have one type, but shifts are by uint32."""
+    """A number in a register. Both operands of an operator have one type, but for shifts."""
 
     k: GpuKernel
     text: str
@@ -51,7 +55,7 @@ class Value:
 
     __add__, __sub__, __mul__ = _operator("+"), _operator("-"), _operator("*")
     __truediv__ = _operator("/")
-    __floordiv__, __mod__ = _operator("/"), _operator("%")  # for integers; they round towards zero, as machines do
+    __floordiv__, __mod__ = _operator("/"), _operator("%")  # these round towards zero, as machines do
     __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
     __lshift__, __rshift__ = _operator("<<"), _operator(">>")
     __lt__, __le__ = _operator("<", BOOL), _operator("<=", BOOL)
@@ -97,6 +101,8 @@ class Value:
         return (self.view(UINT32) & 0x7FFFFFFF) > 0x7F800000
 
     def call(self, function: str, *others: Value) -> Value:
+        if function not in self.k.dialect.functions:
+            raise Unsupported(f"this device has no accurate {function}")
         arguments = ", ".join(x.text for x in (self, *others))
         return self.k.let(f"{self.k.dialect.functions[function]}({arguments})", self.dtype)
 

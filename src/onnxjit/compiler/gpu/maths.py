@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnxjit.codegen.maths import ERF_ABOVE, ERF_BELOW, LN2_HIGH, LN2_LOW
-from onnxjit.compiler.gpu.language import Unsupported, Value
+from onnxjit.compiler.gpu.language import Value
 from onnxjit.graph.dtypes import FLOAT32, INT32, UINT32
 
 _EXPM1 = [1 / math.factorial(n) for n in range(1, 8)]
@@ -22,10 +22,8 @@ _WHOLE_EXPONENT_BITS = 5
 
 def function(name: str, x: Value, *others: Value) -> Value:
     """By the dialect's own function if it has one."""
-    if name in x.k.dialect.functions:
+    if name in x.k.dialect.functions or name not in _FUNCTIONS:
         return x.call(name, *others)
-    if name not in _FUNCTIONS:
-        raise Unsupported(f"this device has no accurate {name}")
     result = _FUNCTIONS[name](x, *others)
     return result if others else x.is_nan().select(x, result)
 
@@ -86,6 +84,11 @@ def _tanh(x: Value) -> Value:
     return _with_sign_of((abs(x) < 0.5).select(grown / (grown + 2), x.like(1) - x.like(2) / (grown + 2)), x)
 
 
+def _sigmoid(x: Value) -> Value:
+    small = function("exp", -abs(x))
+    return (x < 0).select(small, 1) / (small + 1)
+
+
 def _erf(x: Value) -> Value:
     x = x.at_least(-5).at_most(5)
     return (x * _polynomial(x * x, ERF_ABOVE) / _polynomial(x * x, ERF_BELOW)).at_least(-1).at_most(1)
@@ -134,11 +137,13 @@ def _pow(x: Value, y: Value) -> Value:
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "sqrt": lambda x: (x < 0).select(math.nan, x.call("root")),
     "exp": _exp,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
     "tanh": _tanh,
+    "sigmoid": _sigmoid,
     "erf": _erf,
     "sin": _sin,
     "cos": _cos,

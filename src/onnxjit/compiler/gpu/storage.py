@@ -23,6 +23,27 @@ def wrapped(x: Value, dtype: DType) -> Value:
     return x << spare >> spare
 
 
+def in_range(x: Value, dtype: DType) -> Value:
+    return wrapped(x, dtype) if dtype.kind in "iu" and dtype.itemsize < 4 else x
+
+
+def _truncated(x: Value, dtype: DType) -> Value:
+    """A float as an integer, saturating, with 0 for NaN."""
+    low, high = dtypes.integer_range(dtype)
+    inside = x.at_least(low).at_most((high + 1) * (1 - 2.0**-24))
+    return (x >= float(high + 1)).select(high, x.is_nan().select(0, inside).to(held_as(dtype)))
+
+
+def convert(x: Value, dtype: DType) -> Value:
+    if dtype.name in NARROW:
+        return WIDEN[dtype.name](NARROW[dtype.name](x.to(FLOAT32)))
+    if dtype == BOOL:
+        return (abs(x).view(UINT32) if x.dtype == FLOAT32 else x) != 0
+    if dtype.kind == "f":
+        return x.to(held_as(dtype))
+    return _truncated(x, dtype) if x.dtype == FLOAT32 else wrapped(x, dtype)
+
+
 # WGSL's own conversions leave rounding, overflow and subnormals to the device.
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.terms import Apply, Check, Constant, Index, Load, Term, is_static
+from onnxjit.compiler.loops.terms import Apply, Check, Constant, Convert, Index, Load, Term, is_static
 from onnxjit.graph.dims import Dim, Expr, Shape, concrete, exact_quotient, product, same, simplify
 from onnxjit.graph.dtypes import BOOL, INT64, DType
 from onnxjit.providers.interface import Buffer, Failure
@@ -241,17 +241,15 @@ class Tensor:
         return self.apply("select", chosen, other)
 
     def to(self, dtype: DType) -> Tensor:
-        """Convert between the types that registers hold."""
-        return self.with_term(self.term, dtype) if dtype == self.term.dtype else self.apply("convert", dtype=dtype)
+        """Convert to a type that registers hold, or round to a narrow float."""
+        return self.with_term(self.term if dtype == self.term.dtype else Convert(self.term, dtype), dtype)
 
     def widened(self) -> Tensor:
         return self.to(self.term.dtype)
 
     def rounded_to(self, dtype: DType) -> Tensor:
         """The inverse of `widened`."""
-        if dtype == self.term.dtype:
-            return self.with_term(self.term, dtype)
-        return self.apply(f"round_to_{dtype.name}", dtype=dtype)
+        return self.to(dtype)
 
     def checked(self, is_bad: Tensor, failure: Failure, culprit: Tensor | None = None) -> Tensor:
         """The run fails where `is_bad`, with a message that may show the culprit."""

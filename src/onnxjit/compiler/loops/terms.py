@@ -6,7 +6,8 @@ of any expression is therefore a change to those terms alone. Equal terms are on
     Constant      a number
     Index         an affine function of the coordinates
     Load          a buffer's element at `index + shift`, or zero where `mask` is false
-    Apply         a scalar function of other terms
+    Apply         a function of other terms, from the table in `scalars`
+    Convert       `value` as another type; a narrow float is rounded, and stays wide in its register
     Reduce        `body` combined over the variables that it binds
     Check         `value`, after failing the run where `is_bad`
     Accumulator   the value that a kernel hands to its epilogue, such as the sum of a product
@@ -22,6 +23,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeGuard, TypeVar
 
+from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, Expr, Shape, simplify
 from onnxjit.graph.dtypes import BOOL, INT64, DType
@@ -164,6 +166,15 @@ class Apply(Term):
 
 
 @dataclass(eq=False)
+class Convert(Term):
+    value: Term
+    to: DType
+
+    def __post_init__(self) -> None:
+        self.dtype = register_dtype(self.to)
+
+
+@dataclass(eq=False)
 class Reduce(Term):
     body: Term
     combine: str  # "add", "mul", "max" or "min"
@@ -209,8 +220,8 @@ class Store(Term):
     def unrounded(self) -> Term:
         """The value, without a last rounding that storing a narrow float does anyway."""
         match self.value:
-            case Apply(function, [value]) if function == f"round_to_{self.buffer.dtype.name}":
-                return value if value.dtype == self.dtype else self.value
+            case Convert(value, to) if to == self.buffer.dtype and value.dtype == self.dtype:
+                return value
         return self.value
 
 
@@ -239,13 +250,7 @@ def is_plain_load(term: Term) -> TypeGuard[Load]:
     return isinstance(term, Load) and term.shift is ZERO and term.mask is TRUE
 
 
-# Roughly, in vector instructions. What is not listed costs one.
-_COSTS = {"div": 8, "sqrt": 8, "remainder": 16}
-_COSTS |= dict.fromkeys(["pow", "expm1", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"], 200)
-_COSTS |= dict.fromkeys(["exp", "softmax_exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"], 18)
-
-
 def cost(term: Term) -> int:
-    """Of one evaluation, with each reduction's body counted once."""
+    """Of one evaluation, roughly in vector instructions, with each reduction's body counted once."""
     computed = [part for part in term.walk() if not isinstance(part, (Constant, Index, Accumulator, Group))]
-    return sum(_COSTS.get(part.function, 1) if isinstance(part, Apply) else 1 for part in computed)
+    return sum(SCALARS[part.function].cost if isinstance(part, Apply) else 1 for part in computed)

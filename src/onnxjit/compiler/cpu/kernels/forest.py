@@ -9,9 +9,10 @@ import operator
 from dataclasses import dataclass
 
 from onnxjit.codegen.vectors import I32, I64, Vector
-from onnxjit.compiler.cpu import scalars
 from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
+from onnxjit.compiler.loops import scalars
 from onnxjit.compiler.loops.jobs import Job, buffer_of
+from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum
 from onnxjit.providers.interface import Buffer
@@ -50,7 +51,7 @@ class Forest(Job):
         features, signs, nodes, roots, leaf_values = map(k.start_of, self.inputs()[1:])
         inputs, input_count = k.scratch(dtype, task_rows * self.features.size), k.argument(self.features.size)
         result = k.start_of(self.result) + first * k.size(targets)
-        combine, neutral = scalars.combiner(self.combine, dtype)
+        combine, neutral = SCALARS[self.combine].code, scalars.neutral(self.combine, dtype)
         widths = vector_widths(targets, 4, 16) if targets != 2 else [2]
 
         for row in k.range(count):

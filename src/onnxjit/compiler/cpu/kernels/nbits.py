@@ -16,7 +16,7 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.integers import dot_byte_pairs, dot_pairs, dot_quads
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.vectors import F32, I8, I16, I32, U8, U16, Index, Vector, fma, where
-from onnxjit.compiler.cpu import scalars
+from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.kernel import CpuKernel
 from onnxjit.compiler.cpu.kernels.loop import TASK_WORK
 from onnxjit.compiler.cpu.kernels.tiles import Expansion, Strip, Tile, float_tile, heights
@@ -88,7 +88,7 @@ class PackedTile(Tile):
     def _scales(self, block: Pointer, vector: int) -> Vector:
         if self.scale_format == "float32":
             return block.view(F32).load(vector * self.lanes, self.lanes)
-        return scalars.WIDEN[self.scale_format](block.view(U16).load(vector * self.lanes, self.lanes))
+        return conversions.WIDEN[self.scale_format](block.view(U16).load(vector * self.lanes, self.lanes))
 
     def _zeros(self, block: Pointer, vector: int) -> Vector:
         if self.zero_format is None:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from onnxjit.compiler.cpu import scalars
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
 from onnxjit.compiler.cpu.kernels.lines import GRANULE, Lines, along_lines
-from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops import scalars, terms
 from onnxjit.compiler.loops.jobs import EpilogueJob
+from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Group
 from onnxjit.graph.dims import Dim
@@ -33,7 +33,7 @@ class Scan(EpilogueJob):
         joint = self.body.with_term(Group((self.body.term, self.source.term)))
         joint, axis = along_lines(joint, range(self.axis), [self.axis], range(self.axis + 1, joint.rank))
         (body, source), (*outer, length, width) = joint.term.operands, joint.shape
-        combine, neutral = scalars.combiner(self.combine, source.dtype)
+        combine, neutral = SCALARS[self.combine].code, scalars.neutral(self.combine, source.dtype)
         lines, steps = Lines(k, outer, width, length * terms.cost(joint.term)), k.argument(length)
         widths = vector_widths(width, k.target.lanes, 4 * k.target.lanes)
         # A lone total ends up in a register.

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import Vector
-from onnxjit.compiler.cpu import scalars
+from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, vector_widths
 from onnxjit.compiler.cpu.kernels.lines import Lines, along_lines
 from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.jobs import Job, buffer_of
+from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.compiler.loops.tensor import Tensor, index_of
 from onnxjit.compiler.loops.terms import Group, is_static
 from onnxjit.graph.dims import Dim, product
@@ -55,7 +56,7 @@ class Scatter(Job):
 
     def _update(self, target: Pointer, update: Vector) -> None:
         if self.combine is not None:
-            combine, _ = scalars.combiner(self.combine, update.dtype)
+            combine = SCALARS[self.combine].code
             update = combine(target.load(0, update.lanes), update)
-        narrow = scalars.NARROW.get(self.targets.dtype.name)
+        narrow = conversions.NARROW.get(self.targets.dtype.name)
         target[0] = narrow(update) if narrow else update

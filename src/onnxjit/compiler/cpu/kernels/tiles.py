@@ -17,7 +17,7 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, U8, U16, DType, Index, Vector, fma
-from onnxjit.compiler.cpu import scalars
+from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.evaluator import add_exactly
 from onnxjit.compiler.loops.terms import MAX_PLAIN_SUM, is_static
 from onnxjit.graph import precision
@@ -134,7 +134,7 @@ class NarrowTile(Tile):
     weights: DType = field(kw_only=True)
 
     def load_right(self, panel: Pointer, vector: int) -> Vector:
-        return scalars.WIDEN[self.weights.name](super().load_right(panel, vector))
+        return conversions.WIDEN[self.weights.name](super().load_right(panel, vector))
 
     def pack(self, weights: Array) -> Array:
         return super().pack(weights.view(U16))

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxjit.compiler.cpu import scalars
 from onnxjit.compiler.cpu.kernels.forest import FEATURE, THRESHOLD, TREES_AT_ONCE, Forest
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
+from onnxjit.compiler.loops import scalars
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Node
@@ -76,7 +76,7 @@ def forest(lowering: CpuLowering, node: Node) -> Tensor | None:
     used, input_numbers = np.unique(2 * branches.feature.astype(np.int64) + (signs < 0), return_inverse=True)
 
     combine = {"sum": "add"}.get(node.attributes["aggregate"], node.attributes["aggregate"])
-    neutral = np.full((1, tables.leaf_values.shape[1]), scalars.combiner(combine, dtype)[1], dtype)
+    neutral = np.full((1, tables.leaf_values.shape[1]), scalars.neutral(combine, dtype), dtype)
     leaf_values = np.concatenate([tables.leaf_values, neutral])
     leaves, words = len(leaf_values), THRESHOLD + dtype.itemsize // 4
     roots = np.pad(tables.roots, (0, -tables.roots.size % TREES_AT_ONCE), constant_values=~(leaves - 1))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onnxjit.compiler.gpu import scalars, storage
+from onnxjit.compiler.gpu import storage
 from onnxjit.compiler.gpu.evaluator import Evaluator
 from onnxjit.compiler.gpu.kernels.tiles import SIDE, Tile, factor, per_thread
 from onnxjit.compiler.gpu.language import GpuKernel
@@ -55,7 +55,7 @@ class Product(EpilogueJob):
             row, column = first_row + row_in_tile, first_column + column_in_tile
             with k.when((row < k.size(rows)) & (column < k.size(columns))):
                 place = in_body.along(row_axes, row).at({last: column})
-                place.with_accumulator(scalars.in_range(total, dtype), body.term).run(body.term)
+                place.with_accumulator(storage.in_range(total, dtype), body.term).run(body.term)
         return product(grid)
 
 

@@ -5,21 +5,13 @@ import math
 
 from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.lowering import Lowering, lowers
+from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT8, UINT8, DType
 from onnxjit.graph.ir import Node
 
-_TERMS = {
-    **{op: op.lower() for op in ("Add", "Sub", "Mul", "Neg", "Abs", "Sign", "Sqrt", "Floor", "Ceil", "Round")},
-    **{op: op.lower() for op in ("Exp", "Log", "Log1p", "Tanh", "Erf", "Sigmoid", "Sin", "Cos")},
-    **{op: op.lower() for op in ("Equal", "Less", "Greater", "And", "Or", "Xor", "Not")},
-    **{f"Bitwise{op}": op.lower() for op in ("And", "Or", "Xor", "Not")},
-    "LessOrEqual": "less_equal",
-    "GreaterOrEqual": "greater_equal",
-    "IsNaN": "is_nan",
-}
-_LIBRARY = ("Pow", "Expm1", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
+_SCALAR_OF = {op: name for name, scalar in SCALARS.items() for op in scalar.operators}
 
 
 def is_computable(*tensors: Tensor) -> bool:
@@ -37,19 +29,13 @@ def _numbers(lowering: Lowering, node: Node) -> list[Tensor] | None:
     return [operand.widened() for operand in operands] if is_computable(*operands) else None
 
 
-@lowers(*_TERMS)
-def plain(lowering: Lowering, node: Node) -> Tensor | None:
-    if not (operands := _numbers(lowering, node)):
+@lowers(*_SCALAR_OF)
+def scalar_function(lowering: Lowering, node: Node) -> Tensor | None:
+    name, operands = _SCALAR_OF[node.op], _numbers(lowering, node)
+    if not operands or not (SCALARS[name].takes_integers or dtypes.is_float(node.output.dtype)):
         return None
     first, *rest = operands
-    return _finished(first.apply(_TERMS[node.op], *rest, dtype=dtypes.widened(node.output.dtype)), node)
-
-
-@lowers(*_LIBRARY)
-def library(lowering: Lowering, node: Node) -> Tensor | None:
-    if not (operands := _numbers(lowering, node)) or not dtypes.is_float(node.output.dtype):
-        return None
-    return _finished(operands[0].apply(node.op.lower(), *operands[1:]), node)
+    return _finished(first.apply(name, *rest, dtype=dtypes.widened(node.output.dtype)), node)
 
 
 @lowers("Reciprocal")
@@ -89,8 +75,10 @@ def divide(lowering: Lowering, node: Node) -> Tensor | None:
 
 @lowers("BitShift")
 def shift(lowering: Lowering, node: Node) -> Tensor | None:
-    operands = _numbers(lowering, node)
-    return operands[0].apply(f"shift_{node.attributes['direction'].lower()}", operands[1]) if operands else None
+    if not (operands := _numbers(lowering, node)):
+        return None
+    x, amount = operands
+    return x.apply(f"shift_{node.attributes['direction'].lower()}", amount, 8 * x.dtype.itemsize)
 
 
 @lowers("IsInf")
@@ -115,10 +103,8 @@ def as_number(x: Tensor) -> Tensor | None:
     element = dtypes.element(x.dtype)
     if not dtypes.is_integer(x.dtype):
         return None
-    spare = 8 - element.bits
-    return (
-        x.widened().to(INT8 if element.kind == "int" else UINT8).apply("shift_left", spare).apply("shift_right", spare)
-    )
+    byte, spare = x.widened().to(INT8 if element.kind == "int" else UINT8), 8 - element.bits
+    return byte.apply("shift_left", spare, 8).apply("shift_right", spare, 8)
 
 
 def from_number(x: Tensor, dtype: DType) -> Tensor | None:

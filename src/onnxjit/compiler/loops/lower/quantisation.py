@@ -5,7 +5,7 @@ import numpy as np
 from onnxjit.compiler.loops.lower.elementwise import as_number, from_number
 from onnxjit.compiler.loops.lowering import Lowering, lowers
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.terms import Apply, Constant
+from onnxjit.compiler.loops.terms import Apply, Constant, Convert
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
 from onnxjit.graph.ir import Node
@@ -49,7 +49,7 @@ def dequantise(lowering: Lowering, node: Node) -> Tensor | None:
 def _centred(x: Tensor, zero: Tensor) -> Tensor:
     """x minus its zero point. If x has only just been quantised, that need not pass through integers."""
     match x.term:
-        case Apply("convert", [Apply("add", [Apply("round_to_int32") as rounded, added])]) if zero.number is not None:
+        case Convert(Apply("add", [Apply("round_to_int32") as rounded, added])) if zero.number is not None:
             bounds = tuple(Constant(limit - zero.number, FLOAT32) for limit in dtypes.integer_range(x.dtype))
             if zero.dtype == FLOAT32 and added is Constant(zero.number, INT32) and rounded.arguments[1:] == bounds:
                 return x.with_term(Apply("round_between", rounded.arguments, FLOAT32), FLOAT32)
