@@ -153,7 +153,8 @@ class Function:
     def range(self, first: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Vector]:
         start, stop = (0, first) if stop is None else (first, stop)
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop - start <= step:
-            yield from [self.constant(start)] * (start < stop)
+            if start < stop:
+                yield self.constant(start)
             return
         counter = self.variable(start)
         body, after = self._labels(2)

@@ -293,8 +293,8 @@ class Expr:
 
     def __repr__(self) -> str:
         """Text in which atom `i` is called `d{i}`."""
-        products = ("*".join([str(f)] * (f != 1 or not m) + [f"d{i}" for i in m]) for m, f in self.key)
-        return "+".join(products).replace("+-", "-")
+        products = ("*".join([str(factor), *(f"d{i}" for i in monomial)]) for monomial, factor in self.key)
+        return "+".join(text.removeprefix("1*") for text in products).replace("+-", "-")
 
 
 def _sum(left: Terms, right: Terms) -> Terms:

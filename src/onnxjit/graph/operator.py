@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
-from onnxjit.graph.ir import Declared
+from onnxjit.graph.ir import Declared, Node, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -112,6 +112,11 @@ def operator(name: str, **traits: Any) -> Callable[[Callable[..., Any]], Operato
 def composite(name: str, **traits: Any) -> Callable[[Callable[..., Any]], Operator]:
     """Define an operator by its expansion alone."""
     return lambda expansion: define(name, expansion=expansion, **traits)
+
+
+def follows_from(node: Node, is_known: Callable[[Value], bool]) -> bool:
+    """Whether known values alone decide a node's results."""
+    return all(map(is_known, node.reads())) and OPERATORS[node.op].pure and not node.subgraphs()
 
 
 def require(condition: object, cause: str) -> None:

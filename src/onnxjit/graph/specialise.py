@@ -19,7 +19,7 @@ from onnxjit.graph.builder import DIMS, MAX_SYMBOLIC_ELEMENTS, Builder, holds_di
 from onnxjit.graph.dims import MAX_SIZE, Dim, Scope, bounds, depends_on_data, fix, same
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Declared, Graph, NeedsData, Node, Origin, Origins, TensorType, Value, describe, failure
-from onnxjit.graph.operator import OPERATORS, REJECTIONS, require
+from onnxjit.graph.operator import OPERATORS, REJECTIONS, follows_from, require
 
 _MAX_INT64 = (1 << 63) - 1
 
@@ -164,7 +164,7 @@ class _Tracer:
             outputs = self._leave_to_run_time(node, inputs)
         except REJECTIONS as error:
             raise Fail(failure(node.label, inputs, error)) from error
-        is_repeatable = operator.pure and all(map(self._needs_no_input, node.reads()))
+        is_repeatable = follows_from(node, self._needs_no_input)
         for source, output in zip(node.outputs, outputs, strict=True):
             output.name = output.name or source.name
             self.traced[source] = output

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnxjit.graph.builder import DIMS
+from onnxjit.graph.constants import Constants
 from onnxjit.graph.dtypes import STRING
 from onnxjit.graph.ir import Graph, Node
-from onnxjit.graph.operator import OPERATORS
 from onnxjit.providers.interface import Provider, failures_of
 
 
@@ -26,7 +26,8 @@ class Partition:
         self.declined = {provider: _declined(graph, provider) for provider in providers[:-1]}
         self.declined[providers[-1]] = {}
         # These depend on no data, so they tie no pieces together: whichever needs one works it out itself.
-        self.rematerialised = _rematerialised(graph)
+        self.constants = Constants(graph)
+        self.rematerialised = self.constants.nodes | {node for node in graph.nodes if node.op == DIMS}
         results = {value.producer for value in graph.outputs if not value.is_constant}
         self.owners = {
             node: self._owner(node) for node in graph.nodes if node not in self.rematerialised or node in results
@@ -101,14 +102,3 @@ def _declined(graph: Graph, provider: Provider) -> Mapping[Node, str]:
         elif any(value.type is None or value.dtype == STRING for value in (*node.reads(), *node.outputs)):
             declined[node] = "it works on strings, sequences, maps or tensors whose shape depends on data"
     return declined
-
-
-def _rematerialised(graph: Graph) -> set[Node]:
-    """The nodes that give dims, and those that constants alone decide."""
-    from_constants: set[Node] = set()
-    for node in graph.nodes:
-        is_pure = node.op != DIMS and OPERATORS[node.op].pure and not node.subgraphs()
-        is_typed = all(value.type for value in node.outputs)
-        if is_pure and is_typed and all(v.is_constant or v.producer in from_constants for v in node.reads()):
-            from_constants.add(node)
-    return from_constants | {node for node in graph.nodes if node.op == DIMS}

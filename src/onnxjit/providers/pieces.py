@@ -6,8 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from onnxjit.graph.builder import DIMS, Builder
-from onnxjit.graph.dtypes import Array
-from onnxjit.graph.interpreter import run_node
 from onnxjit.graph.ir import Graph, Node, Value
 from onnxjit.labels import Label
 from onnxjit.providers.interface import Buffer, Form, Provider, Step, failures_of
@@ -28,7 +26,6 @@ class _Assembly:
         self._steps: list[Step] = []
         # Each form of a value is made once. They are told apart by identity, so no name can collide.
         self._held = {value: {_PLAIN: buffer} for value, buffer in zip(partition.graph.inputs, inputs, strict=True)}
-        self._folded: dict[Value, Array] = {}
 
     def finish(self) -> tuple[list[Step], list[Buffer]]:
         for piece in self._partition.pieces:
@@ -51,11 +48,11 @@ class _Assembly:
         graph = _copy(Graph(inputs, outputs, nodes), constants)
         with failures_of(provider.name, exempt=provider is self._cpu):
             wanted = list(zip(inputs, _forms(provider, graph.inputs, graph), strict=True))
-            given = _forms(provider, graph.outputs, graph)
+            offered = _forms(provider, graph.outputs, graph)
         self._convert(wanted)
         with failures_of(provider.name, exempt=provider is self._cpu):
             steps, results = provider.lower(graph, [self._held[value][form] for value, form in wanted])
-            self._held |= {value: {form: buffer} for value, form, buffer in zip(outputs, given, results, strict=True)}
+            self._held |= {value: {form: buffer} for value, form, buffer in zip(outputs, offered, results, strict=True)}
         self._steps += steps
 
     def _leaves(self, value: Value, inside: set[Node]) -> bool:
@@ -76,21 +73,8 @@ class _Assembly:
                 nodes.add(node)
                 waiting += node.reads()
             elif node.op != DIMS:
-                constants[value] = Value.of(self._fold(value), value.name)
+                constants[value] = Value.of(self._partition.constants.contents(value), value.name)
         return sorted(nodes, key=self._partition.order.__getitem__), constants
-
-    def _fold(self, value: Value) -> Array:
-        waiting = [value]
-        while waiting:
-            node = waiting[-1].producer
-            assert node is not None
-            if missing := [v for v in node.reads() if not v.is_constant and v not in self._folded]:
-                waiting += missing
-            elif waiting.pop() not in self._folded:
-                operands = [v and self._folded.get(v, v.constant) for v in node.inputs]
-                results = run_node(node.op, node.label, operands, node.attributes, len(node.outputs))
-                self._folded.update(zip(node.outputs, results, strict=True))
-        return self._folded[value]
 
     def _add_dims(self, values: list[Value]) -> None:
         """Have the CPU write out dims that a provider cannot."""

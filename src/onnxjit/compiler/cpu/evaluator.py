@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.loops.terms import Convert
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from onnxjit.compiler.loops.terms import (
     Apply,
     Check,
     Constant,
+    Convert,
     Group,
     Load,
     Reduce,

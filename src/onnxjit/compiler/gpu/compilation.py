@@ -8,9 +8,10 @@ import numpy as np
 from onnxjit.compiler.gpu.kernels.product import BlasProduct
 from onnxjit.compiler.gpu.language import GpuKernel, Unsupported
 from onnxjit.compiler.gpu.lowering import GpuLowering
+from onnxjit.compiler.lifetimes import share_blocks
 from onnxjit.compiler.loops import fusion
 from onnxjit.compiler.loops.jobs import Job, buffer_of
-from onnxjit.graph.dims import Dim, concrete, simplify, structure
+from onnxjit.graph.dims import Dim, simplify, structure
 from onnxjit.graph.dtypes import UINT32, Array, DType
 from onnxjit.graph.ir import Graph, Node
 from onnxjit.providers.gpu.program import STATUS, Launch, Number, Program, Shader, Slot, Type
@@ -115,25 +116,15 @@ class Compilation:
             sum(job.multiply_adds() for job in self._jobs),
         )
 
-    def _share_slots(self, slots: dict[Buffer, Slot], inputs: list[Buffer]) -> list[list[Number]]:
-        """Give each remaining buffer the free slot nearest in size, and return the sizes that each slot must hold."""
-        steps = [inputs, *(call.buffers for call in self._calls), self._outputs]
+    def _share_slots(self, slots: dict[Buffer, Slot], inputs: list[Buffer]) -> list[Number]:
+        """Give each remaining buffer a slot, and return the bytes that each of those must hold."""
+        touched = [inputs, *(call.buffers for call in self._calls), self._outputs]
+        steps = [[buffer for buffer in buffers if buffer not in slots] for buffers in touched]
         last_use = {buffer: index for index, buffers in enumerate(steps) for buffer in buffers}
-        first = len(slots)
-        sizes: list[list[Dim]] = []
-        free: list[int] = []
-        for index, buffers in enumerate(steps):
-            for buffer in (buffer for buffer in buffers if buffer not in slots):
-                size = buffer.size * buffer.dtype.itemsize
-                if not free:
-                    free.append(len(sizes))
-                    sizes.append([0])
-                _, chosen = min((abs(max(map(concrete, sizes[slot])) - concrete(size)), slot) for slot in free)
-                free.remove(chosen)
-                sizes[chosen].append(size)
-                slots[buffer] = first + chosen
-            free += [slots[b] - first for b in dict.fromkeys(buffers) if last_use[b] == index and slots[b] >= first]
-        return [sorted({*map(self._number, held)}) for held in sizes]
+        block_of = share_blocks(steps, last_use, lambda buffer: buffer.size * buffer.dtype.itemsize)
+        slot_of = {block: slot for slot, block in enumerate(dict.fromkeys(block_of.values()), len(slots))}
+        slots |= {buffer: slot_of[block] for buffer, block in block_of.items()}
+        return [self._number(block.size) for block in slot_of]
 
     def _number(self, dim: Dim) -> Number:
         dim = simplify(dim)

@@ -73,7 +73,7 @@ class Wgsl(Dialect):
         return f"{'var' if is_mutable else 'let'} {name}: {self.types[dtype]} = {initial};"
 
     def array(self, name: str, dtype: DType, size: int, *, is_shared: bool) -> str:
-        return f"var{'<workgroup>' * is_shared} {name}: array<{self.types[dtype]}, {size}>;"
+        return f"var{'<workgroup>' if is_shared else ''} {name}: array<{self.types[dtype]}, {size}>;"
 
     def convert(self, operand: str, dtype: DType) -> str:
         return f"{self.types[dtype]}({operand})"
@@ -132,7 +132,7 @@ class CudaC(Dialect):
         return f"{'' if is_mutable else 'const '}{self.types[dtype]} {name} = {initial};"
 
     def array(self, name: str, dtype: DType, size: int, *, is_shared: bool) -> str:
-        return f"{'__shared__ ' * is_shared}{self.types[dtype]} {name}[{size}];"
+        return f"{'__shared__ ' if is_shared else ''}{self.types[dtype]} {name}[{size}];"
 
     def convert(self, operand: str, dtype: DType) -> str:
         return f"({self.types[dtype]}){operand}"

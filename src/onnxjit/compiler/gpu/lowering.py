@@ -24,7 +24,8 @@ from onnxjit.compiler.loops.products import (
     weights_of,
     with_bias,
 )
-from onnxjit.compiler.loops.tensor import Tensor, size_hint
+from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, size_hint
 from onnxjit.compiler.loops.terms import Load, Reduce, Term, is_static
 from onnxjit.graph.dims import product
 from onnxjit.graph.dtypes import INT32, Array
@@ -40,8 +41,6 @@ lowers = _TABLE.lowers
 
 # With no more columns than this, a tile would be mostly padding.
 _FEW_COLUMNS = 4
-# Weights that cost no more than this to work out, as quantised ones do, are never stored.
-_CHEAP_WEIGHTS = 12
 # In multiply-adds. Below this, a fused epilogue is taken to be worth more than the library's better tiles.
 _LARGE_PRODUCT = 1 << 27
 
@@ -61,7 +60,7 @@ class GpuLowering(Lowering):
     def factor(self, x: Tensor) -> Tensor:
         """An operand that is cheap to read many times."""
         is_weights = all(load.buffer.contents is not None for load in x.term.find(Load))
-        is_cheap = is_weights and terms.cost(x.term) <= _CHEAP_WEIGHTS and not x.term.find(Reduce)
+        is_cheap = is_weights and terms.cost(x.term) <= CHEAP_OPERAND and not x.term.find(Reduce)
         return x if is_cheap or terms.is_plain_load(x.term) else self.stored(x)
 
 

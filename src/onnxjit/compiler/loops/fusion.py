@@ -6,17 +6,22 @@ This is how a bias, a residual and an activation end up in a product's epilogue.
 from collections import defaultdict
 from collections.abc import Sequence
 
+from onnxjit.compiler.loops.heuristics import (
+    MAX_STORES,
+    MAX_TERM_DEPTH,
+    MAX_TERM_SIZE,
+    size_hint,
+)
 from onnxjit.compiler.loops.jobs import EpilogueJob, Job, Loop
-from onnxjit.compiler.loops.lowering import MAX_TERM_DEPTH, MAX_TERM_SIZE
-from onnxjit.compiler.loops.tensor import Tensor, size_hint
+from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Group, Index, Load, Reduce, Store, Term, is_static
 from onnxjit.graph.dims import same
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.providers.interface import Buffer, NodeCall
 
 Work = Job | NodeCall
-# Each store is a stream of writes, and a core has few buffers to combine them in.
-_MAX_STORES = 4
+# How many of the jobs that a loop reads from are tried, the latest first.
+_MAX_CANDIDATES = 4
 
 
 def _reads(work: Work) -> list[Buffer]:
@@ -42,38 +47,64 @@ def without_dead_work(jobs: Sequence[Work], outputs: Sequence[Buffer]) -> list[W
 
 def fused(jobs: Sequence[Work], outputs: Sequence[Buffer], max_buffers: int | None = None) -> list[Work]:
     """`max_buffers` limits how many one job may touch."""
-    positions: dict[Work, int] = {}
-    writers: defaultdict[Buffer, list[Work]] = defaultdict(list)
-    readers: defaultdict[Buffer, set[Work]] = defaultdict(set)
+    fuser = _Fuser(max_buffers)
     for position, work in enumerate(jobs):
-        reads, owner = _reads(work), work
-        sources = sorted({writer: None for buffer in reads for writer in writers[buffer]}, key=positions.__getitem__)
-        # The latest source needs no reordering. An earlier one moves down to the loop if nothing else has read it.
-        for producer in reversed(sources[-4:]) if isinstance(work, Loop) else ():
-            is_latest = producer is sources[-1]
-            if not isinstance(producer, EpilogueJob) or not (
-                is_latest or all(readers[b] <= {producer} for b in producer.writes())
-            ):
-                continue
-            if max_buffers and len({*producer.reads(), *producer.writes(), *reads, *_writes(work)}) > max_buffers:
-                continue
-            is_overwritten = any(not isinstance(other, EpilogueJob) for b in producer.writes() for other in writers[b])
-            assert isinstance(work, Loop)
-            if not is_overwritten and _join(producer, work):
-                owner, position = producer, positions[producer] if is_latest else position
-                break
-        positions[owner] = position
-        for buffer in reads:
-            readers[buffer].add(owner)
+        fuser.add(work, position)
+    return without_dead_work(sorted(fuser.positions, key=fuser.positions.__getitem__), outputs)
+
+
+class _Fuser:
+    """The work so far: where each piece is to run, and who reads and writes each buffer."""
+
+    def __init__(self, max_buffers: int | None) -> None:
+        self.positions: dict[Work, int] = {}
+        self._max_buffers = max_buffers
+        self._writers: defaultdict[Buffer, list[Work]] = defaultdict(list)
+        self._readers: defaultdict[Buffer, set[Work]] = defaultdict(set)
+
+    def add(self, work: Work, position: int) -> None:
+        owner = self._fuse(work, position) if isinstance(work, Loop) else None
+        if owner is None:
+            self.positions[work] = position
+        for buffer in _reads(work):
+            self._readers[buffer].add(owner or work)
         for buffer in _writes(work):
-            writers[buffer].append(owner)
-    return without_dead_work(sorted(positions, key=positions.__getitem__), outputs)
+            self._writers[buffer].append(owner or work)
+
+    def _fuse(self, loop: Loop, position: int) -> Work | None:
+        """The producer that the loop has joined, if any."""
+        writers = dict.fromkeys(writer for buffer in loop.reads() for writer in self._writers[buffer])
+        producers = sorted(writers, key=self.positions.__getitem__)
+        for producer in reversed(producers[-_MAX_CANDIDATES:]):
+            # Any but the latest must move down to the loop, which needs the later ones' results.
+            must_move = producer is not producers[-1]
+            if (
+                isinstance(producer, EpilogueJob)
+                and self._may_join(producer, loop, must_move)
+                and _join(producer, loop)
+            ):
+                if must_move:
+                    self.positions[producer] = position
+                return producer
+        return None
+
+    def _may_join(self, producer: EpilogueJob, loop: Loop, must_move: bool) -> bool:
+        results = producer.writes()
+        if must_move and any(self._readers[buffer] - {producer} for buffer in results):
+            return False
+        is_updated_in_place = any(not isinstance(w, EpilogueJob) for buffer in results for w in self._writers[buffer])
+        if is_updated_in_place:
+            return False
+        return (
+            not self._max_buffers
+            or len({*producer.reads(), *results, *loop.reads(), *loop.writes()}) <= self._max_buffers
+        )
 
 
 def _join(producer: EpilogueJob, loop: Loop) -> bool:
     """Add the loop's stores to the producer's, if it reads each result just where that is written."""
     stores, axis = producer.stores, producer.vector_axis()
-    if loop.body.term.find(Reduce) or len(stores) > _MAX_STORES or not same(loop.body.size, producer.body.size):
+    if loop.body.term.find(Reduce) or len(stores) > MAX_STORES or not same(loop.body.size, producer.body.size):
         return False
     written: dict[Term, Term] = {Load(store.buffer, store.index): store.value for store in stores}
     buffers = set(producer.writes())

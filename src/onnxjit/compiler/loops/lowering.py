@@ -13,13 +13,21 @@ from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops.heuristics import (
+    CHEAP,
+    FEW_ROWS,
+    LARGE_LOOP,
+    MAX_TERM_DEPTH,
+    MAX_TERM_SIZE,
+    size_hint,
+)
 from onnxjit.compiler.loops.jobs import Job, Loop, assignment, buffer_of
-from onnxjit.compiler.loops.tensor import Sums, Tensor, dense_strides, reads_sums, size_hint
+from onnxjit.compiler.loops.tensor import Sums, Tensor, dense_strides, reads_sums
 from onnxjit.compiler.loops.terms import Load, Reduce, Term, is_static
-from onnxjit.graph import dtypes, precision
+from onnxjit.graph import constants, dtypes, precision
+from onnxjit.graph.constants import Constants
 from onnxjit.graph.dims import Dim, product, same, same_shape, structure
 from onnxjit.graph.dtypes import Array, DType
-from onnxjit.graph.interpreter import run_node
 from onnxjit.graph.ir import Graph, Node, Value
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.providers.interface import Buffer, Failure, NodeCall
@@ -28,14 +36,8 @@ L = TypeVar("L", bound="Lowering")
 # Gives the node's outputs, or None to leave it to NumPy.
 Lower: TypeAlias = Callable[[L, Node], Tensor | Sequence[Tensor] | None]
 
-# A larger or deeper term is stored, which bounds compile time and recursion.
-MAX_TERM_SIZE, MAX_TERM_DEPTH = 300, 100
-# Up to this cost, working a term out again is no dearer than storing and loading it.
-_CHEAP = 5
 # Some types are only bits in a register. Besides these, elementwise lowerings and plain moves allow for that.
 _TAKE_BITS = frozenset({"Pad", "QuantizeLinear", "DequantizeLinear"})
-# Above this many elements, a loop is worth sharing out.
-_LARGE_LOOP = 12_500
 
 
 class Rule(NamedTuple):
@@ -77,17 +79,13 @@ class Lowering:
         self._objects = dict(zip(graph.inputs, inputs, strict=True))  # values that Python holds
         self._tensors: dict[Value, Tensor] = {}
         self._stored: dict[object, Tensor] = {}
-        self._constants: dict[Value, Array] = {}
-        self._unfolded: set[Value] = set()
+        self._constants = Constants(graph, _keeping_floats_narrow)
         self._label = ""
 
     def run(self) -> list[Buffer]:
         shared = self._shared_values()
         for node in self.graph.nodes:
             self._label = node.label
-            is_pure = node.op in OPERATORS and OPERATORS[node.op].pure and not node.subgraphs()
-            if is_pure and all(value.is_constant or value in self._unfolded for value in node.reads()):
-                self._unfolded.update(node.outputs)
             results = self._lower(node)
             if results is None:
                 self._evaluate(node)
@@ -190,18 +188,8 @@ class Lowering:
 
         Narrow floats that are only widened and moved are given as they are, so that they can stay narrow in memory.
         """
-        if value not in self._unfolded or not all(isinstance(dim, int) for dim in value.shape):
-            return value.constant
-        waiting = [value]
-        while waiting:
-            node = waiting[-1].producer
-            assert node is not None
-            if missing := [v for v in node.reads() if not v.is_constant and v not in self._constants]:
-                waiting += missing
-            elif waiting.pop() not in self._constants:
-                operands = [v and self._constants.get(v, v.constant) for v in node.inputs]
-                self._constants.update(zip(node.outputs, _folded(node, operands), strict=True))
-        return self._constants[value]
+        is_unfolded = value.producer in self._constants.nodes and all(isinstance(dim, int) for dim in value.shape)
+        return self._constants.contents(value) if is_unfolded else value.constant
 
     def failure(self, node: Node, cause: str) -> Failure:
         return Failure(node.label, [value.type for value in node.reads() if value.type], cause)
@@ -269,7 +257,7 @@ class Lowering:
         """Broadcast, storing first what would otherwise be worked out again for every copy."""
         repeats = len(tensor.long_axes) < sum(not is_static(size, 1) for size in shape)
         term = tensor.term
-        if repeats and term.axes and not term.find(Reduce) and (term.find(Load) or terms.cost(term) > _CHEAP):
+        if repeats and term.axes and not term.find(Reduce) and (term.find(Load) or terms.cost(term) > CHEAP):
             compact = tensor.reindexed(_spanned(term, tensor.shape), [[(axis, 1)] for axis in range(tensor.rank)])
             tensor = tensor if terms.is_plain_load(term) else self.stored(compact)
         return tensor.broadcast(shape)
@@ -296,19 +284,19 @@ class Lowering:
             return tensor
         shared = max((reduction.axes for reduction in reductions), key=len)
         positions = size_hint(product(tensor.shape[axis] for axis in shared))
-        if positions < 8 and size_hint(tensor.size) > max(_LARGE_LOOP, positions):
+        if positions < FEW_ROWS and size_hint(tensor.size) > max(LARGE_LOOP, positions):
             return self.without_reductions(tensor, lambda _: True)
         return self.without_reductions(tensor, lambda reduction: reduction.axes != shared)
 
 
-def _folded(node: Node, operands: list[Any]) -> list[Array]:
+def _keeping_floats_narrow(node: Node, operands: list[Any]) -> list[Array]:
     """A node's results. The arrays of float32 values may still be narrow, both here and among the operands."""
     if node.op == "Cast" and node.output.dtype == dtypes.FLOAT32 and precision.holds_narrow(operands[0]):
         return operands
     if OPERATORS[node.op].moves != "first":
         pairs = zip(node.inputs, operands, strict=True)
         operands = [value and array.astype(value.dtype, copy=False) for value, array in pairs]
-    return run_node(node.op, node.label, operands, node.attributes, len(node.outputs))
+    return constants.evaluate(node, operands)
 
 
 def _key(tensor: Tensor) -> object:
@@ -324,8 +312,5 @@ def _is_cheap(tensor: Tensor) -> bool:
         return True
     loads = [load for load in tensor.term.find(Load) if load.axes]
     return (
-        len(loads) <= 1
-        and terms.cost(tensor.term) <= _CHEAP
-        and not tensor.term.find(Reduce)
-        and not reads_sums(tensor)
+        len(loads) <= 1 and terms.cost(tensor.term) <= CHEAP and not tensor.term.find(Reduce) and not reads_sums(tensor)
     )

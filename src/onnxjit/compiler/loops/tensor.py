@@ -8,20 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops.heuristics import size_hint
 from onnxjit.compiler.loops.terms import Apply, Check, Constant, Convert, Index, Load, Term, is_static
-from onnxjit.graph.dims import Dim, Expr, Shape, concrete, exact_quotient, product, same, simplify
+from onnxjit.graph.dims import Dim, Shape, concrete, exact_quotient, product, same, simplify
 from onnxjit.graph.dtypes import BOOL, INT64, DType
 from onnxjit.providers.interface import Buffer, Failure
 
 # For each axis of a view: the axes of its source that it moves along, and by how much.
 Moves = Sequence[Sequence[tuple[int, Dim]]]
-
-
-def size_hint(dim: Dim) -> int:
-    """A size to judge by that does not depend on the inputs at hand, so that every plan makes the same choice."""
-    if isinstance(dim, Expr):
-        return sum(abs(factor) * 64 ** len(monomial) for monomial, factor in dim.terms.items())
-    return abs(dim)
 
 
 def dense_strides(shape: Sequence[Dim], order: Sequence[int] | None = None) -> Shape:
@@ -161,9 +155,10 @@ class Tensor:
         kept = [[(i, 1)] for i in range(self.rank)]
         return self.looked_up({axis: spread}, [*kept[:axis], *[[]] * positions.rank, *kept[axis + 1 :]])
 
-    def can_merge(self, outer: int, inner: int) -> bool:
-        """Whether stepping through `inner` runs on into the next step of `outer`, wherever coordinates are used."""
-        return all(same(at.strides[outer], at.strides[inner] * self.shape[inner]) for at in self.term.find(Index))
+    def can_merge(self, outer: int, inner: int, *others: Tensor) -> bool:
+        """Whether stepping through `inner` runs on into the next step of `outer`, here and in the others."""
+        indices = (index for tensor in (self, *others) for index in tensor.term.find(Index))
+        return all(same(index.strides[outer], index.strides[inner] * self.shape[inner]) for index in indices)
 
     def reshaped(self, shape: Sequence[Dim]) -> Tensor | None:
         """None if that takes a copy."""
@@ -182,21 +177,25 @@ class Tensor:
         assert result is not None
         return result
 
+    def runs(self, axes: Iterable[int], *others: Tensor) -> list[list[int]]:
+        """These axes, with the neighbours that can merge put together. Axes of size 1 leave at most one empty run."""
+        runs: list[list[int]] = []
+        for axis in (axis for axis in axes if not is_static(self.shape[axis], 1)):
+            if runs and self.can_merge(runs[-1][-1], axis, *others):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        return runs or [[]]
+
+    def merged(self, runs: Sequence[Sequence[int]]) -> Tensor:
+        """With one axis for each run."""
+        shape = [product(self.shape[axis] for axis in run) for run in runs]
+        return self.reindexed(shape, [[(axis, 1) for axis in run[-1:]] for run in runs])
+
     def coalesced(self, *groups: Sequence[int]) -> tuple[Tensor, list[int]]:
         """The groups' axes, in order, with neighbours in a group merged where possible; and how many each keeps."""
-        runs: list[list[int]] = []
-        counts = []
-        for group in groups:
-            before = len(runs)
-            for axis in (axis for axis in group if not is_static(self.shape[axis], 1)):
-                if len(runs) > before and self.can_merge(runs[-1][-1], axis):
-                    runs[-1].append(axis)
-                else:
-                    runs.append([axis])
-            runs += [[]] * (len(runs) == before)
-            counts.append(len(runs) - before)
-        shape = [product(self.shape[axis] for axis in run) for run in runs]
-        return self.reindexed(shape, [[(axis, 1) for axis in run[-1:]] for run in runs]), counts
+        by_group = [self.runs(group) for group in groups]
+        return self.merged([run for runs in by_group for run in runs]), [*map(len, by_group)]
 
     # Arithmetic, in the registers' types
 
@@ -241,15 +240,15 @@ class Tensor:
         return self.apply("select", chosen, other)
 
     def to(self, dtype: DType) -> Tensor:
-        """Convert to a type that registers hold, or round to a narrow float."""
-        return self.with_term(self.term if dtype == self.term.dtype else Convert(self.term, dtype), dtype)
+        """Convert between the types that registers hold."""
+        return self.with_term(self.rounded_to(terms.register_dtype(dtype)).term, dtype)
 
     def widened(self) -> Tensor:
         return self.to(self.term.dtype)
 
     def rounded_to(self, dtype: DType) -> Tensor:
         """The inverse of `widened`."""
-        return self.to(dtype)
+        return self.with_term(self.term if dtype == self.term.dtype else Convert(self.term, dtype), dtype)
 
     def checked(self, is_bad: Tensor, failure: Failure, culprit: Tensor | None = None) -> Tensor:
         """The run fails where `is_bad`, with a message that may show the culprit."""

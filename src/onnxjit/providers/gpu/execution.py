@@ -62,7 +62,8 @@ class Execution:
             kept = {x: gpu.zeros(x.shape, x.dtype) for x in itertools.compress(outputs, keep)}
             after = [Copy(x.memory, copy.memory, x.nbytes) for x, copy in kept.items()]
             reads = [(x.memory, x.nbytes) for x in outputs if x not in kept]
-            reads += [(self._slots[STATUS], _STATUS_BYTES)] * bool(program["failures"])
+            if program["failures"]:
+                reads.append((self._slots[STATUS], _STATUS_BYTES))
             fetched = gpu.submit(before, self._work, after, reads)
             if program["failures"]:
                 self._check(int(fetched.pop().view(np.int32)[0]), dims)
@@ -91,8 +92,8 @@ class Execution:
         self._work, self._dims = gpu.record(dispatches), dims
 
     def _grow(self, dims: list[int]) -> None:
-        for index, numbers in enumerate(self._program["sizes"]):
-            needed, capacity = max(dims[number] for number in numbers), self._capacities[index]
+        for index, number in enumerate(self._program["sizes"]):
+            needed, capacity = dims[number], self._capacities[index]
             if needed > capacity:
                 # Room to spare keeps a length that grows with every run from binding everything anew each time.
                 size = max(needed, min(math.ceil(capacity * 1.5), self._gpu.traits.max_bytes))

@@ -30,7 +30,7 @@ class Launch(TypedDict):
 class Program(TypedDict):
     shaders: list[Shader]
     weights: list[Array]
-    sizes: list[list[Number]]  # for each slot after the weights, the bytes of the values that it holds
+    sizes: list[Number]  # in bytes, of each slot after the weights
     launches: list[Launch]
     inputs: list[Slot]
     outputs: list[tuple[Slot, Type]]

@@ -13,8 +13,11 @@ from onnxjit.codegen.vectors import BOOL, DType, transposed
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
 from onnxjit.compiler.cpu.kernels.loop import Loop
+from onnxjit.compiler.loops.heuristics import (
+    size_hint,
+)
 from onnxjit.compiler.loops.jobs import Job
-from onnxjit.compiler.loops.tensor import Tensor, size_hint
+from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Load, Reduce, Store, is_static
 from onnxjit.graph.dims import Dim, ceil_div, product
 from onnxjit.providers.interface import Buffer

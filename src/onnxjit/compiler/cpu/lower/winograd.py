@@ -12,6 +12,9 @@ from onnxjit.compiler.cpu.kernels.winograd import Axis, Winograd
 from onnxjit.compiler.cpu.kernels.winograd_repair import MAX_WEIGHT
 from onnxjit.compiler.cpu.lowering import CpuLowering
 from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops.heuristics import (
+    CHEAP,
+)
 from onnxjit.compiler.loops.jobs import accumulator, assignment
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.tensor import Tensor, reads_sums
@@ -25,8 +28,6 @@ _MIN_CHANNELS, _MIN_FILTERS = 32, 16
 # With fewer tiles to share them, reading the larger weights costs more than the products save.
 _MIN_TILES = 12
 _MAX_TAPS, _SEGMENT_TAPS = 7, 4
-# The dearest source that is worked out as it is read, although tiles overlap.
-_MAX_SOURCE_COST = 5
 
 
 def _tiling(window: Window, inputs: int, *, exact: bool = False) -> list[Axis] | None:
@@ -102,8 +103,9 @@ def by_exact_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: 
 
 
 def _convolve(lowering: CpuLowering, tile: Tile, axes: list[Axis], x: Tensor, weights: Array, window: Window) -> Tensor:
+    # A cheap source is worked out as it is read, although tiles overlap.
     loads = [load for load in x.term.find(Load) if load.axes]
-    is_cheap = len(loads) == 1 and terms.cost(x.term) <= _MAX_SOURCE_COST and not reads_sums(x)
+    is_cheap = len(loads) == 1 and terms.cost(x.term) <= CHEAP and not reads_sums(x)
     if not (is_cheap and terms.is_plain_load(loads[0]) and terms.is_static(loads[0].index.strides[1], 1)):
         x = lowering.stored(x, 1)
     padding: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]

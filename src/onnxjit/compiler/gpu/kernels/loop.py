@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnxjit.compiler.gpu.evaluator import Evaluator
 from onnxjit.compiler.gpu.language import GpuKernel
 from onnxjit.compiler.loops import jobs
-from onnxjit.compiler.loops.tensor import size_hint
+from onnxjit.compiler.loops.heuristics import size_hint
 from onnxjit.compiler.loops.terms import Reduce
 from onnxjit.graph.dims import Dim, ceil_div, product
 from onnxjit.providers.gpu.traits import THREADS

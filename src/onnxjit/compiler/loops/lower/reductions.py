@@ -5,10 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxjit.compiler.loops import terms
+from onnxjit.compiler.loops.heuristics import (
+    CHEAP_OPERAND,
+    FEW_ROWS,
+    LONG_REDUCTION,
+    REDUCTION_CHUNK,
+    size_hint,
+)
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.lowering import Lowering, lowers
-from onnxjit.compiler.loops.tensor import Tensor, reads_sums, size_hint
+from onnxjit.compiler.loops.tensor import Tensor, reads_sums
 from onnxjit.compiler.loops.terms import Index, Reduce
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, maximum, product, provably_at_most
@@ -19,22 +26,13 @@ from onnxjit.ops.reductions import reduced_axes
 from onnxjit.ops.window import Window
 
 _COMBINATIONS = {"ReduceSum": "add", "ReduceMean": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
-# An operand that costs more is stored if it will be read again.
-_WORTH_STORING = 12
-# Above this many elements, a reduction is done in two stages, the first of which has rows to share among threads.
-_LONG = 2048
 
 
 def reduced(lowering: Lowering, x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
     """Combine along some axes, which are kept with size 1."""
     x = lowering.without_reductions(x, lambda inner: not inner.axes.isdisjoint(axes))
-    runs: list[list[int]] = []
-    for axis in (axis for axis in x.order() if axis in axes and axis in x.long_axes):
-        if runs and x.can_merge(runs[-1][-1], axis):
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    if not runs:
+    runs = x.runs(axis for axis in x.order() if axis in axes)
+    if not any(runs):
         return x
 
     def bind(index: Index) -> Index:
@@ -50,24 +48,40 @@ def reduced(lowering: Lowering, x: Tensor, combine: str, axes: Sequence[int]) ->
 def _operand(lowering: Lowering, node: Node, *, read_again: bool) -> Tensor:
     x = lowering.read(node.input(0))
     read_again = read_again or len(lowering.uses[node.input(0)]) > 1
-    is_dear = read_again and terms.cost(x.term) > _WORTH_STORING
+    is_dear = read_again and terms.cost(x.term) > CHEAP_OPERAND
     if not x.term.find(Reduce) and (is_dear or (read_again and reads_sums(x))):
         return lowering.stored(x)
     return x
 
 
 def _in_stages(lowering: Lowering, x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
+    """A long reduction with few rows is a tree, whose first level threads can share. Its shape follows x's alone."""
     order = [axis for axis in x.order() if axis in x.long_axes]
-    inner = [axis for axis in order if axis in axes]
-    has_no_rows = (
-        size_hint(product(x.shape[axis] for axis in order[:-1] if axis not in axes and isinstance(x.shape[axis], int)))
-        < 8
-    )
-    is_whole_or_across = len(inner) == len(order) or order[-1:] != inner[-1:]
-    if len(inner) > 1 and has_no_rows and is_whole_or_across and size_hint(x.size) > _LONG:
+    inner, runs = [axis for axis in order if axis in axes], x.runs(axis for axis in order if axis in axes)
+    kept = [axis for axis in x.long_axes if axis not in axes]
+    rows, length = product(x.shape[axis] for axis in kept), product(x.shape[axis] for axis in inner)
+    may_be_long = not isinstance(length, int) or length >= 2 * REDUCTION_CHUNK
+    if len(runs) == 1 and isinstance(rows, int) and rows < FEW_ROWS and may_be_long:
+        totals = _in_chunks(lowering, x.merged([*([axis] for axis in kept), *runs]), combine)
+        return totals.split([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+    fixed_rows = product(x.shape[axis] for axis in order[:-1] if axis in kept and isinstance(x.shape[axis], int))
+    is_whole_or_across = not kept or order[-1] in kept
+    if len(inner) > 1 and fixed_rows < FEW_ROWS and is_whole_or_across and size_hint(x.size) > LONG_REDUCTION:
         first = inner[-1:] if size_hint(x.shape[inner[-1]]) >= 32 else inner[1:]
         x = lowering.stored(reduced(lowering, x, combine, first))
     return reduced(lowering, x, combine, axes)
+
+
+def _in_chunks(lowering: Lowering, x: Tensor, combine: str) -> Tensor:
+    """Along the last axis: each whole chunk, and then their results and what is left over."""
+    last, (*rows, length) = x.rank - 1, x.shape
+    count = length // REDUCTION_CHUNK
+    covered = count * REDUCTION_CHUNK
+    chunks = x.narrowed(last, 0, covered).split([*rows, count, REDUCTION_CHUNK])
+    partial = lowering.stored(reduced(lowering, chunks, combine, [last + 1])).split([*rows, count])
+    rest = x.narrowed(last, covered, length - covered)
+    return reduced(lowering, partial, combine, [last]).apply(combine, reduced(lowering, rest, combine, [last]))
 
 
 @lowers(*_COMBINATIONS)
