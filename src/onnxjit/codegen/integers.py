@@ -26,6 +26,16 @@ def dot_byte_pairs(unsigned: Vector, signed: Vector) -> Vector:
     return _pairs(unsigned, signed, I16, names)
 
 
+def add_pairs(sums: Vector, left: Vector, right: Vector) -> Vector:
+    """`sums` plus int16 by int16 or int8, each two neighbours summed in int32."""
+    return (sums + dot_pairs(left, right.to(I16))).pinned()
+
+
+def add_byte_pairs(sums: Vector, left: Vector, right: Vector) -> Vector:
+    """Like `dot_quads`, if no two neighbouring products overflow int16 together."""
+    return add_pairs(sums, dot_byte_pairs(left, right), sums.function.constant(1, I16, 2 * sums.lanes))
+
+
 def dot_quads(sums: Vector, left: Vector, right: Vector) -> Vector:
     """`sums` plus uint8 or int8 by int8, each four neighbours summed in int32."""
     function, bits = sums.function, 32 * sums.lanes

@@ -18,7 +18,7 @@ _TRIALS = 40
 
 def multiply_adds_per_second(target: Target) -> float:
     """In float32, on one core, with every operand in a register."""
-    sums = target.tile_rows * target.tile_vectors
+    sums = target.tile_rows * target.tile_columns // target.lanes
     routine = _multiply_in_place(target, sums)
     code = host.load([llvm.compile_object(routine.source, target.machine)])
     loop = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(code.address(routine.name))

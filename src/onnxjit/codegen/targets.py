@@ -5,45 +5,91 @@ that the host lacks is spelt out in plain arithmetic.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from onnxjit.codegen import llvm
+from onnxjit.codegen.integers import add_byte_pairs, add_pairs, dot_quads
+from onnxjit.codegen.vectors import F32, I8, I16, I32, U8, DType, Vector, fma
 from onnxjit.errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    """The innermost step of a matrix product, for one pair of operand types."""
+
+    left: DType
+    right: DType
+    sums: DType
+    # It keeps rows x vectors accumulators in registers, beside one row of weights and a broadcast.
+    rows: int
+    vectors: int
+    group: int  # how many steps of K one instruction takes, and so lie together in packed weights
+    accumulate: Callable[[Vector, Vector, Vector], Vector]  # of the sums, the left and the right
+    may_saturate: bool = False  # if so, it needs weights that are packed to prevent that
+
+
+def _multiply_add(sums: Vector, left: Vector, right: Vector) -> Vector:
+    return fma(left, right, sums)
+
+
+def _floats(rows: int, vectors: int) -> MicroKernel:
+    return MicroKernel(F32, F32, F32, rows, vectors, 1, _multiply_add)
+
+
+def _quads(left: DType, rows: int, vectors: int) -> MicroKernel:
+    return MicroKernel(left, I8, I32, rows, vectors, 4, dot_quads)
+
+
+def _pairs(rows: int, vectors: int) -> MicroKernel:
+    return MicroKernel(I16, I8, I32, rows, vectors, 2, add_pairs)
+
+
+def _byte_pairs(rows: int, vectors: int) -> MicroKernel:
+    """Its constant takes a register."""
+    return MicroKernel(U8, I8, I32, rows, vectors, 4, add_byte_pairs, may_saturate=True)
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     lanes: int  # float32 elements in a register
-    # A product tile keeps rows x vectors sums in registers, beside one row of weights and a broadcast.
-    tile_rows: int
-    tile_vectors: int
-    # How 8-bit integers are multiplied: as pairs of 16 bits, or in fours with an unsigned or a signed left operand.
-    dot: Literal["pairs", "unsigned", "signed"]
     needs: frozenset[str]  # LLVM's names for the features that make this the right tiling
+    micro_kernels: tuple[MicroKernel, ...]  # for each type of weights, the best first
+    # The least that a core of this kind has to itself.
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
     machine: llvm.Machine = llvm.Machine("", "", frozenset())  # noqa: RUF009 (immutable)
     checked: bool = False  # test every load and store against its buffer's extent
 
+    def micro_kernel(self, right: DType, *, may_saturate: bool = False) -> MicroKernel:
+        suitable = (kernel for kernel in self.micro_kernels if may_saturate or not kernel.may_saturate)
+        return next(kernel for kernel in suitable if kernel.right == right)
+
+    @property
+    def tile_rows(self) -> int:
+        return self.micro_kernel(F32).rows
+
     @property
     def tile_columns(self) -> int:
-        return self.tile_vectors * self.lanes
+        return self.micro_kernel(F32).vectors * self.lanes
 
     def has(self, *features: str) -> bool:
         return self.machine.features.issuperset(features)
 
 
 _AVX512 = frozenset({"avx512f", "avx512bw", "avx512vl", "avx512dq"})
+_AVX2, _NEON = frozenset({"avx2", "fma"}), frozenset({"neon"})
 
 # Best first.
 TARGETS = (
-    Target("avx512-vnni", 16, 8, 2, "unsigned", _AVX512 | {"avx512vnni"}),
-    Target("avx512", 16, 8, 2, "pairs", _AVX512),
-    Target("avx2-vnni", 8, 6, 2, "unsigned", frozenset({"avx2", "fma", "avxvnni"})),
-    Target("avx2", 8, 6, 2, "pairs", frozenset({"avx2", "fma"})),
-    Target("neon-dot", 4, 6, 4, "signed", frozenset({"neon", "dotprod"})),
-    Target("neon", 4, 6, 4, "pairs", frozenset({"neon"})),
-    Target("baseline", 4, 4, 2, "pairs", frozenset()),
+    Target("avx512-vnni", 16, _AVX512 | {"avx512vnni"}, (_floats(8, 2), _quads(U8, 8, 2))),
+    Target("avx512", 16, _AVX512, (_floats(8, 2), _byte_pairs(7, 2), _pairs(8, 2))),
+    Target("avx2-vnni", 8, _AVX2 | {"avxvnni"}, (_floats(6, 2), _quads(U8, 6, 2))),
+    Target("avx2", 8, _AVX2, (_floats(6, 2), _byte_pairs(5, 2), _pairs(6, 2))),
+    Target("neon-dot", 4, _NEON | {"dotprod"}, (_floats(6, 4), _quads(I8, 6, 4))),
+    Target("neon", 4, _NEON, (_floats(6, 4), _pairs(6, 4))),
+    Target("baseline", 4, frozenset(), (_floats(4, 2), _pairs(4, 2))),
 )
 
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxjit.codegen.integers import dot_byte_pairs, dot_pairs, dot_quads
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I8, I16, I32, I64, U8, Index, Vector
+from onnxjit.codegen.vectors import I8, I32, I64, Index
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
 from onnxjit.graph.dtypes import Array
 
@@ -20,32 +19,13 @@ _LINE = 64
 
 
 @dataclass(frozen=True)
-class IntegerTile(Tile):
-    """Four bytes at a time where the processor can, and otherwise two 16-bit numbers."""
-
-    def load_left(self, row: Pointer) -> Vector:
-        return row.view(I32)[0].splat(self.lanes).view(self.left)
-
-    def load_right(self, panel: Pointer, vector: int) -> Vector:
-        right = super().load_right(panel, vector)
-        return right.to(I16) if self.left == I16 else right
-
-    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
-        return (sums + dot_pairs(left, right)).pinned() if self.left == I16 else dot_quads(sums, left, right)
-
-
-@dataclass(frozen=True)
-class SplitByteTile(IntegerTile):
+class SplitByteTile(Tile):
     """x86's byte product, which adds neighbouring products in 16 bits, kept from ever saturating.
 
     Only two large weights of one sign can overflow, and trained weights have few such pairs. Packing takes
     the second of each out, and lists it as excess, which costs one more step. A panel begins with that list:
     a line with its length and its capacity, then the weights, then the tap and the depth that each belongs at.
     """
-
-    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
-        ones = sums.function.constant(1, I16, 2 * self.lanes)
-        return (sums + dot_pairs(dot_byte_pairs(left, right), ones)).pinned()
 
     def pack(self, weights: Array) -> Array:
         whole = np.array(super().pack(weights))
@@ -94,14 +74,12 @@ def _overflows(weights: Array) -> Array:
 
 def integer_tile(target: Target, weights: Array | None) -> Tile:
     """`weights`, if they are known, are [columns, depth] of int8."""
-    rows, vectors = target.tile_rows, target.tile_vectors
-    if target.dot != "pairs":
-        return IntegerTile(target, U8 if target.dot == "unsigned" else I8, I8, I32, rows, vectors, 4)
-    if weights is not None and target.lanes >= 8:
+    best = target.micro_kernel(I8, may_saturate=True)
+    if best.may_saturate and weights is not None:
         depth = weights.shape[1]
         sample = weights[: 16 * target.lanes, : depth // 4 * 4]
         sample = np.pad(sample, [(0, -len(sample) % target.lanes), (0, 0)])
         steps = _overflows(sample).reshape(len(sample) // target.lanes, target.lanes, depth // 4, 2).any(axis=(1, 3))
         if steps.sum() <= _MAX_EXCESS * steps.size:
-            return SplitByteTile(target, U8, I8, I32, rows - 1, vectors, 4)  # its constant takes a register
-    return IntegerTile(target, I16, I8, I32, rows, vectors, 2)
+            return SplitByteTile.of(target, best)
+    return Tile.of(target, target.micro_kernel(I8))

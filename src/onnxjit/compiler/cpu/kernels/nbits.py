@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxjit.codegen import maths
 from onnxjit.codegen.function import Function, Routine
-from onnxjit.codegen.integers import dot_byte_pairs, dot_pairs, dot_quads
+from onnxjit.codegen.integers import dot_byte_pairs, dot_pairs
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.vectors import F32, I8, I16, I32, U8, U16, Index, Vector, fma, where
 from onnxjit.compiler.cpu import conversions
@@ -177,7 +177,8 @@ class QuantisedTile(PackedTile):
     def _dot(self, f: Function, codes: Pointer, chunks: Sequence[Pointer], plane: int) -> list[list[Vector]]:
         """One chunk's sums for each row and vector. Codes of 8 bits come as two planes of 4."""
         vectors, width = range(self.vectors), min(self.bits, 4)
-        in_pairs = self.target.dot == "pairs"
+        instruction = self.target.micro_kernel(I8)
+        in_pairs = instruction.group == 2
         zero = f.constant(0, I16, 2 * self.lanes) if in_pairs else f.constant(0, I32, self.lanes)
         sums = [[zero for _ in vectors] for _ in chunks]
         for quad in range(self.chunk // 4):
@@ -190,8 +191,9 @@ class QuantisedTile(PackedTile):
                     if in_pairs:
                         totals[vector] = (totals[vector] + dot_byte_pairs(weight, activations)).pinned()
                     else:
-                        left = weight if self.target.dot == "unsigned" else weight.view(I8)
-                        totals[vector] = dot_quads(totals[vector], left, activations)
+                        totals[vector] = instruction.accumulate(
+                            totals[vector], weight.view(instruction.left), activations
+                        )
         ones = f.constant(1, I16, 2 * self.lanes)
         return [[dot_pairs(total, ones) if in_pairs else total for total in totals] for totals in sums]
 

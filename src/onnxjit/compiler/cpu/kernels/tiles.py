@@ -9,14 +9,14 @@ A very deep product moves its sums to the result every so often, and carries on 
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer, Variable
-from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I64, U8, U16, DType, Index, Vector, fma
+from onnxjit.codegen.targets import MicroKernel, Target
+from onnxjit.codegen.vectors import F32, I32, I64, U8, U16, DType, Index, Vector
 from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.evaluator import add_exactly
 from onnxjit.compiler.loops.terms import MAX_PLAIN_SUM, is_static
@@ -27,27 +27,24 @@ from onnxjit.graph.dtypes import Array
 _UNROLL = 4
 _SHORT_RUN = 24
 _MAX_ROWS = 8  # each takes an address register
-_NOT_IN_PACKING = ("target", "run", "shift", "is_deep")
+_NOT_IN_PACKING = ("target", "accumulate", "run", "shift", "is_deep")
 
 
-@dataclass(frozen=True)
-class Tile:
-    """A product of floats."""
+@dataclass(frozen=True, kw_only=True)
+class Tile(MicroKernel):
+    """One of a target's micro-kernels, as a product uses it."""
 
     target: Target
-    left: DType
-    right: DType
-    sums: DType
-    rows: int
-    vectors: int
-    group: int = 1  # how many steps of depth one instruction takes
-
     # A short run whose length is compiled in, since stepping through it would cost as much as multiplying.
     run: int | None = None
     # How far the left operand moves on for each panel: in a grouped convolution, a panel may be a whole group.
     shift: int = 0
     # Whether the sums are compensated, so that their error does not grow with the depth.
-    is_deep: bool = field(default=False, kw_only=True)
+    is_deep: bool = False
+
+    @classmethod
+    def of(cls, target: Target, kernel: MicroKernel, **changes: Any) -> Self:
+        return cls(target=target, **vars(kernel) | changes)
 
     @property
     def lanes(self) -> int:
@@ -80,13 +77,12 @@ class Tile:
         return replace(NarrowTile(**vars(self), weights=dtype), right=U16)
 
     def load_left(self, row: Pointer) -> Vector:
-        return row[0].splat(self.lanes)
+        if self.group == 1:
+            return row[0].splat(self.lanes)
+        return row.view(I32)[0].splat(self.lanes).view(self.left)  # a group fills one lane of the sums
 
     def load_right(self, panel: Pointer, vector: int) -> Vector:
         return panel.load(vector * self.lanes * self.group, self.lanes * self.group)
-
-    def accumulate(self, sums: Vector, left: Vector, right: Vector) -> Vector:
-        return fma(left, right, sums)
 
     def zeros(self, f: Function, height: int) -> list[list[Variable]]:
         return [[f.variable(f.constant(0, self.sums, self.lanes)) for _ in range(self.vectors)] for _ in range(height)]
@@ -191,7 +187,7 @@ class Strip(NamedTuple):
 
 def float_tile(target: Target, dtype: DType, columns: Dim | None = None) -> Tile:
     """The target's own tile, unless a few columns fill another with as many sums much better."""
-    usual = Tile(target, dtype, dtype, dtype, target.tile_rows, target.tile_vectors)
+    usual = Tile.of(target, target.micro_kernel(F32), left=dtype, right=dtype, sums=dtype)
     if not isinstance(columns, int) or -columns % usual.columns * 5 <= columns:
         return usual
     sums = usual.rows * usual.vectors

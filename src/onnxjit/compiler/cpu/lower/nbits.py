@@ -38,12 +38,13 @@ def matmul_nbits(lowering: CpuLowering, node: Node) -> Tensor | None:
     target, depth = lowering.target, codes.shape[1] * block
     x = padded(lowering, x, [(0, 0)] * (x.rank - 1) + [(0, depth - layout["K"])], Tensor.filled(0, FLOAT32))
     tile: PackedTile
+    floats = target.micro_kernel(FLOAT32)
     if node.attributes["accuracy_level"] == _INT8_ACTIVATIONS:
         # Unpacking needs registers too.
-        tile = QuantisedTile(target, INT8, UINT8, FLOAT32, target.tile_rows - 2, target.tile_vectors, **formats)
+        tile = QuantisedTile.of(target, floats, left=INT8, right=UINT8, rows=floats.rows - 2, **formats)
         left = _quantised(lowering, lowering.dense(x), tile)
     else:
-        tile = PackedTile(target, FLOAT32, UINT8, FLOAT32, target.tile_rows, target.tile_vectors, **formats)
+        tile = PackedTile.of(target, floats, right=UINT8, **formats)
         left = lowering.stored(x, x.rank - 1)
     method = f"{tile.packing} {layout} {fingerprint(scales)} {fingerprint(zeros)}"
     right = lowering.packed(packed, method, lambda: tile.pack_blocks(np.ascontiguousarray(codes), scales, zeros))

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from onnxjit.compiler.cpu.kernels import winograd
-from onnxjit.compiler.cpu.kernels.integer_tiles import IntegerTile
 from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.compiler.cpu.kernels.winograd import Axis, Winograd
 from onnxjit.compiler.cpu.kernels.winograd_repair import MAX_WEIGHT
@@ -20,7 +19,7 @@ from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.tensor import Tensor, reads_sums
 from onnxjit.compiler.loops.terms import Load
 from onnxjit.graph.dims import Dim, ceil_div, is_divided, maximum, product, same
-from onnxjit.graph.dtypes import FLOAT32, INT16, INT32, Array
+from onnxjit.graph.dtypes import FLOAT32, INT8, INT16, Array
 from onnxjit.ops.window import Window
 
 # With fewer, the transforms cost more than they save.
@@ -90,10 +89,9 @@ def _in_segments(weights: Array, kernel: list[int]) -> Array:
 
 def by_exact_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
     """For int16 operands: x within 255 of zero, and the weights within 128. The transforms then fit 16 bits."""
-    target = lowering.target
-    tile = IntegerTile(target, INT16, INT16, INT32, target.tile_rows, target.tile_vectors, 2)
+    tile = Tile.of(lowering.target, lowering.target.micro_kernel(INT8), right=INT16)
     # A four-way dot product is twice as fast as this tile, which leaves little to gain.
-    if target.dot != "pairs" or not set(window.kernel) <= {1, 3} or not _applies(lowering, weights, window, tile):
+    if tile.left != INT16 or not set(window.kernel) <= {1, 3} or not _applies(lowering, weights, window, tile):
         return None
     axes = _tiling(window, 6, exact=True) or _tiling(window, 4, exact=True)
     magnitudes = np.abs(weights).reshape(len(weights), -1)
