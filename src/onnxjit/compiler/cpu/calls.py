@@ -1,63 +1,37 @@
-"""Turning jobs into kernel calls. A network repeats its layers, so code is written once for each kind of job."""
+"""Turning jobs into kernel calls. A network repeats its layers, so code is written once for each code key."""
 
-import io
-import pickle
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable
 
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.cpu.kernel import CpuKernel
+from onnxjit.compiler.cpu.keys import Description, Template
+from onnxjit.compiler.cpu.schedule import TiledJob
 from onnxjit.compiler.loops.jobs import Job
-from onnxjit.compiler.loops.terms import Term
-from onnxjit.graph.dims import Expr
-from onnxjit.providers.interface import Buffer, Failure, KernelCall
-
-
-class _Signature(pickle.Pickler):
-    """A job's structure as bytes, in which buffers and failures are only numbered. Nothing unpickles it."""
-
-    def __init__(self, job: Job) -> None:
-        stream = io.BytesIO()
-        super().__init__(stream)
-        # Whether equal tuples happen to be one object must not matter. Only terms are worth recognising again.
-        self.fast = True
-        self._terms: dict[Term, int] = {}
-        self._numbers: dict[int, int] = {}
-        self.particulars: list[Any] = []
-        self.dump(job)
-        self.key = stream.getvalue()
-
-    def persistent_id(self, item: Any) -> str | None:
-        if isinstance(item, Buffer | Failure):
-            if (number := self._numbers.setdefault(id(item), len(self._numbers))) == len(self.particulars):
-                self.particulars.append(item)
-            return f"{number} {item.dtype.num} {item.size}" if isinstance(item, Buffer) else str(number)
-        if isinstance(item, Term):
-            if item in self._terms:
-                return f"term {self._terms[item]}"
-            self._terms[item] = len(self._terms)
-        if isinstance(item, Expr):
-            return str(item)
-        return "labels" if isinstance(item, frozenset) else None
-
-    def reducer_override(self, item: Any) -> Any:
-        return (type(item), item.fields()) if isinstance(item, Term) else NotImplemented
+from onnxjit.graph.dims import Dim
+from onnxjit.providers.interface import Buffer, KernelCall
 
 
 class CallWriter:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._written: dict[bytes, tuple[KernelCall, list[Any]]] = {}
+    def __init__(self, target: Target, threads: Dim) -> None:
+        self._target, self._threads = target, threads
+        self._written: dict[Hashable, tuple[Template, KernelCall]] = {}
 
     def call(self, job: Job, labels: list[str]) -> KernelCall:
-        signature = _Signature(job)
-        if signature.key not in self._written:
-            k = CpuKernel(type(job).__name__.lower(), self._target)
-            tasks = job.emit(k)
-            counts = job.multiply_adds(), job.work()
-            call = KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, [], k.failures, *counts)
-            self._written[signature.key] = call, signature.particulars
-        call, theirs = self._written[signature.key]
-        ours = dict(zip(map(id, theirs), signature.particulars, strict=True))
-        arguments = [ours[id(item)] if isinstance(item, Buffer) else item for item in call.arguments]
-        return replace(call, arguments=arguments, failures=[ours[id(item)] for item in call.failures], labels=labels)
+        ours = Description(job.scheduled(self._target, self._threads) if isinstance(job, TiledJob) else job)
+        if (written := self._written.get(ours.key)) is None:
+            written = self._written[ours.key] = self._write(Template(ours.key))
+        template, call = written
+        stood_for = dict(zip(map(id, template.shared), ours.shared, strict=True))
+        numbers = [argument for argument in call.arguments if not isinstance(argument, Buffer)]
+        tasks, scratch_bytes, *numbers = template.evaluated([call.tasks, call.scratch_bytes, *numbers], ours.sizes)
+        arguments = [stood_for[id(item)] if isinstance(item, Buffer) else numbers.pop(0) for item in call.arguments]
+        failures = [stood_for[id(failure)] for failure in call.failures]
+        return KernelCall(
+            call.routine, tasks, arguments, scratch_bytes, labels, failures, job.multiply_adds(), job.work()
+        )
+
+    def _write(self, template: Template) -> tuple[Template, KernelCall]:
+        k = CpuKernel(type(template.job).__name__.lower(), self._target, self._threads)
+        tasks = template.job.emit(k)
+        assert not template.scope.guards, "a kernel compared a size that is an argument"
+        return template, KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, [], k.failures, 0)

@@ -6,8 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
 from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, where
 from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.kernel import CpuKernel, dot, vector_widths
@@ -22,6 +20,7 @@ from onnxjit.compiler.loops.terms import (
     Convert,
     Group,
     Load,
+    Parameter,
     Reduce,
     Store,
     Term,
@@ -51,19 +50,19 @@ class Evaluator:
     def __init__(self, k: CpuKernel) -> None:
         self.k = k
         self._coordinates: dict[int, Index] = {}
-        self._known: dict[Term, Vector] = {}
+        self.known = dict(k.invariants)
         self._lane_axis: int | None = None
         self._lanes = 1
 
     def at(self, coordinates: Mapping[int, Index], lanes: int = 1) -> Evaluator:
         """Inside more loops. With `lanes`, the last of their axes is vectorised from its coordinate on."""
         inner = Evaluator(self.k)
-        inner._coordinates, inner._known = {**self._coordinates, **coordinates}, dict(self._known)
+        inner._coordinates, inner.known = {**self._coordinates, **coordinates}, dict(self.known)
         inner._lane_axis, inner._lanes = (list(coordinates)[-1], lanes) if lanes > 1 else (self._lane_axis, self._lanes)
         return inner
 
     def with_accumulator(self, value: Vector) -> Evaluator:
-        self._known[Accumulator(value.dtype)] = value
+        self.known[Accumulator(value.dtype)] = value
         return self
 
     def hoist(self, term: Term) -> Evaluator:
@@ -71,7 +70,7 @@ class Evaluator:
         waiting, seen = [term], {term}
         while waiting:
             part = waiting.pop()
-            if isinstance(part, (terms.Index, Constant)) or part in self._known:
+            if isinstance(part, (terms.Index, Constant, Parameter)) or part in self.known:
                 continue
             if not isinstance(part, (Store, Group)) and part.axes <= self._coordinates.keys():
                 self.value(part)
@@ -99,14 +98,18 @@ class Evaluator:
         return narrow(self.value(store.unrounded)) if narrow else self.value(store.value)
 
     def value(self, term: Term) -> Vector:
-        if term not in self._known:
-            self._known[term] = self._compute(term)
-        return self._known[term]
+        if term not in self.known:
+            self.known[term] = self._compute(term)
+        return self.known[term]
 
     def _compute(self, term: Term) -> Vector:
         match term:
             case Constant():
-                return self._constant(term)
+                return self.k.constant(term.number, term.dtype)
+            case Parameter():
+                bits = self.k.argument(term.bits)
+                with self.k.at_entry():
+                    return bits.to(I32).view(F32)
             case terms.Index():
                 first, stride = self.k.index(self._first(term)), self._lane_stride(term)
                 if self._lane_axis not in term.axes:
@@ -126,15 +129,6 @@ class Evaluator:
                 return self.value(term.value)
         assert isinstance(term, Apply), "an accumulator is missing"
         return SCALARS[term.function].code(*map(self.value, term.arguments))
-
-    def _constant(self, term: Constant) -> Vector:
-        number = term.number
-        if term.dtype != F32 or not math.isfinite(number) or (abs(number) <= 8 and (number * 2).is_integer()):
-            return self.k.constant(number, term.dtype)
-        # Scales differ from layer to layer. As arguments, they do not make each layer's kernel a new one.
-        bits = self.k.argument(int(np.float32(number).view(np.int32)), term)
-        with self.k.at_entry():
-            return bits.to(I32).view(F32)
 
     def _first(self, index: terms.Index) -> Index:
         """The value of an index term in the first lane."""
@@ -172,9 +166,9 @@ class Evaluator:
         """A long sum of floats is taken in blocks, whose totals are added with compensation."""
         k, body, name, extents = self.k, term.body, term.combine, term.extents
         outside = self.at({}).hoist(body)
-        self._known |= outside._known
+        self.known |= outside.known
         if self._lane_axis in term.axes:
-            widths = [1]
+            widths: Sequence[int] = [1]
         else:
             outside._lane_axis, outside._lanes = None, 1
             widths = _widths_along(term, k.target.lanes)
@@ -235,7 +229,7 @@ class Evaluator:
                 yield {-1 - first: coordinate, **inner}
 
 
-def _widths_along(reduction: Reduce, lanes: int) -> list[int]:
+def _widths_along(reduction: Reduce, lanes: int) -> Sequence[int]:
     """The vectors that cover a reduction's last variable."""
     extent = reduction.extents[-1]
     widest = lanes * (4 if terms.cost(reduction.body) < 16 else 2)

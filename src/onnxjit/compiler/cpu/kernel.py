@@ -8,7 +8,7 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I32, I64, U8, U16, DType, Index, Vector, where
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.terms import register_dtype
+from onnxjit.compiler.loops.terms import Term, register_dtype
 from onnxjit.graph.dims import Dim, simplify
 from onnxjit.providers.interface import Buffer, Failure
 from onnxjit.runtime.layout import Frame
@@ -19,8 +19,9 @@ _ALIGNMENT = 64
 class CpuKernel(Function):
     """Sizes and buffers are fetched from the frame, so a kernel's text does not say which layer it serves."""
 
-    def __init__(self, kind: str, target: Target) -> None:
+    def __init__(self, kind: str, target: Target, threads: Dim) -> None:
         super().__init__(kind, target)
+        self.threads = threads  # for a job that writes its own task loop
         self._frame = self.pointer_parameter(I64, bounded=False)
         self._words = self.pointer_parameter(I32, bounded=False)
         self.task = self.parameter()
@@ -28,6 +29,7 @@ class CpuKernel(Function):
         self.arguments: list[Dim | Buffer] = []
         self.failures: list[Failure] = []
         self.scratch_bytes: Dim = _ALIGNMENT  # the first word is for `unless_repeated`
+        self.invariants: dict[Term, Vector] = {}  # worked out before a task's first tile
         self._word_count = 0
         self._sizes: dict[Hashable, Vector] = {}
         self._buffers: dict[Buffer, Pointer] = {}
@@ -39,7 +41,7 @@ class CpuKernel(Function):
     def argument(self, dim: Dim, key: Hashable = None) -> Vector:
         """A number that is passed at run time even if it is fixed, so that more layers share the kernel."""
         dim = simplify(dim)
-        key = (key or object()) if isinstance(dim, int) else repr(dim)
+        key = (key or object()) if isinstance(dim, int) else dim
         if key not in self._sizes:
             self.arguments.append(dim)
             with self.at_entry():
@@ -139,11 +141,11 @@ def dot(coordinates: Sequence[Index], strides: Sequence[Index]) -> Index:
     return total
 
 
-def vector_widths(size: Dim, lanes: int, widest: int) -> list[int]:
+def vector_widths(size: Dim, lanes: int, widest: int) -> tuple[int, ...]:
     """The widths that cover an axis. Vectors wider than a register give the processor independent work."""
     if not isinstance(size, int):
-        return [lanes, 1]
+        return lanes, 1
     dividing = min(size & -size, widest) if size else 1
     if dividing >= lanes or (dividing >= 4 and size < 8 * lanes):
-        return [dividing]
-    return [lanes, 1] if size > lanes else [1]
+        return (dividing,)
+    return (lanes, 1) if size > lanes else (1,)

@@ -40,11 +40,11 @@ class CpuProvider(Provider):
         if lowering.fuse:
             jobs = fusion.fused(jobs, outputs)
         order = {node.label: position for position, node in enumerate(graph.nodes)}
-        writer = CallWriter(self._target)
+        writer = CallWriter(self._target, self._threads)
 
         def call(job: Job) -> Step:
             if isinstance(job, Loop):
-                job = as_transposition(job) or job
+                job = as_transposition(job, self._target) or job
             written = writer.call(job, sorted(job.labels & order.keys(), key=order.__getitem__))
             return replace(written, copies=job.copies() if isinstance(job, Loop) else None)
 

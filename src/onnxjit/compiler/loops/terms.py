@@ -4,6 +4,7 @@ Coordinates enter only through `Index` terms, which are affine. A transpose, a s
 of any expression is therefore a change to those terms alone. Equal terms are one object.
 
     Constant      a number
+    Parameter     a float32 whose bits are an argument of the kernel
     Index         an affine function of the coordinates
     Load          a buffer's element at `index + shift`, or zero where `mask` is false
     Apply         a function of other terms, from the table in `scalars`
@@ -26,7 +27,7 @@ from typing import Any, ClassVar, TypeGuard, TypeVar
 from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, Expr, Shape, simplify
-from onnxjit.graph.dtypes import BOOL, INT64, DType
+from onnxjit.graph.dtypes import BOOL, FLOAT32, INT64, DType
 from onnxjit.providers.interface import Buffer, Failure
 
 # Accumulators depend on this axis, which no loop binds, so that they are never hoisted.
@@ -125,6 +126,12 @@ class Constant(Term):
 
 
 ZERO, TRUE = Constant(0, INT64), Constant(True, BOOL)
+
+
+@dataclass(eq=False)
+class Parameter(Term):
+    bits: Dim
+    dtype = FLOAT32
 
 
 @dataclass(eq=False)
@@ -252,5 +259,5 @@ def is_plain_load(term: Term) -> TypeGuard[Load]:
 
 def cost(term: Term) -> int:
     """Of one evaluation, roughly in vector instructions, with each reduction's body counted once."""
-    computed = [part for part in term.walk() if not isinstance(part, (Constant, Index, Accumulator, Group))]
+    computed = [part for part in term.walk() if not isinstance(part, (Constant, Parameter, Index, Accumulator, Group))]
     return sum(SCALARS[part.function].cost if isinstance(part, Apply) else 1 for part in computed)

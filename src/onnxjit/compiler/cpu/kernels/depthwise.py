@@ -6,31 +6,50 @@ of them. The border is masked, not stored.
 
 import functools
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I32, I64, fma, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, vector_widths
-from onnxjit.compiler.cpu.kernels.loop import TASK_WORK
+from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
+from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.graph.dims import Dim, ceil_div, maximum, product
-from onnxjit.ops.window import Window
+from onnxjit.graph.dims import Dim, maximum
 
 _TILE = 8
 MAX_TAPS_IN_ROW = 32
 
 
+class Taps(NamedTuple):
+    """A filter along one axis."""
+
+    length: int
+    stride: int
+    dilation: int
+
+    def readers(self) -> dict[int, list[tuple[int, int]]]:
+        """For each input column of a tile, the outputs that read it and with which tap."""
+        found = defaultdict(list)
+        for output in range(_TILE):
+            for tap in range(self.length):
+                found[output * self.stride + tap * self.dilation].append((output, tap))
+        return dict(sorted(found.items()))
+
+
 @dataclass(eq=False)
-class Depthwise(EpilogueJob):
+class Depthwise(EpilogueJob, TiledJob):
     """The body ranges over [batch, height, width, channels]. There must be a vector's worth of channels."""
 
     source: Tensor  # likewise, in memory and contiguous along the channels
     weights: Tensor  # [height, width, channels], dense
-    window: Window
+    down: Taps
+    across: Taps
+    pads: list[Dim]  # above, and on the left
+    is_generic = True
 
     def inputs(self) -> list[Tensor]:
         return [self.body, self.source, self.weights]
@@ -39,66 +58,43 @@ class Depthwise(EpilogueJob):
         return 3
 
     def multiply_adds(self) -> Dim:
-        return self.body.size * product(self.window.kernel)
+        return self.body.size * self.down.length * self.across.length
 
-    def emit(self, k: CpuKernel) -> Dim:
-        window, body, (batch, height, width, channel_count) = self.window, self.body.term, self.body.shape
-        tiles_in_row = ceil_div(width, _TILE)
-        tiles = batch * height * tiles_in_row
-        per_task = maximum(2 * TASK_WORK // (_TILE * channel_count * product(window.kernel)), 1)
-        routine = _convolve_tile(k.target, _Row(window.kernel[1], window.strides[1], window.dilations[1]))
+    def scheduled(self, target: Target, threads: Dim) -> Self:
+        *pixels, channels = self.body.shape
+        tile_work = maximum(_TILE * channels * self.down.length * self.across.length, 1)
+        widths = vector_widths(channels, target.lanes, 2 * target.lanes)
+        return replace(self, schedule=Schedule(tuple(pixels), (_TILE,), maximum(2 * TASK_WORK // tile_work, 1), widths))
 
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        body, ((image, _), (row, _), pixels) = self.body.term, ranges
         source, (image_stride, row_stride, pixel_stride, _) = k.start_of(self.source), k.strides_of(self.source)
-        channels, sums = k.argument(channel_count), k.scratch(F32, _TILE * channel_count)
-        taps, stride, dilation = (k.argument(field[0]) for field in (window.kernel, window.strides, window.dilations))
-        everywhere = Evaluator(k).hoist(body)
-        first = k.task * k.argument(per_task)
-        odometer = Odometer(k, [*map(k.argument, (batch, height, tiles_in_row))], first)
-        for _ in k.range(first, (first + k.argument(per_task)).at_most(k.argument(tiles))):
-            image, row, tile = odometer.next()
-            # The rows of the kernel that fall inside the image.
-            top, step = row * stride - k.argument(window.pads_begin[0]), k.count(window.dilations[0])
-            low = ((-top).at_least(0) + step - 1) // step
-            high = (((k.argument(self.source.shape[1]) - top).at_least(0) + step - 1) // step).at_most(taps)
-            k.call(
-                routine,
-                source + (image * image_stride + (top + low * dilation) * row_stride),
-                dilation * row_stride,
-                high - low,
-                pixel_stride,
-                tile * (_TILE * window.strides[1]) - k.argument(window.pads_begin[1]),
-                k.argument(self.source.shape[2]),
-                k.start_of(self.weights) + low * window.kernel[1] * channels,
-                channels,
-                sums,
-            )
-            for pixel in k.range((k.argument(width) - tile * _TILE).at_most(_TILE)):
-                place = everywhere.at({0: image, 1: row, 2: tile * _TILE + pixel}).hoist(body)
-                for channel, lanes in k.strips(
-                    0, channels, vector_widths(channel_count, k.target.lanes, 2 * k.target.lanes)
-                ):
-                    place.at({3: channel}, lanes).with_accumulator(sums.load(pixel * channels + channel, lanes)).run(
-                        body
-                    )
-        return ceil_div(tiles, per_task)
-
-
-class _Row(NamedTuple):
-    taps: int
-    stride: int
-    dilation: int
-
-    def readers(self) -> dict[int, list[tuple[int, int]]]:
-        """For each input column of a tile, the outputs that read it and with which tap."""
-        found = defaultdict(list)
-        for output in range(_TILE):
-            for tap in range(self.taps):
-                found[output * self.stride + tap * self.dilation].append((output, tap))
-        return dict(sorted(found.items()))
+        channels, sums = k.argument(self.body.shape[3]), k.scratch(F32, _TILE * self.body.shape[3])
+        taps, stride, dilation = k.argument(self.down.length), k.argument(self.down.stride), k.count(self.down.dilation)
+        # The rows of the kernel that fall inside the image.
+        top = row * stride - k.argument(self.pads[0])
+        low = ((-top).at_least(0) + dilation - 1) // dilation
+        high = (((k.argument(self.source.shape[1]) - top).at_least(0) + dilation - 1) // dilation).at_most(taps)
+        k.call(
+            _convolve_tile(k.target, self.across),
+            source + (image * image_stride + (top + low * dilation) * row_stride),
+            dilation * row_stride,
+            high - low,
+            pixel_stride,
+            pixels.start * self.across.stride - k.argument(self.pads[1]),
+            k.argument(self.source.shape[2]),
+            k.start_of(self.weights) + low * self.across.length * channels,
+            channels,
+            sums,
+        )
+        for pixel in k.range(pixels.size):
+            place = Evaluator(k).at({0: image, 1: row, 2: pixels.start + pixel}).hoist(body)
+            for channel, lanes in k.strips(0, channels, self.schedule.widths):
+                place.at({3: channel}, lanes).with_accumulator(sums.load(pixel * channels + channel, lanes)).run(body)
 
 
 @functools.cache
-def _convolve_tile(target: Target, row: _Row) -> Routine:
+def _convolve_tile(target: Target, row: Taps) -> Routine:
     f = Function("depthwise_tile", target)
     source, row_stride, rows = f.pointer_parameter(F32), f.parameter(), f.parameter()
     pixel_stride, left, width = f.parameter(), f.parameter(), f.parameter()
@@ -122,9 +118,9 @@ def _convolve_tile(target: Target, row: _Row) -> Routine:
                 for tap_row in f.range(where(width > 0, rows, 0)):
                     inputs, taps = (
                         source + tap_row * row_stride + channel,
-                        weights + tap_row * row.taps * channels + channel,
+                        weights + tap_row * row.length * channels + channel,
                     )
-                    loaded = [taps.load(tap * channels, lanes) for tap in range(row.taps)]
+                    loaded = [taps.load(tap * channels, lanes) for tap in range(row.length)]
                     for number, (column, uses) in enumerate(readers.items()):
                         if is_masked:
                             value = (inputs.load(offsets[number], lanes).view(I32) & masks[number]).view(F32)

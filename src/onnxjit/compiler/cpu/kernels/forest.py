@@ -6,26 +6,30 @@ that the trees use, some of them negated. A leaf is a node that leads to itself,
 
 import functools
 import operator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
-from onnxjit.codegen.vectors import I32, I64, Vector
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import F32, I32, I64, Vector
 from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
+from onnxjit.compiler.cpu.schedule import TASKS_PER_THREAD, Range, Schedule, TiledJob
 from onnxjit.compiler.loops import scalars
-from onnxjit.compiler.loops.jobs import Job, buffer_of
+from onnxjit.compiler.loops.jobs import buffer_of
 from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum
+from onnxjit.graph.dims import Dim, maximum, minimum
 from onnxjit.providers.interface import Buffer
 
 TREES_AT_ONCE = 8
 # A node, in 32-bit words: the next node if its test fails and if it holds, the input, and the threshold.
 FEATURE, THRESHOLD = 2, 3
 # A task's rows share each group of trees while it is in the cache.
-_TASK_ROWS, _TASK_INPUTS = 128, 4096
+_TASK_ROWS = 128
 
 
 @dataclass(eq=False)
-class Forest(Job):
+class Forest(TiledJob):
     rows: Tensor  # [rows, features], in memory
     features: Tensor  # [inputs]: the feature that each is
     signs: Tensor  # [inputs]
@@ -41,18 +45,24 @@ class Forest(Job):
     def writes(self) -> list[Buffer]:
         return [buffer_of(self.result)]
 
-    def emit(self, k: CpuKernel) -> Dim:
-        dtype, (row_count, targets) = self.rows.dtype, self.result.shape
-        task_rows = minimum(maximum(_TASK_INPUTS // self.features.size, 8), _TASK_ROWS)
-        task_rows = minimum(task_rows, maximum(row_count // 8, 4))
-        first = k.task * k.argument(task_rows)
-        count = (k.argument(row_count) - first).at_most(k.argument(task_rows))
+    def scheduled(self, target: Target, threads: Dim) -> Self:
+        rows, targets = self.result.shape
+        # The rows' inputs take half of the first-level cache.
+        cached = minimum(maximum(target.l1_bytes // 2 // (F32.itemsize * self.features.size), 8), _TASK_ROWS)
+        task_rows = minimum(cached, maximum(rows // (TASKS_PER_THREAD * threads), 4))
+        widths = vector_widths(targets, 4, 16) if targets != 2 else (2,)
+        return replace(self, schedule=Schedule((rows,), (task_rows,), widths=widths))
+
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        dtype, targets, ((first, count),) = self.rows.dtype, self.result.shape[1], ranges
         rows, (row_stride, feature_stride) = k.start_of(self.rows), k.strides_of(self.rows)
         features, signs, nodes, roots, leaf_values = map(k.start_of, self.inputs()[1:])
-        inputs, input_count = k.scratch(dtype, task_rows * self.features.size), k.argument(self.features.size)
+        inputs, input_count = (
+            k.scratch(dtype, self.schedule.tile[0] * self.features.size),
+            k.argument(self.features.size),
+        )
         result = k.start_of(self.result) + first * k.size(targets)
         combine, neutral = SCALARS[self.combine].code, scalars.neutral(self.combine, dtype)
-        widths = vector_widths(targets, 4, 16) if targets != 2 else [2]
 
         for row in k.range(count):
             for number in k.range(input_count):
@@ -77,7 +87,6 @@ class Forest(Job):
                     leaf_values + nodes[walker.value + THRESHOLD].to(I32) * k.size(targets) for walker in walkers
                 ]
                 totals = result + row * k.size(targets)
-                for target, lanes in k.strips(0, k.size(targets), widths):
+                for target, lanes in k.strips(0, k.size(targets), self.schedule.widths):
                     values = (leaf.load(target, lanes) for leaf in reached)
                     totals[target] = functools.reduce(combine, values, totals.load(target, lanes))
-        return ceil_div(row_count, task_rows)

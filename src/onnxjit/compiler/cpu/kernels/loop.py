@@ -9,70 +9,65 @@ The lanes run along whichever axis is contiguous in memory: a reduced one and th
 one, or else the last outer one, in which case every lane has reductions of its own.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import Index
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
+from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops import jobs, terms
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Reduce
-from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
+from onnxjit.graph.dims import Dim, product
 
-# In operations on one element: a few microseconds, against under one for handing a task to another core.
-TASK_WORK = 100_000
 # Tasks divide an axis at multiples of this, which every vector width divides.
 _GRANULE = 64
 _SHORT_ROW = 256
 
 
 @dataclass(eq=False)
-class Loop(jobs.Loop):
+class Loop(jobs.Loop, TiledJob):
+    # For each inner axis, its size if that is small enough to be compiled in.
+    short_sizes: tuple[int | None, ...] = ()
+    is_generic = True
+
     def work(self) -> Dim:
         return sum(
             product([self.body.shape[axis] for axis in term.axes if axis >= 0]) * _cost_of_reduction(term)
             for term in self.body.term.find(Reduce)
         )
 
-    def emit(self, k: CpuKernel) -> Dim:
+    def scheduled(self, target: Target, threads: Dim) -> Self:
         body, outer_count, lanes_are_outer = self._arranged()
         outer, inner = body.shape[:outer_count], body.shape[outer_count:]
         cost = terms.cost(body.term)
-        reduced = sum(map(_cost_of_reduction, body.term.find(Reduce)))
-        work = maximum(reduced + product(inner) * cost, 1)
-        widest = k.target.lanes * (4 if cost < 12 or reduced_only(body) else 2)
+        work = sum(map(_cost_of_reduction, body.term.find(Reduce))) + product(inner) * cost
+        axis = outer_count - 1 - body.rank if lanes_are_outer else -1
+        widest = target.lanes * (4 if cost < 12 or _mostly_reduces(body) else 2)
+        widths = vector_widths(body.shape[axis], target.lanes, widest)
+        schedule = Schedule.in_pieces(outer, work, _GRANULE if lanes_are_outer else 1, widths, axis)
+        short_sizes = tuple(size if isinstance(size, int) and size <= _GRANULE else None for size in inner)
+        return replace(self, body=body, short_sizes=short_sizes, schedule=schedule)
 
-        # A unit is a piece of the last outer axis, and a task is a series of units.
-        granule = _GRANULE if lanes_are_outer else 1
-        piece = maximum(TASK_WORK // work // granule, 1) * granule
-        pieces = ceil_div(outer[-1], piece)
-        units = product(outer[:-1]) * pieces
-        per_task = maximum(TASK_WORK // maximum(minimum(outer[-1], piece) * work, 1), 1)
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        body, (*outer, piece) = self.body, ranges
+        inner = zip(self.short_sizes, body.shape[len(ranges) :], strict=True)
+        spans: list[tuple[Index, Index]] = [(piece.start, piece.stop)]
+        spans += [(0, k.argument(size) if short is None else short) for short, size in inner]
 
-        first = k.task * k.argument(per_task)
-        odometer = Odometer(k, [*map(k.argument, outer[:-1]), k.argument(pieces)], first)
-        length, piece_length = k.argument(outer[-1]), k.argument(piece)
-        everywhere = Evaluator(k).hoist(body.term)
-        for _ in k.range(first, (first + k.argument(per_task)).at_most(k.argument(units))):
-            *coordinates, piece_number = odometer.next()
-            row = everywhere.at(dict(enumerate(coordinates))).hoist(body.term)
-            start = piece_number * piece_length
-            widths = vector_widths(outer[-1], k.target.lanes, widest) if lanes_are_outer else [1]
-            for position, width in k.strips(start, (start + piece_length).at_most(length), widths):
-                place = row.at({outer_count - 1: position}, width)
-                self._inner_loops(place, body, outer_count, None if lanes_are_outer else widest)
-        return ceil_div(units, per_task)
+        def loop(place: Evaluator, axis: int) -> None:
+            if axis == body.rank:
+                place.run(body.term)
+                return
+            place.hoist(body.term)
+            widths = self.schedule.widths if axis == body.rank + self.schedule.vector_axis else [1]
+            for position, width in k.strips(*spans[axis - len(outer)], widths):
+                loop(place.at({axis: position}, width), axis + 1)
 
-    def _inner_loops(self, place: Evaluator, body: Tensor, axis: int, widest: int | None) -> None:
-        if axis == body.rank:
-            place.run(body.term)
-            return
-        k = place.k
-        place.hoist(body.term)
-        extent = body.shape[axis]
-        size = extent if isinstance(extent, int) and extent <= _GRANULE else k.argument(extent)
-        widths = vector_widths(body.shape[axis], k.target.lanes, widest) if widest and axis == body.rank - 1 else [1]
-        for position, width in k.strips(0, size, widths):
-            self._inner_loops(place.at({axis: position}, width), body, axis + 1, widest)
+        loop(Evaluator(k).at(starts(outer)), len(outer))
 
     def _arranged(self) -> tuple[Tensor, int, bool]:
         """The body with its axes in loop order, how many are outer, and whether the last of those has the lanes."""
@@ -96,6 +91,6 @@ def _cost_of_reduction(reduction: Reduce) -> Dim:
     return product(reduction.extents) * terms.cost(reduction)
 
 
-def reduced_only(body: Tensor) -> bool:
+def _mostly_reduces(body: Tensor) -> bool:
     """Whether the reductions are most of the work, so that more lanes hide their latency at little cost in code."""
     return any(terms.cost(term) < 12 for term in body.term.find(Reduce))

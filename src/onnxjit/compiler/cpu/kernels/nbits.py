@@ -7,7 +7,8 @@ is the code for depth `4 * f + j`, so that one shift and mask gives four neighbo
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -15,14 +16,15 @@ from onnxjit.codegen import maths
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.integers import dot_byte_pairs, dot_pairs
 from onnxjit.codegen.memory import Pointer, Variable
+from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I8, I16, I32, U8, U16, Index, Vector, fma, where
 from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.kernel import CpuKernel
-from onnxjit.compiler.cpu.kernels.loop import TASK_WORK
 from onnxjit.compiler.cpu.kernels.tiles import Expansion, Strip, Tile, float_tile, heights
-from onnxjit.compiler.loops.jobs import Job, buffer_of
+from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob
+from onnxjit.compiler.loops.jobs import buffer_of
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.graph.dims import Dim, ceil_div, maximum
+from onnxjit.graph.dims import Dim
 from onnxjit.graph.dtypes import Array
 from onnxjit.providers.interface import Buffer
 
@@ -238,7 +240,7 @@ def _multiply_quantised(tile: QuantisedTile) -> Routine:
 
 
 @dataclass(eq=False)
-class QuantiseRows(Job):
+class QuantiseRows(TiledJob):
     """Floats to 8-bit codes, with a scale for each chunk. Both tensors are dense."""
 
     source: Tensor
@@ -251,11 +253,12 @@ class QuantiseRows(Job):
     def writes(self) -> list[Buffer]:
         return [buffer_of(self.result)]
 
-    def emit(self, k: CpuKernel) -> Dim:
-        chunks, per_task = self.source.size // self.chunk, maximum(TASK_WORK // (16 * self.chunk), 1)
-        source, result = k.start_of(self.source), k.start_of(self.result)
-        first = k.task * k.size(per_task)
-        for number in k.range(first, (first + k.size(per_task)).at_most(k.argument(chunks))):
+    def scheduled(self, target: Target, threads: Dim) -> Self:
+        return replace(self, schedule=Schedule.in_pieces([self.source.size // self.chunk], 16 * self.chunk))
+
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        source, result, (chunks,) = k.start_of(self.source), k.start_of(self.result), ranges
+        for number in k.range(chunks.start, chunks.stop):
             values = source.load(number * self.chunk, self.chunk)
             # As integers, magnitudes keep their order, and NaN is the greatest.
             peak = abs(values).view(I32).reduced(Vector.at_least).view(F32)
@@ -265,4 +268,3 @@ class QuantiseRows(Job):
             chunk[0] = codes.to(I8)
             trailer = (chunk + self.chunk).view(F32)
             trailer[0], trailer[1] = scale, (-codes.reduced(Vector.__add__)).to(F32)
-        return ceil_div(chunks, per_task)

@@ -1,6 +1,6 @@
 """The matrix product behind MatMul and every convolution, with its epilogue.
 
-    for each batch, block of columns and block of rows:   # one task
+    for each batch, block of columns and block of rows:   # one tile
         for each strip of rows:
             multiply the strip by the block's panels, into a small buffer
             run the epilogue over that buffer
@@ -9,37 +9,38 @@ A block of panels stays in the second-level cache while the rows go by, and a st
 first while the panels do, so the depth is never cut. Tasks are ordered so that a thread keeps its block.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, U8, Index, Vector
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, dot, vector_widths
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
-from onnxjit.compiler.loops.jobs import EpilogueJob, buffer_of
-from onnxjit.compiler.loops.tensor import Tensor, index_of
-from onnxjit.compiler.loops.terms import Group
+from onnxjit.compiler.cpu.schedule import TASKS_PER_THREAD, Range, Schedule, TiledJob, starts
+from onnxjit.compiler.loops.jobs import EpilogueJob
+from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 
-# This block and the next, which is being fetched, fit a 512 KiB cache with room for the rows.
-_BLOCK_BYTES = 160 << 10
 _MAX_BLOCK_COLUMNS = 256
 # In multiply-adds: about ten microseconds.
 _TASK_WORK = 400_000
+_LEAST_TASK_WORK = _TASK_WORK // 8
 _MIN_TASK_STRIPS = 2
 # Fewer rows than this take as long, waiting for the panels.
 _ROWS_BOUND_BY_MEMORY = 3
 
 
 @dataclass(eq=False)
-class Product(EpilogueJob):
-    """The body ranges over [*batch, *rows, columns]."""
+class Product(EpilogueJob, TiledJob):
+    """The body ranges over [*batch, *rows, columns], and the domain is [*batch, columns, all rows]."""
 
     left: Tensor  # [*batch, *rows, *taps, run], in memory and contiguous along the run
     right: Tensor  # [*batch, panels, a panel's elements], in memory, each batch dense
-    batch_rank: int
-    tile: Tile
+    micro_kernel: Tile  # which `right` is packed for
+    is_generic = True
 
     def inputs(self) -> list[Tensor]:
         return [self.body, self.left, self.right]
@@ -52,33 +53,50 @@ class Product(EpilogueJob):
         return slice(self.body.rank - 1, -1)
 
     def _depth(self) -> Dim:
-        return product(self.left.shape[self._taps]) * self.tile.depth_of(self.left.shape[-1])
+        return product(self.left.shape[self._taps]) * self.micro_kernel.depth_of(self.left.shape[-1])
 
     def multiply_adds(self) -> Dim:
         return self.body.size * self._depth()
 
-    def _arranged(self) -> tuple[Tensor, int]:
-        """The body, and where each row and each batch of panels begins, over as few axes as possible."""
-        body, last = self.body, self.body.rank - 1
-        rows = self.left.reindexed(body.shape, [*([(axis, 1)] for axis in range(last)), []])
-        panels = self.right.reindexed(body.shape, [[(axis, 1)] * (axis < self.batch_rank) for axis in range(body.rank)])
-        joint = body.with_term(Group((body.term, index_of(rows), index_of(panels))))
-        joint, (batch_rank, _, _) = joint.coalesced(range(self.batch_rank), range(self.batch_rank, last), [last])
-        return joint, batch_rank
+    def scheduled(self, target: Target, threads: Dim) -> Self:
+        body, left, right, micro = self.body, self.left, self.right, self.micro_kernel
+        batch_rank, last = right.rank - 2, body.rank - 1
+        batch, rows = body.runs(range(batch_rank), left, right), body.runs(range(batch_rank, last), left)
+        body = body.merged([*batch, *rows, [last]])
+        left = left.merged([*batch, *rows, *([axis] for axis in range(last, left.rank))])
+        right = right.merged([*batch, [batch_rank], [batch_rank + 1]])
 
-    def _blocking(self, row_count: Dim) -> tuple[Dim, Dim]:
-        """A task's panels and rows."""
-        tile, (panels, panel_size) = self.tile, self.right.shape[-2:]
-        strips, row_work = ceil_div(row_count, tile.rows), maximum(self._depth() * tile.columns, 1)
-        panel_bytes = row_work * tile.sums.itemsize if tile.expansion() else panel_size * tile.right.itemsize
-        cached = minimum(_BLOCK_BYTES // maximum(panel_bytes, 1), _MAX_BLOCK_COLUMNS // tile.columns)
-        # Many rows want wide blocks, so that they are read few times. Few rows leave only columns to share out.
-        panel_work = row_work * maximum(row_count, _ROWS_BOUND_BY_MEMORY)
-        shared_out = minimum(maximum(panels // 8, _TASK_WORK // 8 // panel_work), _TASK_WORK // panel_work)
-        widest = maximum(minimum(cached, maximum(shared_out, strips // 2)), 1)
-        block_panels = maximum(ceil_div(panels, maximum(ceil_div(panels, widest), 1)), 1)
-        task_strips = maximum(_TASK_WORK // (row_work * tile.rows * block_panels), _MIN_TASK_STRIPS)
-        return block_panels, task_strips * tile.rows
+        row_count, columns = product(body.shape[len(batch) : -1]), body.shape[-1]
+        panels = self._block_panels(target, row_count, threads)
+        strips = maximum(_TASK_WORK // (self._row_work() * micro.rows * panels), _MIN_TASK_STRIPS)
+        schedule = Schedule(
+            domain=(*body.shape[: len(batch)], columns, row_count),
+            tile=(panels * micro.columns, strips * micro.rows),
+            widths=vector_widths(columns, micro.lanes, micro.widest),
+        )
+        return replace(self, body=body, left=left, right=right, schedule=schedule)
+
+    def _row_work(self) -> Dim:
+        """The multiply-adds of one row by one panel."""
+        return maximum(self._depth() * self.micro_kernel.columns, 1)
+
+    def _block_panels(self, target: Target, rows: Dim, threads: Dim) -> Dim:
+        micro, (panels, panel_size) = self.micro_kernel, self.right.shape[-2:]
+        panel_bytes = self._row_work() * micro.sums.itemsize if micro.expansion() else panel_size * micro.right.itemsize
+        # This block and the next, which is being fetched, fit the cache with room for the rows.
+        cached = target.l2_bytes * 5 // 16 // maximum(panel_bytes, 1)
+        most = minimum(cached, _MAX_BLOCK_COLUMNS // micro.columns)
+
+        # Few rows leave only columns to share out, in tasks that are neither too short nor too long.
+        panel_work = self._row_work() * maximum(rows, _ROWS_BOUND_BY_MEMORY)
+        share = panels // (TASKS_PER_THREAD * threads)
+        for_few_rows = minimum(maximum(share, _LEAST_TASK_WORK // panel_work), _TASK_WORK // panel_work)
+        # Many rows give every thread work, and want wide blocks, so that they are read few times.
+        for_many_rows = ceil_div(rows, micro.rows) // threads
+
+        widest = maximum(minimum(most, maximum(for_few_rows, for_many_rows)), 1)
+        blocks = maximum(ceil_div(panels, widest), 1)
+        return maximum(ceil_div(panels, blocks), 1)
 
     def _tap_offsets(self, k: CpuKernel) -> tuple[Pointer, Index]:
         sizes, strides = self.left.shape[self._taps], k.strides_of(self.left)[self._taps]
@@ -88,70 +106,56 @@ class Product(EpilogueJob):
             offsets[tap] = dot(odometer.next(), strides)
         return offsets, count
 
-    def emit(self, k: CpuKernel) -> Dim:
-        tile, (joint, batch_rank) = self.tile, self._arranged()
-        body, row_start, panels_start = joint.term.operands
-        batch_shape, row_shape, columns = joint.shape[:batch_rank], joint.shape[batch_rank:-1], joint.shape[-1]
-        row_count, panels = product(row_shape), self.right.shape[-2]
-        block_panels, task_rows = self._blocking(row_count)
-        blocks, row_blocks = ceil_div(panels, block_panels), ceil_div(row_count, task_rows)
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        body, micro, (*batch_ranges, columns, rows) = self.body, self.micro_kernel, ranges
+        batch, last = starts(batch_ranges), body.rank - 1
+        place = Evaluator(k).at(batch).hoist(body.term)
+        first_panel, panels = columns.start // micro.columns, k.index(columns.size + micro.columns - 1) // micro.columns
+        left_strides, panel_size = k.strides_of(self.left), k.argument(self.right.shape[-1])
+        left = k.start_of(self.left) + dot([*batch.values()], left_strides) + first_panel * micro.shift
+        right = k.start_of(self.right) + dot([*batch.values()], k.strides_of(self.right)) + first_panel * panel_size
+        multiply = self._multiplier(k, right, panels, first_panel)
 
-        *batch, block, row_block = k.unravel(
-            k.task, [*map(k.count, batch_shape), k.argument(blocks), k.argument(row_blocks)]
-        )
-        place = Evaluator(k).at(dict(enumerate(batch))).hoist(body)
-        first_panel, panel_size = block * k.argument(block_panels), k.argument(self.right.shape[-1])
-        panel_count = (k.argument(panels) - first_panel).at_most(k.argument(block_panels))
-        first_column = first_panel * tile.columns
-        width = (k.argument(columns) - first_column).at_most(panel_count * tile.columns)
-        right = k.buffer(buffer_of(self.right)) + (place.value(panels_start) + first_panel * panel_size)
-        multiply = self._multiplier(k, right, panel_count, block, row_count, block_panels)
-
-        taps = self._tap_offsets(k)
-        sums, sums_stride = k.scratch(tile.sums, tile.rows * _MAX_BLOCK_COLUMNS), panel_count * tile.columns
-        row_offsets = k.stack(I64, tile.rows)
-        coordinates = {axis: k.stack(I64, tile.rows) for axis in range(batch_rank, joint.rank - 1)}
-        first_row = row_block * k.argument(task_rows)
-        end_row = (first_row + k.argument(task_rows)).at_most(k.argument(row_count))
-        odometer = Odometer(k, [*map(k.argument, row_shape)], first_row)
+        taps, run = self._tap_offsets(k), k.argument(self.left.shape[-1])
+        sums, sums_stride = k.scratch(micro.sums, micro.rows * _MAX_BLOCK_COLUMNS), panels * micro.columns
+        row_offsets = k.stack(I64, micro.rows)
+        coordinates = {axis: k.stack(I64, micro.rows) for axis in range(len(batch), last)}
+        odometer = Odometer(k, [*map(k.argument, body.shape[len(batch) : last])], rows.start)
         # Each strip fetches its share of the next block.
-        block_bytes, strips = panel_count * panel_size * tile.right.itemsize, k.argument(ceil_div(row_count, tile.rows))
-        share, step = block_bytes // strips, tile.bytes_between_prefetches() // strips
-        for strip_start in k.range(first_row, end_row, tile.rows):
-            height = (end_row - strip_start).at_most(tile.rows)
+        block_bytes = panels * panel_size * micro.right.itemsize
+        strips = (k.argument(self.schedule.domain[-1]) + micro.rows - 1) // micro.rows
+        share, step = block_bytes // strips, micro.bytes_between_prefetches() // strips
+        for strip_start in k.range(rows.start, rows.stop, micro.rows):
+            height = (rows.stop - strip_start).at_most(micro.rows)
             for row in k.range(height):
-                position = dict(zip(coordinates, odometer.next(), strict=True))
-                row_offsets[row] = place.at(position).value(row_start)
-                for axis, coordinate in position.items():
+                position = odometer.next()
+                row_offsets[row] = dot(position, left_strides[len(batch) :])
+                for axis, coordinate in zip(coordinates, position, strict=True):
                     coordinates[axis][row] = coordinate
-            left, run = k.buffer(buffer_of(self.left)) + first_panel * tile.shift, k.argument(self.left.shape[-1])
-            ahead = right.view(U8) + (block_bytes + strip_start // tile.rows * share)
-            multiply(Strip(height, left, row_offsets, *taps, run, right, panel_count, sums, sums_stride, ahead, step))
+            ahead = right.view(U8) + (block_bytes + strip_start // micro.rows * share)
+            multiply(Strip(height, left, row_offsets, *taps, run, right, panels, sums, sums_stride, ahead, step))
             for row in k.range(height):
-                in_row = place.at({axis: column[row] for axis, column in coordinates.items()}).hoist(body)
-                for column, lanes in k.strips(0, width, vector_widths(columns, tile.lanes, tile.widest)):
+                in_row = place.at({axis: column[row] for axis, column in coordinates.items()}).hoist(body.term)
+                for column, lanes in k.strips(0, columns.size, self.schedule.widths):
                     total = sums.load(row * sums_stride + column, lanes)
-                    in_row.at({joint.rank - 1: first_column + column}, lanes).with_accumulator(total).run(body)
-        return product(batch_shape) * blocks * row_blocks
+                    in_row.at({last: columns.start + column}, lanes).with_accumulator(total).run(body.term)
 
-    def _multiplier(
-        self, k: CpuKernel, right: Pointer, panels: Vector, block: Vector, rows: Dim, most_panels: Dim
-    ) -> Callable[[Strip], None]:
+    def _multiplier(self, k: CpuKernel, right: Pointer, panels: Vector, first_panel: Vector) -> Callable[[Strip], None]:
         """Expands the block if its panels are compressed and there are rows enough; such products have no batch."""
-        expansion = self.tile.expansion()
+        expansion = self.micro_kernel.expansion()
         if expansion is None:
-            return lambda strip: k.call(self.tile.routine(), *strip)
-        expanded = k.scratch(expansion.tile.right, most_panels * self._depth() * self.tile.columns)
-        has_many_rows, depth = k.argument(rows) > expansion.few_rows, k.argument(self._depth())
-        with k.when(has_many_rows), k.unless_repeated(block):
+            return lambda strip: k.call(self.micro_kernel.routine(), *strip)
+        expanded = k.scratch(expansion.tile.right, self.schedule.tile[0] * self._depth())
+        has_many_rows, depth = k.argument(self.schedule.domain[-1]) > expansion.few_rows, k.argument(self._depth())
+        with k.when(has_many_rows), k.unless_repeated(first_panel):
             for panel in k.range(panels):
                 source = right + panel * k.argument(self.right.shape[-1])
-                k.call(expansion.routine, source, depth, expanded + panel * depth * self.tile.columns)
+                k.call(expansion.routine, source, depth, expanded + panel * depth * self.micro_kernel.columns)
 
         def multiply(strip: Strip) -> None:
             with k.when(has_many_rows):
                 k.call(expansion.tile.routine(), *strip._replace(right=expanded))
             with k.when(~has_many_rows):
-                k.call(self.tile.routine(), *strip)
+                k.call(self.micro_kernel.routine(), *strip)
 
         return multiply

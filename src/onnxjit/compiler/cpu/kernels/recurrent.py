@@ -10,17 +10,19 @@ A sequence that has ended keeps its state and gives zeros.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from onnxjit.codegen import maths
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, U8, Index, Vector, fma, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
 from onnxjit.compiler.cpu.kernels.tiles import Tile
-from onnxjit.compiler.loops.jobs import Job, accumulator, assignment, buffer_of
+from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob
+from onnxjit.compiler.loops.jobs import accumulator, assignment, buffer_of
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum
 from onnxjit.ops.recurrent import Activation
@@ -46,11 +48,11 @@ _ACTIVATIONS: dict[str, Callable[..., Vector]] = {
 
 
 @dataclass(eq=False)
-class Recurrent(Job):
+class Recurrent(TiledJob):
     """Tensors range over [direction, batch, time, unit], and are broadcast along what they do not vary with."""
 
     op: str
-    tile: Tile
+    micro_kernel: Tile
     weights: Tensor  # but this is [direction, gate, panel, ...], packed and dense
     projected: list[Tensor]  # for each gate, with the biases
     lengths: Tensor  # checked
@@ -74,21 +76,22 @@ class Recurrent(Job):
     def multiply_adds(self) -> Dim:
         return self.sequence.size * self.sequence.shape[UNIT] * len(self.projected)
 
-    def emit(self, k: CpuKernel) -> Dim:
+    def scheduled(self, target: Target, threads: Dim) -> Self:
         directions, batch = len(self.activations), self.sequence.shape[BATCH]
-        # Each strip reads all the weights, so strips are as high as a tile, short of leaving just one task.
-        height = maximum(minimum(ceil_div(batch * directions, 2), self.tile.rows), 1)
-        strips = ceil_div(batch, height)
-        direction, number = k.unravel(k.task, [directions, k.argument(strips)])
-        first = number * k.argument(height)
-        strip = _Strip(self, k, direction, first, (k.argument(batch) - first).at_most(k.argument(height)))
+        # Each strip reads all the weights, so strips are as high as a tile, short of leaving a thread idle.
+        height = maximum(minimum(ceil_div(batch * directions, threads), self.micro_kernel.rows), 1)
+        widths = vector_widths(self.sequence.shape[UNIT], self.micro_kernel.lanes, self.micro_kernel.lanes)
+        return replace(self, schedule=Schedule((directions, batch), (height,), widths=widths))
+
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        (direction, _), sequences = ranges
+        strip = _Strip(self, k, direction, sequences.start, k.index(sequences.size))
         if self.activations[0] == self.activations[-1]:
             strip.run(self.activations[0])
         else:
             for index, activations in enumerate(self.activations):
                 with k.when(direction == index):
                     strip.run(activations)
-        return directions * strips
 
 
 class _Units(NamedTuple):
@@ -115,7 +118,7 @@ class _Strip:
 
     def __init__(self, job: Recurrent, k: CpuKernel, direction: Vector, first: Vector, height: Vector) -> None:
         self.job, self.k, self.direction, self.first, self.height = job, k, direction, first, height
-        tile, gates, hidden = job.tile, len(job.projected), job.sequence.shape[UNIT]
+        tile, gates, hidden = job.micro_kernel, len(job.projected), job.sequence.shape[UNIT]
         self.hidden, self.panels = k.size(hidden), k.size(job.weights.shape[2])
         self.weights = k.start_of(job.weights) + direction * k.strides_of(job.weights)[0]
         plane_size, plane_count = job.weights.shape[2] * tile.columns, gates + 2
@@ -178,11 +181,11 @@ class _Strip:
             self._emit(units, opened(units, 1, cell) * _activate(exposure, cell))
 
     def _units(self, time: Vector) -> Iterator[_Units]:
-        k, lanes = self.k, self.job.tile.lanes
+        k = self.k
         for row in k.range(self.height):
             place = Evaluator(k).at({DIRECTION: self.direction, BATCH: self.first + row, TIME: time})
             length = place.value(self.job.lengths.term)
-            for unit, width in k.strips(0, self.hidden, vector_widths(self.job.sequence.shape[UNIT], lanes, lanes)):
+            for unit, width in k.strips(0, self.hidden, self.job.schedule.widths):
                 yield _Units(place.at({UNIT: unit}, width), row * self.row_stride + unit, width, time, length)
 
     def _total(self, units: _Units, gate: int) -> Vector:
@@ -198,7 +201,7 @@ class _Strip:
         units.write(self.job.sequence, where(is_running, state, 0.0))
 
     def _multiply(self, states: Pointer, gates: range, time: Vector) -> None:
-        k, tile = self.k, self.job.tile
+        k, tile = self.k, self.job.micro_kernel
         panels: Index = self.panels * len(gates)
         groups = k.index((panels + (_GROUP - 1)) // _GROUP)
         for turn in k.range(groups):

@@ -5,8 +5,9 @@ cases. The heap's root is the worst that it holds, and whole vectors that do not
 """
 
 import functools
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
@@ -14,8 +15,8 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I32, I64, DType, Index, Vector, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel
-from onnxjit.compiler.cpu.kernels.lines import Lines
-from onnxjit.compiler.loops.jobs import Job, buffer_of
+from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
+from onnxjit.compiler.loops.jobs import buffer_of
 from onnxjit.compiler.loops.tensor import Tensor, index_of
 from onnxjit.graph.dims import Dim
 from onnxjit.providers.interface import Buffer
@@ -50,7 +51,7 @@ class _Heap(NamedTuple):
 
 
 @dataclass(eq=False)
-class TopK(Job):
+class TopK(TiledJob):
     source: Tensor  # [*rows, length]
     positions: Tensor  # [*rows, count], dense; the best first
     largest: bool
@@ -61,19 +62,19 @@ class TopK(Job):
     def writes(self) -> list[Buffer]:
         return [buffer_of(self.positions)]
 
-    def emit(self, k: CpuKernel) -> Dim:
+    def scheduled(self, target: Target, threads: Dim) -> Self:
         (*rows, length), count = self.source.shape, self.positions.shape[-1]
-        keys = k.scratch(I64 if self.source.term.dtype.itemsize == 8 else I32, count)
-        lines, size = Lines(k, rows, 1, length + count * _HEAP_WORK), k.argument(count)
+        return replace(self, schedule=Schedule.in_pieces([*rows, 1], length + count * _HEAP_WORK))
+
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        keys = k.scratch(I64 if self.source.term.dtype.itemsize == 8 else I32, self.positions.shape[-1])
+        row, size = Evaluator(k).at(starts(ranges[:-1])), k.argument(self.positions.shape[-1])
         with k.when(size > 0):
-            for coordinates, _, _ in lines.of_task():
-                row = Evaluator(k).at(coordinates)
-                # The heap is built in the result, and sorted there.
-                start = row.at({len(rows): 0}).value(index_of(self.positions))
-                heap = _Heap(keys, k.buffer(buffer_of(self.positions)) + start)
-                self._select(row, heap, size, k.argument(length))
-                _sort(k, heap, size)
-        return lines.tasks
+            # The heap is built in the result, and sorted there.
+            start = row.at({self.source.rank - 1: 0}).value(index_of(self.positions))
+            heap = _Heap(keys, k.buffer(buffer_of(self.positions)) + start)
+            self._select(row, heap, size, k.argument(self.source.shape[-1]))
+            _sort(k, heap, size)
 
     def _select(self, row: Evaluator, heap: _Heap, size: Vector, length: Vector) -> None:
         k = row.k

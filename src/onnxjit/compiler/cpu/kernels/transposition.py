@@ -5,32 +5,33 @@ along the axis that is read, and then transposed in registers.
 """
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import BOOL, DType, transposed
+from onnxjit.codegen.vectors import BOOL, F32, DType, transposed
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
 from onnxjit.compiler.cpu.kernels.loop import Loop
+from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops.heuristics import (
     size_hint,
 )
-from onnxjit.compiler.loops.jobs import Job
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Load, Reduce, Store, is_static
-from onnxjit.graph.dims import Dim, ceil_div, product
+from onnxjit.graph.dims import Dim
 from onnxjit.providers.interface import Buffer
 
 _SQUARE = 8
 _BLOCK_WRITTEN, _BLOCK_READ = 32, 256
-# Anything smaller stays in the first-level cache, where the order of access matters little.
-_MIN_ELEMENTS = 4096
 
 
 @dataclass(eq=False)
-class Transposition(Job):
+class Transposition(TiledJob):
     body: Tensor  # one store, over [*outer, the axis that is written along, the axis that is read along]
+    is_generic = True
 
     def inputs(self) -> list[Tensor]:
         return [self.body]
@@ -38,38 +39,37 @@ class Transposition(Job):
     def writes(self) -> list[Buffer]:
         return [store.buffer for store in self.body.term.find(Store)]
 
-    def emit(self, k: CpuKernel) -> Dim:
-        (store,), (*outer, written, read) = self.body.term.find(Store), self.body.shape
-        blocks = [*outer, ceil_div(read, _BLOCK_READ), ceil_div(written, _BLOCK_WRITTEN)]
-        *coordinates, read_block, written_block = k.unravel(k.task, [*map(k.count, blocks)])
-        top, left = written_block * _BLOCK_WRITTEN, read_block * _BLOCK_READ
-        rows, columns = (
-            (k.argument(written) - top).at_most(_BLOCK_WRITTEN),
-            (k.argument(read) - left).at_most(_BLOCK_READ),
-        )
+    def scheduled(self, target: Target, threads: Dim) -> Self:
+        *outer, written, read = self.body.shape
+        widths = vector_widths(read, target.lanes, 2 * target.lanes)
+        return replace(self, schedule=Schedule((*outer, read, written), (_BLOCK_READ, _BLOCK_WRITTEN), widths=widths))
+
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        (store,), (*outer, (left, columns), (top, rows)) = self.body.term.find(Store), ranges
         destination, axis = k.buffer(store.buffer), len(outer)
         stride = _BLOCK_READ + _SQUARE  # keeps a square's rows out of one cache set
         block = k.scratch(destination.dtype, _BLOCK_WRITTEN * stride)
 
-        place = Evaluator(k).at(dict(enumerate(coordinates))).hoist(store)
+        place = Evaluator(k).at(starts(outer)).hoist(store)
         for row in k.range(rows):
             in_row = place.at({axis: top + row}).hoist(store)
-            for column, lanes in k.strips(0, columns, vector_widths(read, k.target.lanes, 2 * k.target.lanes)):
+            for column, lanes in k.strips(0, columns, self.schedule.widths):
                 block[row * stride + column] = in_row.at({axis + 1: left + column}, lanes).storable(store).splat(lanes)
         corner = destination + place.at({axis: top, axis + 1: left}).value(store.index)
         result_stride = k.argument(store.index.strides[-1])
         k.call(transpose_block(k.target, block.dtype), block, stride, rows, columns, corner, result_stride)
-        return product(blocks)
 
 
-def as_transposition(loop: Loop) -> Transposition | None:
+def as_transposition(loop: Loop, target: Target) -> Transposition | None:
     body, written = loop.body, loop.vector_axis()
     if written is None or len(loop.stores) > 1 or body.term.find(Reduce) or loop.stores[0].dtype == BOOL:
         return None
     strides = [load.index.by_axis() for load in body.term.find(Load)]
     full = [own for own in strides if written in own and len(own) > 1]
     read = next((axis for own in full for axis, stride in own.items() if is_static(stride, 1)), written)
-    if any(is_static(own[written], 1) for own in full) or read == written or size_hint(body.size) < _MIN_ELEMENTS:
+    # While the source and the result fit the first-level cache, the order of access matters little.
+    is_small = size_hint(body.size) * 2 * F32.itemsize < target.l1_bytes
+    if any(is_static(own[written], 1) for own in full) or read == written or is_small:
         return None
     body, _ = body.coalesced(*([axis] for axis in body.long_axes if axis not in (written, read)), [written], [read])
     if min(map(size_hint, body.shape[-2:])) < _SQUARE:

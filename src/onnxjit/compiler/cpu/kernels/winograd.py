@@ -13,7 +13,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -25,16 +25,15 @@ from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, vector_widths
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
 from onnxjit.compiler.cpu.kernels.winograd_repair import Span, convolve_directly, find_doubtful, magnitude
+from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.graph.dims import Dim, ceil_div, maximum, product
+from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product
 from onnxjit.graph.dtypes import Array
 
 # Besides 0 and infinity, each of these and its negative. Points near 1, in reciprocal pairs, lose the least accuracy.
 _POINTS = {4: (1.0,), 6: (0.5**0.5, 2**0.5), 8: (0.5, 1.0, 2.0)}
 _WHOLE_POINTS, _EXACT_GAINS = {4: (1.0,), 6: (1.0, 2.0)}, {4: 2, 6: 24}
-# Weights that fit the second-level cache serve small blocks of tiles as well as large ones.
-_RESIDENT_BYTES = 256 << 10
 _LINE_BYTES = 64
 
 
@@ -140,18 +139,19 @@ def pack(tile: Tile, axes: Sequence[Axis], weights: Array) -> Array:
 
 
 @dataclass(eq=False)
-class Winograd(EpilogueJob):
+class Winograd(EpilogueJob, TiledJob):
     """The body ranges over [batch, *space, filters]."""
 
     source: Tensor  # [batch, *space, channels], lazily padded to whole tiles
     weights: Tensor  # from `pack`
     axes: list[Axis]
-    tile: Tile
+    micro_kernel: Tile
     # The kernel's taps along its first long axis. More than that axis has are cut into segments, which read
     # shifted copies of the channels. The last overlaps the one before it, so that none reads beyond the window.
     length: int
     # The untransformed weights as ordinary panels, which only doubtful outputs read. Integers are exact, and have none.
     direct_weights: Tensor | None
+    is_generic = True
 
     @property
     def _long_axes(self) -> list[tuple[int, Axis]]:
@@ -178,30 +178,36 @@ class Winograd(EpilogueJob):
         taps = self.length * math.prod(axis.taps for _, axis in self._long_axes[1:])
         return self.body.size * self.source.shape[-1] * taps
 
-    def emit(self, k: CpuKernel) -> Dim:
-        tile, axes = self.tile, self.axes
-        (batch, *sizes, filters), channels = self.body.shape, self._segments * self.source.shape[-1]
-        assert isinstance(filters, int) and isinstance(channels, int)
-        columns, points = block_columns(tile, axes, filters), math.prod(axis.inputs for axis in axes)
-        # A dilated axis is as many interleaved undilated ones.
-        grid = [batch]
-        for axis, size in zip(axes, sizes, strict=True):
-            grid += [ceil_div(size, axis.outputs * axis.dilation), axis.dilation]
-        tile_count, filter_blocks = product(grid), self.weights.shape[0]
-        most = (
-            ceil_div(12 if points * channels * filters * tile.right.itemsize <= _RESIDENT_BYTES else 24, tile.rows)
-            * tile.rows
-        )
-        tile_blocks = ceil_div(tile_count, most)
-        per_block = ceil_div(ceil_div(tile_count, maximum(tile_blocks, 1)), tile.rows) * tile.rows
+    def _counts(self) -> list[Dim]:
+        """How many tiles there are along the batch and each axis. A dilated axis is as many interleaved ones."""
+        counts = [self.body.shape[0]]
+        for axis, size in zip(self.axes, self.body.shape[1:-1], strict=True):
+            counts += [ceil_div(size, axis.outputs * axis.dilation), axis.dilation]
+        return counts
 
-        tile_block, filter_block = k.unravel(k.task, [k.argument(tile_blocks), k.argument(filter_blocks)])
-        first = tile_block * k.argument(per_block)
-        count = (k.argument(tile_count) - first).at_most(k.argument(per_block))
+    def scheduled(self, target: Target, threads: Dim) -> Self:
+        micro, filters, tile_count = self.micro_kernel, fix(self.body.shape[-1]), product(self._counts())
+        points, channels = math.prod(axis.inputs for axis in self.axes), self._segments * fix(self.source.shape[-1])
+        # Weights that stay in the second-level cache serve small blocks of tiles as well as large ones.
+        are_resident = points * channels * filters * micro.right.itemsize <= target.l2_bytes // 2
+        most = ceil_div(12 if are_resident else 24, micro.rows) * micro.rows
+        blocks = maximum(ceil_div(tile_count, most), ceil_div(threads, self.weights.shape[0]))
+        strips = maximum(ceil_div(tile_count, maximum(blocks, 1) * micro.rows), 1)
+        schedule = Schedule(
+            domain=(tile_count, filters),
+            tile=(strips * micro.rows, block_columns(micro, self.axes, filters)),
+            widths=vector_widths(filters, micro.lanes, micro.widest),
+        )
+        return replace(self, schedule=schedule)
+
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        tile, axes, ((first, count), filters) = self.micro_kernel, self.axes, ranges
+        points, channels = math.prod(axis.inputs for axis in axes), self._segments * self.source.shape[-1]
+        most, columns = self.schedule.tile
 
         def tiles() -> Iterator[tuple[Vector, list[Vector]]]:
             """Each tile's number in the block, and the coordinates of its first element."""
-            odometer = Odometer(k, [*map(k.count, grid)], first)
+            odometer = Odometer(k, [*map(k.count, self._counts())], first)
             for number in k.range(count):
                 image, *digits = odometer.next()
                 steps = (k.argument(axis.outputs * axis.dilation) for axis in axes)
@@ -215,7 +221,7 @@ class Winograd(EpilogueJob):
         inputs, products = k.scratch(tile.left, most * input_size), k.scratch(tile.sums, most * product_size)
         input_stride, product_stride, depth = k.argument(input_size), k.argument(product_size), k.argument(channels)
         peaks, doubtful = k.stack(I32, points * k.target.lanes), k.scratch(I64, 2 * most)
-        with k.unless_repeated(tile_block):
+        with k.unless_repeated(first):
             for number, origin in tiles():
                 self._transform_input(k, origin, inputs + number * input_stride, depth, peaks)
                 if self.direct_weights:
@@ -225,10 +231,10 @@ class Winograd(EpilogueJob):
         no_offset[0] = 0
         for offset in range(tile.rows):
             row_offsets[offset] = input_stride * offset
-        strips, point_bytes = (count + tile.rows - 1) // tile.rows, depth * width * tile.right.itemsize
+        strips, point_bytes = k.index(count + tile.rows - 1) // tile.rows, depth * width * tile.right.itemsize
         share, step = point_bytes // strips, tile.bytes_between_prefetches() // strips
         for point in k.range(points):
-            right = k.start_of(self.weights) + (filter_block * points + point) * depth * width
+            right = k.start_of(self.weights) + (filters.start * points + point * width) * depth
             for strip in k.range(strips):
                 row = strip * tile.rows
                 left, result = (
@@ -245,9 +251,8 @@ class Winograd(EpilogueJob):
             self._transform_output(k, outputs, width)
             if self.direct_weights:
                 with k.when(doubtful[2 * number] != 0, rarely=True):
-                    self._repair(k, origin, doubtful + 2 * number, outputs, filter_block * width, columns)
-            self._finish(k, origin, outputs, filter_block * width, width)
-        return tile_blocks * filter_blocks
+                    self._repair(k, origin, doubtful + 2 * number, outputs, filters.start, columns)
+            self._finish(k, origin, outputs, filters, width)
 
     def _transform_input(
         self, k: CpuKernel, origin: Sequence[Vector], result: Pointer, depth: Vector, peaks: Pointer
@@ -258,7 +263,7 @@ class Winograd(EpilogueJob):
         """
         term, last = self.source.term, self.source.rank - 1
         (position, axis), *others = self._long_axes
-        across, lanes = math.prod(other.inputs for _, other in others), register_lanes(k.target, self.tile.left)
+        across, lanes = math.prod(other.inputs for _, other in others), register_lanes(k.target, self.micro_kernel.left)
         channels, step = k.argument(self.source.shape[-1]), k.count(axis.dilation)
         for column in k.range(across):
             coordinates = dict(enumerate(origin))
@@ -279,7 +284,7 @@ class Winograd(EpilogueJob):
                 peaks[(column + offset * across) * lanes] = peak.value
         for _, other in others:
             k.call(
-                _transform(k.target, self.tile.left, other._replace(dilation=1), Axis.evaluate),
+                _transform(k.target, self.micro_kernel.left, other._replace(dilation=1), Axis.evaluate),
                 result,
                 axis.inputs,
                 across * depth,
@@ -292,7 +297,7 @@ class Winograd(EpilogueJob):
         k.call(find_doubtful(k.target, *self._spans), peaks, found, *rows, *columns)
 
     def _repair(
-        self, k: CpuKernel, origin: Sequence[Vector], found: Pointer, outputs: Pointer, first_filter: Vector, width: int
+        self, k: CpuKernel, origin: Sequence[Vector], found: Pointer, outputs: Pointer, first_filter: Vector, width: Dim
     ) -> None:
         """Copy the tile's pixels as they are, since the source may be lazy, and convolve those."""
         assert self.direct_weights
@@ -313,8 +318,8 @@ class Winograd(EpilogueJob):
         run = channels * (columns.taps if others else self.length)
         weights = k.start_of(self.direct_weights) + first_filter * run * rows.taps
         operands = pixels, channels, run, weights, k.argument(width)
-        sums = k.scratch(F32, self.tile.rows * width)
-        k.call(convolve_directly(self.tile, rows, columns), found, *operands, sums, outputs)
+        sums = k.scratch(F32, self.micro_kernel.rows * width)
+        k.call(convolve_directly(self.micro_kernel, rows, columns), found, *operands, sums, outputs)
 
     def _strides(self, width: Vector) -> list[Vector]:
         """Of a tile's products, which are [*points, width]."""
@@ -325,22 +330,19 @@ class Winograd(EpilogueJob):
         outer = 1
         for axis, stride in zip(self.axes, self._strides(width), strict=True):
             if axis.taps > 1:
-                routine = _transform(k.target, self.tile.sums, axis._replace(dilation=1), Axis.interpolate)
+                routine = _transform(k.target, self.micro_kernel.sums, axis._replace(dilation=1), Axis.interpolate)
                 k.call(routine, products, outer, stride * axis.inputs, stride)
                 outer *= axis.outputs
 
-    def _finish(
-        self, k: CpuKernel, origin: Sequence[Vector], products: Pointer, first_filter: Vector, width: Vector
-    ) -> None:
-        body, filters, strides = self.body.term, self.body.shape[-1], self._strides(width)
-        count = (k.argument(filters) - first_filter).at_most(width)
+    def _finish(self, k: CpuKernel, origin: Sequence[Vector], products: Pointer, filters: Range, width: Vector) -> None:
+        body, strides = self.body.term, self._strides(width)
 
         def visit(place: Evaluator, sums: Pointer, position: int) -> None:
             place.hoist(body)
             if position > len(self.axes):
-                for column, lanes in k.strips(0, count, vector_widths(filters, self.tile.lanes, self.tile.widest)):
+                for column, lanes in k.strips(0, filters.size, self.schedule.widths):
                     total = _without_gain(sums.load(column, lanes), self.axes)
-                    place.at({position: first_filter + column}, lanes).with_accumulator(total).run(body)
+                    place.at({position: filters.start + column}, lanes).with_accumulator(total).run(body)
                 return
             axis = self.axes[position - 1]
             for output in k.range(axis.outputs):

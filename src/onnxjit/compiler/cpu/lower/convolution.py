@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.compiler.cpu.kernels.depthwise import MAX_TAPS_IN_ROW, Depthwise
+from onnxjit.compiler.cpu.kernels.depthwise import MAX_TAPS_IN_ROW, Depthwise, Taps
 from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.compiler.cpu.lower.products import FEW_COLUMNS, multiply
 from onnxjit.compiler.cpu.lower.winograd import by_winograd
@@ -86,7 +86,9 @@ def _depthwise(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window
     source, order = lowering.stored(x, 1), channels_last(4)
     sums = lowering.allocate_sums(FLOAT32, [x.shape[0], *window.output, x.shape[1]])
     body = assignment(sums, accumulator(sums))
-    lowering.add(Depthwise(body, source.transposed(order), lowering.dense(table), window, labels=x.labels))
+    down, across = map(Taps, window.kernel, window.strides, window.dilations)
+    source, table = source.transposed(order), lowering.dense(table)
+    lowering.add(Depthwise(body, source, table, down, across, window.pads_begin, labels=x.labels))
     return sums.untransposed(order).split(shape)
 
 

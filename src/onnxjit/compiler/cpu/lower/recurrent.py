@@ -90,7 +90,7 @@ def recurrent(lowering: CpuLowering, node: Node) -> list[Tensor] | None:
     tile = tile.for_weights(weights.dtype)
     job = Recurrent(
         op=node.op,
-        tile=tile,
+        micro_kernel=tile,
         weights=packed(lowering, tile, weights, 2),
         projected=projected,
         lengths=operands.lengths(),

@@ -1,0 +1,101 @@
+"""How a job is divided among threads, and the one task loop that follows from that.
+
+    for each task:                 # the runtime shares these out
+        for each of its tiles:     # neighbours in the grid, in C order
+            job.tile(k, ranges)
+
+A tile depends on nothing but its ranges, so any code may ask a job for one. How tiles are cut may follow the
+number of threads, and so no result may depend on it.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, Self
+
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import Index, Vector
+from onnxjit.compiler.cpu.evaluator import Evaluator
+from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer
+from onnxjit.compiler.loops.jobs import EpilogueJob, Job
+from onnxjit.graph.dims import Dim, Shape, ceil_div, maximum, minimum, product
+
+# In operations on one element: a few microseconds, against under one for handing a task to another core.
+TASK_WORK = 100_000
+# With this many tasks each, threads finish about together.
+TASKS_PER_THREAD = 4
+
+
+@dataclass(frozen=True)
+class Schedule:
+    domain: Shape = (1,)  # the axes that tasks divide
+    tile: Shape = ()  # a tile's size, at least 1, along the last few of those. Along the others it is 1.
+    tiles_per_task: Dim = 1
+    widths: tuple[int, ...] = (1,)  # of the vectors that cover the innermost loop, the widest first
+    vector_axis: int = -1  # of the job's tensors, counted from the end
+
+    @classmethod
+    def in_pieces(
+        cls, domain: Sequence[Dim], work: Dim, granule: int = 1, widths: Sequence[int] = (1,), vector_axis: int = -1
+    ) -> Schedule:
+        """Tasks of even work, when each position takes `work`. The last axis is cut at multiples of `granule`."""
+        work = maximum(work, 1)
+        piece = maximum(TASK_WORK // work // granule, 1) * granule
+        per_task = maximum(TASK_WORK // maximum(minimum(domain[-1], piece) * work, 1), 1)
+        return cls(tuple(domain), (piece,), per_task, tuple(widths), vector_axis)
+
+    @property
+    def grid(self) -> Shape:
+        """How many tiles there are along each axis."""
+        first_tiled = len(self.domain) - len(self.tile)
+        return *self.domain[:first_tiled], *map(ceil_div, self.domain[first_tiled:], self.tile)
+
+
+class Range(NamedTuple):
+    """A tile's share of one axis."""
+
+    start: Vector
+    size: Index
+
+    @property
+    def stop(self) -> Vector:
+        return self.start + self.size
+
+
+def starts(ranges: Sequence[Range]) -> dict[int, Vector]:
+    """As coordinates for an evaluator."""
+    return {axis: along.start for axis, along in enumerate(ranges)}
+
+
+@dataclass(eq=False)
+class TiledJob(Job):
+    schedule: Schedule = field(default=Schedule(), kw_only=True)
+    # Whether `tile` sees the sizes of its tensors and its schedule only as symbols. Layers that differ in
+    # those then have their code written once. It suits the kinds of job that networks have many of.
+    is_generic: ClassVar[bool] = False
+
+    @abstractmethod
+    def scheduled(self, target: Target, threads: Dim) -> Self:
+        """This job with its schedule, and with its tensors arranged to suit. Never compare `threads`."""
+
+    @abstractmethod
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        """Write the code for one tile, which has a range for each axis of the domain."""
+
+    def emit(self, k: CpuKernel) -> Dim:
+        schedule, grid = self.schedule, self.schedule.grid
+        if isinstance(self, EpilogueJob):
+            k.invariants = Evaluator(k).hoist(self.body.term).known
+        first_tiled, per_task = len(grid) - len(schedule.tile), k.argument(schedule.tiles_per_task)
+        first = k.task * per_task
+        odometer = Odometer(k, [*map(k.argument, grid)], first)
+        for _ in k.range(first, (first + per_task).at_most(k.argument(product(grid)))):
+            position = odometer.next()
+            ranges = [Range(coordinate, 1) for coordinate in position[:first_tiled]]
+            for axis, size in enumerate(map(k.argument, schedule.tile), first_tiled):
+                start = position[axis] * size
+                ranges.append(Range(start, (k.argument(schedule.domain[axis]) - start).at_most(size)))
+            self.tile(k, ranges)
+        return ceil_div(product(grid), schedule.tiles_per_task)
