@@ -1,37 +1,39 @@
 """Turning jobs into kernel calls. A network repeats its layers, so code is written once for each code key."""
 
-from collections.abc import Hashable
+import functools
 
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.cpu.kernel import CpuKernel
-from onnxjit.compiler.cpu.keys import Description, Template
+from onnxjit.compiler.cpu.keys import Description, Key, Template
 from onnxjit.compiler.cpu.schedule import TiledJob
 from onnxjit.compiler.loops.jobs import Job
 from onnxjit.graph.dims import Dim
 from onnxjit.providers.interface import Buffer, KernelCall
 
 
+def _write(key: Key, target: Target, threads: Dim = 1) -> tuple[Template, KernelCall]:
+    template = Template(key)
+    k = CpuKernel(type(template.job).__name__.lower(), target, threads)
+    tasks = template.job.emit(k)
+    assert not template.scope.guards, "a kernel compared a size that is an argument"
+    return template, KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, [], k.failures, 0)
+
+
+# A generic job's key holds nothing of one plan, so all plans share its code.
+_write_generic = functools.lru_cache(256)(_write)
+
+
 class CallWriter:
     def __init__(self, target: Target, threads: Dim) -> None:
         self._target, self._threads = target, threads
-        self._written: dict[Hashable, tuple[Template, KernelCall]] = {}
+        self._write = functools.cache(functools.partial(_write, threads=threads))
 
     def call(self, job: Job, labels: list[str]) -> KernelCall:
         ours = Description(job.scheduled(self._target, self._threads) if isinstance(job, TiledJob) else job)
-        if (written := self._written.get(ours.key)) is None:
-            written = self._written[ours.key] = self._write(Template(ours.key))
-        template, call = written
+        template, call = (_write_generic if ours.is_generic else self._write)(ours.key, self._target)
         stood_for = dict(zip(map(id, template.shared), ours.shared, strict=True))
         numbers = [argument for argument in call.arguments if not isinstance(argument, Buffer)]
-        tasks, scratch_bytes, *numbers = template.evaluated([call.tasks, call.scratch_bytes, *numbers], ours.sizes)
+        tasks, scratch, *numbers = template.evaluated([call.tasks, call.scratch_bytes, *numbers], ours.sizes)
         arguments = [stood_for[id(item)] if isinstance(item, Buffer) else numbers.pop(0) for item in call.arguments]
         failures = [stood_for[id(failure)] for failure in call.failures]
-        return KernelCall(
-            call.routine, tasks, arguments, scratch_bytes, labels, failures, job.multiply_adds(), job.work()
-        )
-
-    def _write(self, template: Template) -> tuple[Template, KernelCall]:
-        k = CpuKernel(type(template.job).__name__.lower(), self._target, self._threads)
-        tasks = template.job.emit(k)
-        assert not template.scope.guards, "a kernel compared a size that is an argument"
-        return template, KernelCall(k.finish(), tasks, k.arguments, k.scratch_bytes, [], k.failures, 0)
+        return KernelCall(call.routine, tasks, arguments, scratch, labels, failures, job.multiply_adds(), job.work())

@@ -16,7 +16,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from onnxjit.compiler.loops.terms import Constant, Index, Parameter, Term
 from onnxjit.graph.dims import Dim, Expr, Scope, maximum, minimum, simplify
 from onnxjit.graph.dtypes import FLOAT32
 from onnxjit.providers.interface import Buffer, Failure
+
+# The job, its shared things, and the least value of each symbol.
+Key: TypeAlias = tuple[Hashable, tuple[Hashable, ...], tuple[int, ...]]
 
 _HUGE = 1 << 63
 _BY_VALUE = (int, np.integer, str, type(None), np.dtype, range, enum.Enum, MicroKernel, Target)
@@ -43,7 +46,7 @@ class Description:
         self._least_sizes: list[int] = []
         self._shared_keys: list[Hashable] = []
         self._numbers: dict[int, int] = {}  # of sizes and shared things, by identity
-        self._is_generic = isinstance(job, TiledJob) and job.is_generic
+        self.is_generic = isinstance(job, TiledJob) and job.is_generic
         self._vector_axis = job.schedule.vector_axis if isinstance(job, TiledJob) else -1
         root = self._record(job, labels=(frozenset,))
         self.key = root, tuple(self._shared_keys), tuple(self._least_sizes)
@@ -60,7 +63,7 @@ class Description:
         if isinstance(item, Tensor):
             shape = _tuple, *(self._size(size, least=0) for size in item.shape)
             return _tensor, self._share(item.term), shape, item.dtype
-        if isinstance(item, Schedule) and self._is_generic:
+        if isinstance(item, Schedule) and self.is_generic:
             domain = _tuple, *(self._symbol(size, least=0) for size in item.domain)
             tile = _tuple, *(self._symbol(size, least=1) for size in item.tile)
             return self._record(
@@ -100,7 +103,7 @@ class Description:
 
     def _size(self, dim: Dim, least: int = -_HUGE) -> Hashable:
         dim = simplify(dim)
-        return dim if not self._is_generic or (isinstance(dim, int) and dim in (0, 1)) else self._symbol(dim, least)
+        return dim if not self.is_generic or (isinstance(dim, int) and dim in (0, 1)) else self._symbol(dim, least)
 
     def _symbol(self, dim: Dim, least: int = -_HUGE) -> Hashable:
         """Equal open sizes are one symbol. Equal fixed ones are not, since that is often chance."""
@@ -119,7 +122,7 @@ def _is_common(number: float) -> bool:
 class Template:
     """The job that a key stands for. Its symbols have a scope of their own."""
 
-    def __init__(self, key: tuple[Hashable, tuple[Hashable, ...], tuple[int, ...]]) -> None:
+    def __init__(self, key: Key) -> None:
         root, shared_keys, least_sizes = key
         self.scope = Scope()
         self.scope.frozen = True

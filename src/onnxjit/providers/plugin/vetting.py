@@ -63,7 +63,7 @@ def unsafe(graph: Graph, limits: Limits) -> dict[Node, str]:
 
 def _objection(node: Node, limits: Limits) -> str | None:
     if node.op not in _OFFERED or len(node.outputs) > 1:
-        return f"{node.op} is not offered to this provider" + " with several outputs" * (node.op in _OFFERED)
+        return f"{node.op} is not offered to this provider" + (" with several outputs" if node.op in _OFFERED else "")
     data = [node.input(0)] if node.op in _PARAMETRISED else list(node.reads())
     for value in (*data, node.output):
         if reason := _wrong_type(node, value) or _wrong_size(value, limits):
