@@ -10,6 +10,7 @@ from onnxjit.compiler.gpu.kernels.loop import Loop
 from onnxjit.compiler.gpu.kernels.product import BlasProduct, Product
 from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.attention import lower_primitive, lower_spelt_out
+from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, size_hint
 from onnxjit.compiler.loops.jobs import accumulator, assignment
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import lazily_padded
@@ -25,7 +26,6 @@ from onnxjit.compiler.loops.products import (
     with_bias,
 )
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, size_hint
 from onnxjit.compiler.loops.terms import Load, Reduce, Term, is_static
 from onnxjit.graph.dims import product
 from onnxjit.graph.dtypes import INT32, Array

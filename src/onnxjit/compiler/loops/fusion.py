@@ -6,12 +6,7 @@ This is how a bias, a residual and an activation end up in a product's epilogue.
 from collections import defaultdict
 from collections.abc import Sequence
 
-from onnxjit.compiler.loops.heuristics import (
-    MAX_STORES,
-    MAX_TERM_DEPTH,
-    MAX_TERM_SIZE,
-    size_hint,
-)
+from onnxjit.compiler.loops.heuristics import MAX_STORES, MAX_TERM_DEPTH, MAX_TERM_SIZE, size_hint
 from onnxjit.compiler.loops.jobs import EpilogueJob, Job, Loop
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Group, Index, Load, Reduce, Store, Term, is_static

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.heuristics import (
-    size_hint,
-)
+from onnxjit.compiler.loops.heuristics import size_hint
 from onnxjit.compiler.loops.tensor import Tensor, index_of
 from onnxjit.compiler.loops.terms import Accumulator, Group, Load, Reduce, Store, is_static
 from onnxjit.graph.dims import Dim, same

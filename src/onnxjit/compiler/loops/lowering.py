@@ -13,14 +13,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.heuristics import (
-    CHEAP,
-    FEW_ROWS,
-    LARGE_LOOP,
-    MAX_TERM_DEPTH,
-    MAX_TERM_SIZE,
-    size_hint,
-)
+from onnxjit.compiler.loops.heuristics import CHEAP, FEW_ROWS, LARGE_LOOP, MAX_TERM_DEPTH, MAX_TERM_SIZE, size_hint
 from onnxjit.compiler.loops.jobs import Job, Loop, assignment, buffer_of
 from onnxjit.compiler.loops.tensor import Sums, Tensor, dense_strides, reads_sums
 from onnxjit.compiler.loops.terms import Load, Reduce, Term, is_static

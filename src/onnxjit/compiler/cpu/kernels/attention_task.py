@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.vectors import BOOL, F32, I64, Index, Vector, where
-from onnxjit.compiler.cpu import scalars
+from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, dot, vector_widths
 from onnxjit.compiler.cpu.kernels.tiles import Tile
@@ -136,7 +136,7 @@ class Task:
 
 def load_widened(tensor: Tensor, row: Pointer, column: Index, lanes: int) -> Vector:
     """Some neighbouring elements of a row of keys or values."""
-    loaded, widen = row.load(column, lanes), scalars.WIDEN.get(tensor.dtype.name)
+    loaded, widen = row.load(column, lanes), conversions.WIDEN.get(tensor.dtype.name)
     return widen(loaded) if widen else loaded
 
 

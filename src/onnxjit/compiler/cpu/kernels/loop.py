@@ -10,7 +10,7 @@ one, or else the last outer one, in which case every lane has reductions of its 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from onnxjit.codegen.targets import Target
@@ -31,7 +31,7 @@ _SHORT_ROW = 256
 @dataclass(eq=False)
 class Loop(jobs.Loop, TiledJob):
     # For each inner axis, its size if that is small enough to be compiled in.
-    short_sizes: tuple[int | None, ...] = ()
+    short_sizes: tuple[int | None, ...] = field(default=(), kw_only=True)
     is_generic = True
 
     def work(self) -> Dim:

@@ -16,9 +16,7 @@ from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
 from onnxjit.compiler.cpu.kernels.loop import Loop
 from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
-from onnxjit.compiler.loops.heuristics import (
-    size_hint,
-)
+from onnxjit.compiler.loops.heuristics import size_hint
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Load, Reduce, Store, is_static
 from onnxjit.graph.dims import Dim

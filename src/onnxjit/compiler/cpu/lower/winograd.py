@@ -11,9 +11,7 @@ from onnxjit.compiler.cpu.kernels.winograd import Axis, Winograd
 from onnxjit.compiler.cpu.kernels.winograd_repair import MAX_WEIGHT
 from onnxjit.compiler.cpu.lowering import CpuLowering
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.heuristics import (
-    CHEAP,
-)
+from onnxjit.compiler.loops.heuristics import CHEAP
 from onnxjit.compiler.loops.jobs import accumulator, assignment
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.tensor import Tensor, reads_sums

@@ -6,9 +6,7 @@ from onnxjit.compiler.gpu import storage
 from onnxjit.compiler.gpu.evaluator import Evaluator
 from onnxjit.compiler.gpu.kernels.tiles import SIDE, Tile, factor, per_thread
 from onnxjit.compiler.gpu.language import GpuKernel
-from onnxjit.compiler.loops.heuristics import (
-    size_hint,
-)
+from onnxjit.compiler.loops.heuristics import size_hint
 from onnxjit.compiler.loops.jobs import EpilogueJob, Job, buffer_of
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import is_static

@@ -11,9 +11,7 @@ from typing import NamedTuple
 
 from onnxjit.compiler.gpu.evaluator import Evaluator
 from onnxjit.compiler.gpu.language import GpuKernel, Value, Variable
-from onnxjit.compiler.loops.heuristics import (
-    size_hint,
-)
+from onnxjit.compiler.loops.heuristics import size_hint
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, product
 from onnxjit.graph.dtypes import DType

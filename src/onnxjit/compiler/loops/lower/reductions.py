@@ -5,13 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxjit.compiler.loops import terms
-from onnxjit.compiler.loops.heuristics import (
-    CHEAP_OPERAND,
-    FEW_ROWS,
-    LONG_REDUCTION,
-    REDUCTION_CHUNK,
-    size_hint,
-)
+from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, FEW_ROWS, LONG_REDUCTION, REDUCTION_CHUNK, size_hint
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.lowering import Lowering, lowers
