@@ -69,7 +69,7 @@ class MockProvider(Provider):
         for node in graph.nodes:
             attributes = node.attributes
             if node.op == DIMS:
-                attributes = {"at": len(dims), "shape": node.output.shape}
+                attributes = {"at": len(dims), "shape": node.output.shape, "dtype": node.output.dtype.name}
                 dims += node.output.ints()
             operands = [value and number[value] for value in node.inputs]
             program.append([node.op, node.label, attributes, operands, [number[value] for value in node.outputs]])
@@ -99,7 +99,7 @@ class MockProvider(Provider):
             known |= dict(attributes["constants"])
             for op, label, given, operands, results in attributes["program"]:
                 if op == DIMS:
-                    known[results[0]] = np.resize(np.array(dims[given["at"] :], np.int64), given["shape"])
+                    known[results[0]] = np.resize(dims[given["at"] :], given["shape"]).astype(given["dtype"])
                 else:
                     computed = run_node(op, label, [known.get(n) for n in operands], given, len(results))
                     known.update(zip(results, computed, strict=True))

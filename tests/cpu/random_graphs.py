@@ -4,6 +4,7 @@ A graph grows one node at a time. Every value carries its contents for each of s
 node is kept only if plain evaluation accepts it on all of them, so the recipes need no shape logic.
 """
 
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ MAX_ELEMENTS, MAX_MAGNITUDE = 50_000, 500
 
 # A rounding error in the operand of one of these could change its result by any amount.
 ABRUPT = {"Floor", "Round", "Sign", "Less", "Equal", "GreaterOrEqual", "Cast", "ArgMax", "ArgMin", "Mod", "Div"}
-ABRUPT |= {"QuantizeLinear", "Sqrt", "Log", "ReduceProd"}
+ABRUPT |= {"QuantizeLinear", "Sqrt", "Log", "ReduceProd", "NonZero"}
 ROUNDING = {"Tanh", "Sigmoid", "Erf", "Exp", "Sin", "Softmax", "LogSoftmax", "ReduceMean", "AveragePool", "Sqrt"}
 ROUNDING |= {"Log", "Div", "ReduceL2", "GlobalAveragePool"}
 
@@ -55,15 +56,17 @@ class Sample:
 
 
 class RandomGraph:
+    dtypes, open_sizes, most_steps = DTYPES, OPEN_SIZES, 10
+
     def __init__(self, seed):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.pick = self.random.choice
         # Windows and gathers refuse the smallest sizes, so some graphs go without.
-        sizes = OPEN_SIZES[self.pick([0, 0, 1, 5]) :]
+        sizes = self.open_sizes[self.pick([0, 0, 1, 5]) :]
         self.symbols = {name: [self.pick(sizes) for _ in range(FEEDS)] for name in "nmk"}
         self.inputs, self.ports, self.weights, self.nodes, self.values = [], [], [], [], []
-        self.magnitude = 1
-        dtype = self.pick(DTYPES)
+        self.magnitude, self.names = 1, (f"v{number}" for number in itertools.count())
+        dtype = self.pick(self.dtypes)
         shape = [
             self.pick([*"nmk", *self.random.sample(FIXED_SIZES, 4)]) for _ in range(self.pick([1, 2, 2, 3, 3, 3, 4, 4]))
         ]
@@ -71,18 +74,26 @@ class RandomGraph:
         for _ in range(self.pick([0, 1, 2])):
             part = [self.pick([size, size, 1]) for size in shape[self.random.randrange(len(shape)) :]]
             self.values.append(self.input(dtype, part))
-        wanted = len(self.values) + self.random.randint(2, 10)
-        while len(self.values) < wanted:
-            recipe = self.pick(RECIPES)
-            any(self._grow(recipe) for _ in range(ATTEMPTS))
-        read = {name for node in self.nodes for name in node.input}
+        for _ in range(self.random.randint(2, self.most_steps)):
+            self.grow()
+        read = names_read(self.nodes)
         computed = [value for value in self.values if value not in self.inputs]
         self.outputs = [value for value in computed if value.name not in read or self.random.random() < 0.15]
 
-    def _grow(self, recipe):
-        lengths = [(items, len(items)) for items in (self.nodes, self.weights, self.inputs, self.ports)]
+    def recipe(self):
+        return self.pick(RECIPES)
+
+    def grow(self, x=None):
+        """A new value, made from x if that is given."""
+        while True:
+            recipe = self.recipe()
+            if any(self._attempt(recipe, x or self.operand()) for _ in range(ATTEMPTS)):
+                return self.values[-1]
+
+    def _attempt(self, recipe, x):
+        lengths = [(items, len(items)) for items in (self.nodes, self.values, self.weights, self.inputs, self.ports)]
         try:
-            self.values.append(recipe(self, self.operand()))
+            self.values.append(recipe(self, x))
         except (Fail, Unsuitable):
             for items, length in lengths:
                 del items[length:]
@@ -155,7 +166,7 @@ class RandomGraph:
         if tolerance and op in ABRUPT:
             raise Unsuitable
         arrays = [run_node(op, op, [x.arrays[i] for x in operands], attributes, 1)[0] for i in range(FEEDS)]
-        if any(array.size > MAX_ELEMENTS for array in arrays):
+        if any(array.size > MAX_ELEMENTS or array.ndim != arrays[0].ndim for array in arrays):
             raise Unsuitable
         if arrays[0].dtype.kind == "f":
             numbers = np.concatenate([array.ravel() for array in arrays]).astype(np.float64)
@@ -163,11 +174,24 @@ class RandomGraph:
             if not magnitude <= MAX_MAGNITUDE:
                 raise Unsuitable
             self.magnitude = max(self.magnitude, magnitude)
-            if tolerance or op in ROUNDING or magnitude > 64 or (numbers * 16 % 1).any():
+            if tolerance or may_be_rounded(op, numbers):
                 tolerance = max(tolerance, 1e-2 if arrays[0].dtype == np.float16 else 2e-5)
-        value = Sample(f"v{len(self.nodes)}", arrays, tolerance)
+        value = Sample(next(self.names), arrays, tolerance)
         self.nodes.append(helper.make_node(op, [operand.name for operand in operands], [value.name], **attributes))
         return value
+
+
+def may_be_rounded(op, numbers):
+    """Whatever passes fits in a float16."""
+    return op in ROUNDING or not (np.abs(numbers) <= 64).all() or (numbers * 16 % 1).any()
+
+
+def names_read(nodes):
+    """By these nodes or in their subgraphs."""
+    names = {name for node in nodes for name in node.input}
+    for graph in (attribute.g for node in nodes for attribute in node.attribute):
+        names |= names_read(graph.node) | {output.name for output in graph.output}
+    return names
 
 
 def code_of(dtype):
