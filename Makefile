@@ -38,7 +38,7 @@ lint: .venv/has-lint
 
 # make fuzz ARGS="--minutes 30 --seed 7"
 fuzz: .venv/has-test
-	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+	PYTHONPATH=tests:tests/cpu $(BIN)/python -m fuzz $(ARGS)
 
 # make bench ARGS="magika resnet50 --openvino"
 bench: .venv/has-bench

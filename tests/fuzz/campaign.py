@@ -16,7 +16,7 @@ from fuzz.trial import Case, Subject
 
 def make_case(seed, number):
     random = Random(f"{seed} {number}")
-    origin = random.choice(seeds.networks() if random.random() < 0.25 else random.choice(seeds.node_tests()))
+    origin = seeds.choose(random)
     model, feeds = onnx.ModelProto(), dict(origin.feeds)
     model.CopyFrom(origin.model)
     count = random.choice([0, 1, 1, 1, 2, 2, 3])

@@ -82,6 +82,10 @@ def _some_node(random, model):
     return random.choice([node for graph in _graphs(model.graph) for node in graph.node])
 
 
+def _names(graph):
+    return [*(value.name for value in (*graph.input, *graph.initializer)), *(y for n in graph.node for y in n.output)]
+
+
 def _change_tensor(random, tensor):
     tensor.CopyFrom(numpy_helper.from_array(changed_value(random, numpy_helper.to_array(tensor)), tensor.name))
 
@@ -152,12 +156,23 @@ def change_type(random, model, feeds):
 
 
 def rewire(random, model, feeds):
-    graph, node = model.graph, _some_node(random, model)
-    names = [*(value.name for value in (*graph.input, *graph.initializer)), *(y for n in graph.node for y in n.output)]
+    graph = random.choice([graph for graph in _graphs(model.graph) if graph.node])
+    node, names = random.choice(graph.node), _names(model.graph) + _names(graph)
     if random.random() < 0.8:
         _change_list(random, node.input, ["", *names])
     else:
         _change_list(random, node.output, ["", "spare"])
+
+
+def change_subgraph_port(random, model, feeds):
+    """A subgraph gives another value, or takes or gives one too few."""
+    if subgraphs := [graph for graph in _graphs(model.graph)[1:] if graph.output]:
+        graph = random.choice(subgraphs)
+        if random.random() < 0.8:
+            name = random.choice(_names(graph) or _names(model.graph))
+            random.choice(graph.output).CopyFrom(helper.make_empty_tensor_value_info(name))
+        else:
+            (graph.input if graph.input and random.random() < 0.5 else graph.output).pop()
 
 
 def change_operator(random, model, feeds):
@@ -186,6 +201,7 @@ MUTATIONS = {
     store_input: 3,
     change_type: 2,
     rewire: 2,
+    change_subgraph_port: 2,
     change_operator: 1,
     add_reader: 2,
     change_opset: 1,

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from random_control import ControlGraph
 from support import parse
 
 # ONNX spells some functions out in hundreds of nodes, which take long to compile and add little.
@@ -18,6 +19,19 @@ class Seed(NamedTuple):
     name: str
     model: onnx.ModelProto
     feeds: dict
+
+
+def choose(random):
+    draw = random.random()
+    if draw < 0.03:  # each has many plans, so these few take a fair share of the time
+        return control_flow(random.randrange(1 << 32))
+    return random.choice(networks() if draw < 0.28 else random.choice(node_tests()))
+
+
+def control_flow(number):
+    """A random graph with loops, branches, sequences and sizes from data."""
+    graph = ControlGraph(number)
+    return Seed(f"control_flow_{number}", graph.model(), graph.feeds(0))
 
 
 @functools.cache

@@ -12,6 +12,8 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from ownership import assert_no_descriptor_is_lost, assert_outputs_are_apart
+
 import onnxjit
 
 MEMORY_BYTES = 3 << 30
@@ -67,12 +69,14 @@ def _accepts(session, feeds):
     timer = threading.Timer(SECONDS_TO_TERMINATE, setattr, (options, "terminate", True))
     timer.start()
     try:
-        session.run(None, feeds, options)
+        outputs = session.run(None, feeds, options)
     except onnxjit.Error:
         return False
     finally:
         timer.cancel()
         assert pickle.dumps(feeds) == before, "the run changed its inputs"
+    assert_outputs_are_apart(outputs, feeds.values())
+    assert_no_descriptor_is_lost(session)
     return True
 
 
