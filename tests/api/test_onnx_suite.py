@@ -1,4 +1,4 @@
-"""The operator tests that ship in the `onnx` package, run through `onnxjit.backend`."""
+"""The operator tests that ship in the `onnx` package, run through `onnxjit.backend` with fixed and with open dims."""
 
 import re
 import warnings
@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
-from support import assert_same
+from support import assert_same, with_open_dims
 
 from onnxjit import backend
 
@@ -38,8 +38,10 @@ def as_arrays(value):
 
 
 @pytest.mark.parametrize("case", load_cases(), ids=lambda case: case.name.removeprefix("test_"))
-def test_node(case):
-    prepared = backend.prepare(case.model)
+@pytest.mark.parametrize("dims", ["fixed", "open"])
+def test_node(case, dims, monkeypatch):
+    monkeypatch.setenv("ONNXJIT_CACHE", "0")  # each model runs once, so writing its plans would only take time
+    prepared = backend.prepare(with_open_dims(case.model) if dims == "open" else case.model)
     names = [port.name for port in case.model.graph.input]
     for inputs, outputs in case.data_sets:
         results = prepared.run(dict(zip(names, map(as_arrays, inputs), strict=False)))
