@@ -8,17 +8,20 @@ import math
 
 from onnxjit.codegen import maths
 from onnxjit.codegen.memory import Pointer
-from onnxjit.codegen.vectors import F32, Vector, fma, where
-from onnxjit.compiler.cpu.kernels.attention_task import BLOCK_KEYS, Task, along_row, load_widened, softmax_shift
+from onnxjit.codegen.vectors import F32, Index, Vector, fma, where
+from onnxjit.compiler.cpu.kernels.attention_task import BLOCK_KEYS, Matrix, Task, along_row, load_widened, softmax_shift
 from onnxjit.compiler.cpu.kernels.tiles import Tile
 from onnxjit.compiler.loops.attention_job import Attention
+from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import is_static
 from onnxjit.graph.dims import Dim, fix, minimum
 
 _MAX_QUERIES = 3
 _MAX_HEADS_TOGETHER = 8
-# Four dot products share the steps that add up their lanes.
-_MAX_KEYS_TOGETHER = 4
+_MAX_VECTORS = 8  # of one key or value, in one pass of a loop
+# In keys. Several heads do so much between two loads that the processor's own look-ahead falls short.
+_PREFETCH_DISTANCE = 32
+_CACHE_LINE = 64
 
 
 def most_rows(job: Attention, tile: Tile) -> Dim:
@@ -56,42 +59,42 @@ def attend(task: Task) -> None:
     task.finish(0, task.rows, sums)
 
 
-def _vectors(task: Task, size: int, heads: int, most: int) -> tuple[int, int]:
-    """The lanes that divide `size`, and how many accumulators each head can have, as a power of two up to `most`."""
-    accumulators = max(task.tile.rows * task.tile.vectors // heads, 1)
-    return min(size & -size, task.tile.lanes), min(1 << accumulators.bit_length() - 1, most)
+def _load(tensor: Tensor, matrix: Matrix, key: Vector, column: Index, lanes: int, heads: int) -> Vector:
+    if heads > 1:
+        ahead = matrix.row(key + _PREFETCH_DISTANCE) + column
+        for offset in range(0, lanes, _CACHE_LINE // tensor.dtype.itemsize):
+            ahead.prefetch(offset)
+    return load_widened(tensor, matrix.row(key), column, lanes)
 
 
 def _multiply_keys(task: Task, row: Vector, scores: list[Pointer], first_key: Vector, keys: Vector) -> None:
+    """Keys are read strictly in order, which memory rewards, and two share the steps that add up their lanes."""
     k, depth = task.k, fix(task.job.keys.shape[-1])
-    lanes, together = _vectors(task, depth, len(scores), _MAX_KEYS_TOGETHER)
+    stretch = min(depth & -depth, _MAX_VECTORS * task.tile.lanes)
+    lanes = min(stretch, task.tile.lanes)
     queries = [task.queries.start + task.query_offsets[row + head] for head in range(len(scores))]
-    for key in k.range(0, keys, together):
-        # Those past the last key repeat it.
-        key_rows = [task.keys.row(first_key + (key + offset).at_most(keys - 1)) for offset in range(together)]
-        products = [[k.variable(k.constant(0, F32, lanes)) for _ in key_rows] for _ in queries]
-        for step in k.range(0, depth, lanes):
-            parts = [load_widened(task.job.keys, key_row, step, lanes) for key_row in key_rows]
-            for query, totals in zip(queries, products, strict=True):
-                query_part = query.load(step, lanes)
-                for total, part in zip(totals, parts, strict=True):
-                    total.value = fma(query_part, part, total.value)
-        for head_scores, totals in zip(scores, products, strict=True):
-            head_scores[key] = _sum_of_each([total.value for total in totals])
+
+    def products(key: Vector) -> list[Vector]:
+        totals = [k.variable(k.constant(0, F32, lanes)) for _ in queries]
+        for step in k.range(0, depth, stretch):
+            parts = _load(task.job.keys, task.keys, first_key + key, step, stretch, len(queries))
+            for number, part in enumerate(parts.split(stretch // lanes)):
+                for query, total in zip(queries, totals, strict=True):
+                    total.value = fma(query.load(step + number * lanes, lanes), part, total.value)
+        return [total.value for total in totals]
+
+    for key in k.range(0, keys, 2):
+        # If the count is odd, the last key is taken twice.
+        evens, odds = products(key), products((key + 1).at_most(keys - 1))
+        for head_scores, even, odd in zip(scores, evens, odds, strict=True):
+            head_scores[key] = _both_sums(even, odd)
 
 
-def _sum_of_each(vectors: list[Vector]) -> Vector:
-    """A lane for each of a power-of-two number of vectors, with the sum of that vector's lanes."""
-    count, lanes = len(vectors), vectors[0].lanes
-    while len(vectors) > 1:
-        # Lane `i` goes on adding up the vector whose number is `i` modulo twice this distance.
-        distance = count // len(vectors)
-        own = [lane + lanes * bool(lane & distance) for lane in range(lanes)]
-        beside = [lane ^ distance for lane in own]
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [left.shuffle(own, right) + left.shuffle(beside, right) for left, right in pairs]
-    (sums,) = vectors
-    while sums.lanes > count:
+def _both_sums(left: Vector, right: Vector) -> Vector:
+    """The sums of the lanes of two vectors, as two lanes."""
+    alternating = [lane + left.lanes * (lane % 2) for lane in range(left.lanes)]
+    sums = left.shuffle(alternating, right) + left.shuffle([lane ^ 1 for lane in alternating], right)
+    while sums.lanes > 2:
         low, high = sums.split(2)
         sums = low + high
     return sums
@@ -126,12 +129,13 @@ def _add_values(
     task: Task, sums: Pointer, weights: list[Pointer], keep: Pointer, first_key: Vector, keys: Vector
 ) -> None:
     k, width = task.k, fix(task.job.values.shape[-1])
-    lanes, vectors = _vectors(task, width, len(weights), most=8)
-    lanes = min(lanes * vectors, width & -width)
+    # As many columns as the registers have room for, for every head.
+    vectors = min(task.tile.rows * task.tile.vectors // len(weights), _MAX_VECTORS)
+    lanes = min(task.tile.lanes << vectors.bit_length() - 1, width & -width)
     for column in k.range(0, width, lanes):
         totals = [k.variable(k.constant(0, F32, lanes)) for _ in weights]
         for key in k.range(keys):
-            part = load_widened(task.job.values, task.values.row(first_key + key), column, lanes)
+            part = _load(task.job.values, task.values, first_key + key, column, lanes, len(weights))
             for total, head_weights in zip(totals, weights, strict=True):
                 total.value = fma(part, head_weights[key], total.value)
         for head, total in enumerate(totals):
