@@ -46,8 +46,9 @@ def run_in_place(compiled, feeds):
     for port in compiled.get_inputs():
         binding.bind_cpu_input(port.name, feeds[port.name])
     binding.bind_output("y")
-    for kind in "kv":
-        binding.bind_ortvalue_output(f"present_{kind}", onnxjit.OrtValue.ortvalue_from_numpy(feeds[f"past_{kind}"]))
+    for port in compiled.get_outputs()[1:]:
+        past = feeds[port.name.replace("present", "past")]
+        binding.bind_ortvalue_output(port.name, onnxjit.OrtValue.ortvalue_from_numpy(past))
     compiled.run_with_iobinding(binding, options)
     return binding.get_outputs()[0].numpy(), [event.kernel for event in events]
 
@@ -74,6 +75,17 @@ def test_a_cache_that_is_bound_twice_is_appended_to_in_place(op, dtype, monkeypa
             assert np.isnan(cache[:, :, end:]).all()
         # One plan serves every step.
         monkeypatch.setattr(pipeline, "plan", lambda *_, **__: pytest.fail("it compiled again"))
+
+
+def test_keys_and_values_in_one_buffer_are_appended_to_in_place():
+    text = """(float[1,n,8] x, float[2,1,2,c,16] past, int32[1] used) => (y, present) {
+        y, present = com.microsoft.Attention<num_heads=2, past_present_share_buffer=1>(x, w, , , past, , used) }"""
+    model = parse(text, w=normal(8, 96))
+    compiled, feeds = session(model), {"x": normal(1, 2, 8), "past": normal(2, 1, 2, 9, 16), "used": np.int32([4])}
+    want = plain(model, feeds)
+    y, kernels = run_in_place(compiled, feeds)
+    assert_same([y, feeds["past"]], want, 1e-5, 1e-5)
+    assert not any(name.startswith("cachecopy") for name in kernels)
 
 
 @pytest.mark.parametrize("op", ["GroupQueryAttention", "Attention"])

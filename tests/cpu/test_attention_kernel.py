@@ -64,6 +64,14 @@ def test_hidden_rows_and_nans(spelling):
     assert "attention" in check(spelt(SPELLINGS[spelling]), hostile, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("heads", ["3", "h"])
+def test_heads_that_share_keys_by_broadcasting(heads):
+    model = parse(f"(float[b,{heads},s,16] q, float[b,1,t,16] k, float[b,1,t,8] v) => (y) {{ {SPELLINGS['bare']} }}")
+    sizes = itertools.product([1, 7, 40], [5, 500])
+    feeds = ({"q": normal(2, 3, s, 16) / 4, "k": normal(2, 1, t, 16), "v": normal(2, 1, t, 8)} for s, t in sizes)
+    assert check(model, *feeds, tolerance=1e-5) == ["attention", "merge"]
+
+
 def test_weights_that_are_also_an_output():
     model = parse(f"{INPUTS.replace('(y)', '(y, p)')} {{ {SPELLINGS['added mask']} }}", **CONSTANTS)
     check(model, feed(7, 20), tolerance=1e-5)

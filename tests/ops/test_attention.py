@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from layer_support import check, check_one_plan, check_rejected, normal, primitives, reference
+from support import single_node
 
 
 def operands(batch=2, queries=3, past=None, kv_heads=2, mask=None, counts=None):
@@ -26,6 +27,15 @@ def test_masks_and_grouped_heads(shape, kv_heads, mode):
 @pytest.mark.parametrize("window", [{"is_causal": 1}, {"left_window_size": 0, "right_window_size": 1}, {}])
 def test_a_query_that_sees_no_key_gives_zeros(window):
     check("Attention", operands(counts=np.int64([0, 2])), opset=25, oracle=reference, **window)
+
+
+@pytest.mark.parametrize("outputs", [1, 4])
+def test_padding_may_hold_anything(outputs):
+    inputs = operands(counts=np.int64([3, 2]))
+    want = reference(single_node("Attention", inputs, outputs, opset=25, qk_matmul_output_mode=3), inputs)
+    inputs["k"][1, :, 2] = inputs["v"][1, :, 2] = np.nan
+    want[1:3] = [inputs["k"], inputs["v"]][: outputs - 1]
+    check("Attention", inputs, outputs=outputs, opset=25, qk_matmul_output_mode=3, oracle=want)
 
 
 def test_a_growing_cache_shares_a_plan():

@@ -170,6 +170,12 @@ def test_attention_on_a_fully_masked_row(provider):
     check(opened(model, provider), model, {"x": normal(1, 1, 2, 4), "mask": np.array([[True, False], [False, False]])})
 
 
+def test_causal_attention_is_spelt_out(provider):
+    text = "(float[1,4,5,8] q, float[1,2,5,8] k) => (y) { y = Attention<is_causal=1>(q, k, k) }"
+    model = parse(text, opset=23)
+    check(opened(model, provider), model, {"q": normal(1, 4, 5, 8), "k": normal(1, 2, 5, 8)}, atol=0.01)
+
+
 def test_a_bad_bound_on_shapes_is_refused(provider):
     with pytest.raises(InvalidArgument, match="max_compiled_shapes"):
         opened(parse("(float[2] x) => (y) { y = Tanh(x) }"), provider, max_compiled_shapes="0")

@@ -141,22 +141,25 @@ def _self_attention(
     require(len(sizes) == 3 and sum(sizes) == width, "the weights must have the columns of a query, a key and a value")
     require(num_heads > 0 and all(size % num_heads == 0 for size in sizes), "num_heads must divide the hidden sizes")
     q, k, v = (split_heads(b, part, num_heads) for part in split(b, projected, 2, sizes))
-    past_key = past_value = None
+    stacked = None
     if past is not None:
         require(past.rank == 5 and past.shape[0] == 2, "the past must be [2, batch, heads, length, size]")
-        past_key, past_value = (reshape(b, half, past.shape[1:]) for half in split(b, past, 0, [1, 1]))
         require(used or not past_present_share_buffer, "a shared buffer needs past_sequence_length")
+        # Keys and values are extended together, as twice the batch, so that one buffer can be updated in place.
+        stacked = reshape(b, past, [2 * past.shape[1], *past.shape[2:]])
     used = used if past_present_share_buffer else None
-    past_length = _past_length(past_key, used)
+    past_length = _past_length(stacked, used)
     if do_rotary:
         angles = _standard_angles(b, past_length, q.shape[2], rotary_embedding_dim or fix(q.shape[3]), q.dtype)
         q, k = rotate(b, q, *angles), rotate(b, k, *angles)
-    (k, present_key), (v, present_value) = _extend(b, past_key, k, used), _extend(b, past_value, v, used)
+    presents = []
+    if stacked is not None or outputs > 1:
+        batch = q.shape[0]
+        rows, present = _extend(b, stacked, b.Concat(k, v, axis=0), used)
+        k, v = split(b, rows, 0, [batch, batch])
+        presents.append(reshape(b, present, [2, batch, *present.shape[1:]]))
     options: dict[str, Any] = {"unidirectional": unidirectional, "mask_filter_value": mask_filter_value, "scale": scale}
-    (y,) = _attend(b, q, k, v, mask, bias, past_length=past_length, **options)
-    if outputs == 1:
-        return (y,)
-    return y, b.Concat(b.Unsqueeze(present_key, [0]), b.Unsqueeze(present_value, [0]), axis=0)
+    return *_attend(b, q, k, v, mask, bias, past_length=past_length, **options), *presents
 
 
 @composite("com.microsoft.Attention")
