@@ -1,5 +1,8 @@
 """Writing outputs where they are bound, and updating what nothing reads again."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from support import assert_same, parse, plain, run_with_kernels, session
@@ -7,6 +10,7 @@ from tracing import normal
 
 import onnxjit
 from onnxjit.api import values
+from onnxjit.engine import offers
 
 UPDATE = "new = ScatterND(cache, at, row)"
 PORTS = "(float[n,8] cache, int64[1,1] at, float[1,8] row, bool c)"
@@ -91,3 +95,58 @@ def test_a_loop_updates_what_it_carries_without_copying_it():
         steps.append(len(kernels))
     # Only the first iteration copies, since its operand is the caller's.
     assert steps[2] - steps[1] == steps[1] - steps[0] == steps[0] - 1
+
+
+def bind(compiled, feed, **buffers):
+    binding = compiled.io_binding()
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    for name, array in buffers.items():
+        binding.bind_ortvalue_output(name, onnxjit.OrtValue.ortvalue_from_numpy(array))
+    return binding
+
+
+def test_a_repeated_run_looks_only_at_the_inputs_that_were_bound_again(monkeypatch):
+    compiled, cache = session(parse(f"{PORTS} => (new) {{ {UPDATE} }}")), np.zeros((5, 8), np.float32)
+    binding = bind(compiled, FEED | {"cache": cache}, new=cache)
+    compiled.run_with_iobinding(binding)
+    looked_at, extent = [], offers.extent
+    monkeypatch.setattr(offers, "extent", lambda descriptor: looked_at.append(descriptor) or extent(descriptor))
+    monkeypatch.setattr(values, "fill", lambda *_: pytest.fail("the output was copied"))
+    for row in range(5):
+        binding.bind_cpu_input("at", np.int64([[row]]))
+        compiled.run_with_iobinding(binding)
+    assert len(looked_at) == 5
+    assert_same([cache], [FEED["row"].repeat(5, 0)])
+
+
+def test_a_binding_stays_right_whatever_happens_between_its_runs():
+    model, memory = parse(f"{PORTS} => (new) {{ {UPDATE} }}"), normal(11, 8)
+    compiled, random = session(model), np.random.default_rng(0)
+    choices = {"cache": [memory[:5], memory[1:6], memory[6:], memory[:10:2]], "row": [memory[:1], memory[5:6]]}
+    feeds, buffers = [dict(FEED), dict(FEED)], [memory[:5], memory[6:]]
+    bindings = [bind(compiled, FEED, new=buffer) for buffer in buffers]
+    for _ in range(200):
+        memory[:], which = random.standard_normal(memory.shape), random.integers(2)
+        binding, feed = bindings[which], feeds[which]
+        for name, arrays in choices.items():
+            if random.random() < 0.3:
+                feed[name] = arrays[random.integers(len(arrays))]
+                binding.bind_cpu_input(name, feed[name])
+        if random.random() < 0.1:
+            compiled.run(None, FEED | {"cache": normal(7, 8)})
+        if random.random() < 0.1:
+            with pytest.raises(onnxjit.Fail):
+                compiled.run(None, FEED | {"at": np.int64([[9]])})
+        expected = plain(model, feed)
+        compiled.run_with_iobinding(binding)
+        assert_same([buffers[which]], expected)
+
+
+def test_a_session_keeps_nothing_of_a_binding():
+    compiled, cache = session(parse(f"{PORTS} => (new) {{ {UPDATE} }}")), FEED["cache"].copy()
+    compiled.run_with_iobinding(bind(compiled, FEED | {"cache": cache}, new=cache))
+    alive = weakref.ref(cache)
+    del cache
+    gc.collect()
+    assert alive() is None

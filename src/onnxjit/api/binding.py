@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,12 +28,14 @@ class IOBinding:
         # Both are in binding order. A device, or None for the host, stands for an output that the run allocates.
         self._buffers: dict[str, OrtValue | Device | None] = {}
         self._outputs: dict[str, OrtValue] = {}
+        self._has_all_inputs = False
+        self._idle: list[_Destinations] = []  # replaced when an output is bound otherwise, or anything is cleared
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         ports = self._session._feeds.ports
         if name not in ports:
             raise Misuse(f"cannot bind {name!r}: the model's inputs are {list(ports)}")
-        self._inputs[name] = arr_on_cpu
+        self._inputs[name] = _own_view(arr_on_cpu)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue.contents)
@@ -56,10 +58,10 @@ class IOBinding:
         """Without `buffer_ptr`, each run allocates the output on the device, or on the host if there is none."""
         if buffer_ptr is None:
             try:
-                self._buffers[name] = values.find_device(device_type, device_id)
+                device = values.find_device(device_type, device_id)
             except InvalidArgument:
-                self._buffers[name] = None  # a program that was written for a GPU goes on, as its session did
-            self._outputs[name] = OrtValue(None, "an output that has not been computed")
+                device = None  # a program that was written for a GPU goes on, as its session did
+            self._bind(name, device, OrtValue(None, "an output that has not been computed"))
             return
         if element_type is None or shape is None:
             raise ValueError(f"binding {name!r} to a buffer needs its element_type and shape")
@@ -67,7 +69,12 @@ class IOBinding:
         self.bind_ortvalue_output(name, values.at_address(buffer_ptr, element_type, shape, device))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._buffers[name] = self._outputs[name] = ortvalue
+        self._bind(name, ortvalue, ortvalue)
+
+    def _bind(self, name: str, buffer: OrtValue | Device | None, output: OrtValue) -> None:
+        if name not in self._buffers or self._buffers[name] is not buffer:
+            self._buffers[name], self._idle = buffer, []
+        self._outputs[name] = output
 
     def get_outputs(self) -> list[OrtValue]:
         return list(self._outputs.values())
@@ -77,10 +84,12 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
+        self._has_all_inputs, self._idle = False, []
 
     def clear_binding_outputs(self) -> None:
         self._buffers.clear()
         self._outputs.clear()
+        self._idle = []
 
     def synchronize_inputs(self) -> None:
         _synchronize(self._inputs.values())
@@ -93,18 +102,50 @@ class IOBinding:
             raise ValueError("an IOBinding must be used with the session that made it")
         if not self._buffers:
             raise Misuse("no output is bound")
-        if missing := session._feeds.missing(self._inputs):
-            raise Misuse(f"the inputs {missing} are not bound")
-        kept = [name for name, buffer in self._buffers.items() if _device_of(buffer)]
-        bound = {name: buffer.contents for name, buffer in self._buffers.items() if isinstance(buffer, OrtValue)}
-        in_place = {name: array for name, array in bound.items() if isinstance(array, np.ndarray)}
-        results = session._run_bound(list(self._buffers), self._inputs, kept, in_place, run_options)
-        for (name, buffer), result in zip(self._buffers.items(), results, strict=True):
+        if not self._has_all_inputs:
+            if missing := session._feeds.missing(self._inputs):
+                raise Misuse(f"the inputs {missing} are not bound")
+            self._has_all_inputs = True
+        # A run takes it for itself, and gives it back only if all went well.
+        idle = self._idle
+        try:
+            prepared = idle.pop()
+        except IndexError:
+            prepared = _Destinations(session, self._buffers)
+        results = session._run_bound(self._inputs, prepared.kept, prepared.offers, run_options)
+        ports = session._engine.manifest.outputs
+        for name, position, view, buffer in prepared.bound:
+            if view is None or results[position] is not view:
+                _store(name, OrtValue(results[position], ports[position].type), buffer)
+        for name, position, device in prepared.allocated:
+            self._outputs[name] = OrtValue(values.moved(results[position], device), ports[position].type)
+        idle.append(prepared)
+
+
+class _Destinations:
+    """Where a run's outputs go. It is worked out once for as long as the same outputs are bound."""
+
+    def __init__(self, session: InferenceSession, buffers: Mapping[str, OrtValue | Device | None]) -> None:
+        # Imported here, so that importing the package stays quick.
+        from onnxjit.engine.offers import Offers
+
+        self.kept: list[int] = []
+        self.bound: list[tuple[str, int, Any, OrtValue]] = []
+        self.allocated: list[tuple[str, int, Device | None]] = []
+        for (name, buffer), position in zip(buffers.items(), session._positions(list(buffers)), strict=True):
+            if _device_of(buffer):
+                self.kept.append(position)
             if isinstance(buffer, OrtValue):
-                _store(name, result, buffer)
+                self.bound.append((name, position, _own_view(buffer.contents), buffer))
             else:
-                result.contents = values.moved(result.contents, buffer)
-                self._outputs[name] = result
+                self.allocated.append((name, position, buffer))
+        offered = {position: view for _, position, view, _ in self.bound if isinstance(view, np.ndarray)}
+        self.offers = Offers(len(session.get_outputs()), offered) if offered else None
+
+
+def _own_view(value: Any) -> Any:
+    """An array's owner may give it another shape or type in place, but not this view."""
+    return value.view() if isinstance(value, np.ndarray) else value
 
 
 def _device_of(bound: Any) -> Device | None:

@@ -31,11 +31,12 @@ from onnxjit.api.saving import save_model
 from onnxjit.api.trace import Trace
 from onnxjit.api.values import OrtValue
 from onnxjit.errors import EPFail, Error, Fail, InvalidArgument
-from onnxjit.graph.dtypes import Array
 from onnxjit.model.source import ModelSource
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
+
+    from onnxjit.engine.offers import Offers
 
 _KEYWORDS = {"enable_fallback", "disabled_optimizers", "read_config_from_model"}
 # What a pickle leaves out. The rest, a subclass's attributes included, is enough to open the session again.
@@ -108,25 +109,18 @@ class InferenceSession:
         return [OrtValue(output, ports[position].type) for output, position in zip(outputs, positions, strict=True)]
 
     def _run_bound(
-        self,
-        output_names: Sequence[str],
-        feed: Mapping[str, Any],
-        kept: Sequence[str],
-        buffers: Mapping[str, Array],
-        run_options: RunOptions | None,
-    ) -> list[OrtValue]:
-        """Outputs that are `kept` stay on the device that computes them. Those with `buffers` may be written there."""
-        positions, trace = self._positions(output_names), self._trace
+        self, feed: Mapping[str, Any], kept: Sequence[int], offers: Offers | None, run_options: RunOptions | None
+    ) -> list[Any]:
+        """Every output. Those at the positions that are `kept` stay on the device that computes them."""
         inputs, overrides = self._feeds.read(feed)
-        offered = dict(zip(self._positions(list(buffers)), buffers.values(), strict=True))
         try:
-            with trace.span("model_run") if trace else contextlib.nullcontext():
-                control = trace.watching(run_options) if trace else run_options
-                outputs = self._engine.run(inputs, overrides, control, self._positions(kept), offered)
+            if (trace := self._trace) is None:
+                return self._engine.run(inputs, overrides, run_options, kept, offers)
+            with trace.span("model_run"):
+                return self._engine.run(inputs, overrides, trace.watching(run_options), kept, offers)
         except EPFail as error:
             self._fall_back(error)
-            return self._run_bound(output_names, feed, (), buffers, run_options)
-        return [OrtValue(outputs[position], self._engine.manifest.outputs[position].type) for position in positions]
+            return self._run_bound(feed, (), None, run_options)
 
     def run_async(
         self,

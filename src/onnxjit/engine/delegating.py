@@ -1,7 +1,7 @@
 """Running plans that have delegate steps, whose values may be in a device's memory."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from onnxjit import limits
 from onnxjit.engine.frames import Frame, Root
 from onnxjit.engine.heap import describe
+from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import Program
 from onnxjit.engine.workspace import Workspace
 from onnxjit.errors import EPFail
@@ -35,9 +36,7 @@ class DelegatingWorkspace(Workspace):
         self._fresh: dict[int, None] = {}  # a delegate's results, which nothing else refers to
         self.heap.tables += self._copies, self._fresh
 
-    def run(
-        self, program: Program, inputs: Sequence[Any], control: Control, buffers: Mapping[int, Array] | None = None
-    ) -> list[Any]:
+    def run(self, program: Program, inputs: Sequence[Any], control: Control, offers: Offers | None = None) -> list[Any]:
         # A delegate may keep views of its inputs, so nothing is written in place.
         outputs = super().run(program, inputs, control)
         self.kept = ()

@@ -15,10 +15,10 @@ import llvmlite
 from blake3 import blake3
 
 from onnxjit.codegen import host
+from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import Context, Program
 from onnxjit.engine.workspace import Workspace
 from onnxjit.errors import RuntimeException
-from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Graph
 from onnxjit.graph.operator import CUSTOM
 from onnxjit.model.manifest import Manifest
@@ -115,12 +115,12 @@ class Engine:
         overrides: Mapping[str, Any],
         control: Control | None,
         kept: Collection[int] = (),
-        buffers: Mapping[int, Array] | None = None,
+        offers: Offers | None = None,
     ) -> list[Any]:
         """`inputs` follow `manifest.inputs`; `overrides` are for `manifest.overridable`. Gives every output.
 
         If the CPU is not alone, inputs may be device arrays, and so may the outputs whose positions are `kept`.
-        An output that could be written straight to the buffer for its position is that buffer.
+        An output that could be written straight to the buffer on offer for it is that buffer.
         """
         program, idle = self._usual, self._idle
         if overrides:
@@ -133,7 +133,7 @@ class Engine:
         if kept:
             workspace.kept = kept
         try:
-            outputs = workspace.run(program, inputs, control or _UNATTENDED, buffers)
+            outputs = workspace.run(program, inputs, control or _UNATTENDED, offers)
         except MemoryError as error:
             raise RuntimeException(f"there is not enough memory for this run: {error}") from error
         finally:

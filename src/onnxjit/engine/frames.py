@@ -70,4 +70,5 @@ class Root:
         self.results = np.zeros(0, np.int64)
         # Of the arrays that the inputs last described, so that another of the same kind needs only its address.
         self.types: list[Any] = [None] * inputs
+        self.mark: object = None  # left by the offers of the latest run, to know their inputs' descriptors again
         self.entry: Callable[[int], int] | None = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +55,12 @@ class Workspace:
         self._offers: Offers | None = None
         self._refused: object = None  # what `output_types` last failed for, so that it is not compiled again
 
-    def run(
-        self, program: Program, inputs: Sequence[Any], control: Control, buffers: Mapping[int, Array] | None = None
-    ) -> list[Any]:
-        """Outputs that share no memory with anything, but for those that were written to their `buffers`."""
-        heap, root = self.heap, self.begin(program, inputs)
-        offers = self._offers = Offers(heap, root.inputs, len(root.results), buffers) if buffers else None
+    def run(self, program: Program, inputs: Sequence[Any], control: Control, offers: Offers | None = None) -> list[Any]:
+        """Outputs that share no memory with anything, but for those that were written to the buffers on offer."""
+        heap, root = self.heap, self.begin(program, inputs, offers)
+        if offers is not None:
+            self._offers = offers
+            offers.make(heap, root)
         if control.terminate:
             raise terminated()
         assert root.entry is not None
@@ -69,7 +69,7 @@ class Workspace:
         else:
             while (status := root.entry(heap.address)) != _DONE:
                 self._serve(status, control)
-        outputs = self._outputs(root) if offers is None else self._outputs_with(root, offers)
+        outputs = self._outputs(root) if offers is None else offers.withdraw(heap, root.results.tolist())
 
         self._offers = None
         for descriptor in root.inputs:
@@ -97,13 +97,15 @@ class Workspace:
 
     # Inputs and outputs
 
-    def begin(self, program: Program, inputs: Sequence[Any]) -> Root:
+    def begin(self, program: Program, inputs: Sequence[Any], offers: Offers | None = None) -> Root:
         """Describe the inputs. The first time, this also finds a plan, which brings the entry point."""
         root = self._root
         if root is None or root.program is not program:
             root = self._switch_to(program, len(inputs))
         objects, types = self.heap.objects, root.types
-        for position, descriptor in enumerate(root.inputs):
+        changed = enumerate(root.inputs) if offers is None else offers.changed_inputs(self.heap, root, inputs)
+        root.mark = None
+        for position, descriptor in changed:
             x = inputs[position]
             if type(x) is _ndarray and types[position] == (x.dtype, x.shape):
                 objects[descriptor] = x = _asarray(x, order="C")
@@ -135,12 +137,6 @@ class Workspace:
 
     def _outputs(self, root: Root) -> list[Any]:
         return [*map(self.heap.take, root.results.tolist())]
-
-    def _outputs_with(self, root: Root, offers: Offers) -> list[Any]:
-        pairs = zip(root.results.tolist(), offers.descriptors.tolist(), strict=True)
-        outputs = [self.heap.objects[offer] if result == offer else self.heap.take(result) for result, offer in pairs]
-        offers.withdraw()
-        return outputs
 
     # What a run asks for
 
