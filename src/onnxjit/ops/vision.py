@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import fix
+from onnxjit.graph.dims import Dim, fix, maximum, minimum
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
-from onnxjit.ops.common import common_dtype, item
+from onnxjit.ops.common import as_optional, as_value, common_dtype, item
 
 Operand = Array | Value
 
 # Far more than a region within any real image needs.
-_MAX_REGION_SAMPLES = 1 << 26
+MAX_REGION_SAMPLES = 1 << 26
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 
 
@@ -38,10 +38,17 @@ def _roi_align_type(
     rois: Operand,
     batch_indices: Operand,
     *,
+    coordinate_transformation_mode: str,
+    mode: str,
     output_height: int,
     output_width: int,
+    sampling_ratio: int,
     **_: Any,
 ) -> TensorType:
+    require(mode in ("avg", "max"), f"there is no mode {mode!r}")
+    require(coordinate_transformation_mode in ("half_pixel", "output_half_pixel"), "the coordinate mode is unknown")
+    require(sampling_ratio >= 0, "sampling_ratio must not be negative")
+    require(dtypes.is_integer(batch_indices.dtype), "the batch indices must be integers")
     result = _pooled_type(x, rois, 4, [output_height, output_width])
     require(batch_indices.shape == rois.shape[:1], "there must be one batch index for each region")
     return result
@@ -60,11 +67,17 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Array:
-    shape = _roi_align_type(x, rois, batch_indices, output_height=output_height, output_width=output_width).shape
-    require(mode in ("avg", "max"), f"there is no mode {mode!r}")
+    shape = _roi_align_type(
+        x,
+        rois,
+        batch_indices,
+        coordinate_transformation_mode=coordinate_transformation_mode,
+        mode=mode,
+        output_height=output_height,
+        output_width=output_width,
+        sampling_ratio=sampling_ratio,
+    ).shape
     is_centred = coordinate_transformation_mode == "half_pixel"
-    require(is_centred or coordinate_transformation_mode == "output_half_pixel", "the coordinate mode is unknown")
-    require(sampling_ratio >= 0, "sampling_ratio must not be negative")
     wide = dtypes.widened(x.dtype)
     corners = rois.astype(wide) * spatial_scale - (0.5 if is_centred else 0)
     _check_regions(corners, batch_indices, len(x))
@@ -79,7 +92,7 @@ def roi_align(
         across = sampling_ratio or math.ceil(width / output_width)
         if min(down, across) <= 0:
             continue
-        require(down * across * output_height * output_width <= _MAX_REGION_SAMPLES, "a region needs too many samples")
+        require(down * across * output_height * output_width <= MAX_REGION_SAMPLES, "a region needs too many samples")
         rows, row_weights = _linear_taps(top, height, output_height, down, x.shape[2])
         columns, column_weights = _linear_taps(left, width, output_width, across, x.shape[3])
         terms = images[index][rows[:, None, :, None], columns[:, None]]
@@ -138,8 +151,7 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Array:
-    require(scores.ndim == 3, "the scores must be [batch, classes, boxes]")
-    require(boxes.shape == (scores.shape[0], scores.shape[2], 4), "the boxes must be [batch, boxes, 4], as scored")
+    _require_scored(boxes, scores)
     limit = _setting(max_output_boxes_per_class, "number of boxes", 0)
     most_overlap = _setting(iou_threshold, "IoU threshold", 0)
     require(0 <= most_overlap <= 1, f"the IoU threshold must be from 0 to 1, not {most_overlap}")
@@ -158,6 +170,39 @@ def non_max_suppression(
         kept = _survivors(table[image][:, ranked], limit, most_overlap)
         selected += [(image, label, box) for box in ranked[kept].tolist()]
     return np.array(selected, np.int64).reshape(-1, 3)
+
+
+def _require_scored(boxes: Operand, scores: Operand) -> None:
+    require(len(scores.shape) == 3, "the scores must be [batch, classes, boxes]")
+    require(boxes.shape == (scores.shape[0], scores.shape[2], 4), "the boxes must be [batch, boxes, 4], as scored")
+
+
+@operator("onnxjit.FindSurvivors")
+def find_survivors(
+    boxes: Array, scores: Array, *settings: Array | None, center_point_box: int = 0
+) -> tuple[Array, Array]:
+    """What NonMaxSuppression keeps, as positions in the flattened scores, followed by anything; and how many."""
+    room = _survivor_types(as_value(boxes), as_value(scores), *map(as_optional, settings))[0].shape[0]
+    kept = non_max_suppression(boxes, scores, *settings, center_point_box=center_point_box)
+    positions = (kept[:, 0] * scores.shape[1] + kept[:, 1]) * scores.shape[2] + kept[:, 2]
+    return np.pad(positions, (0, fix(room) - len(kept))), np.array([len(kept)], np.int64)
+
+
+@find_survivors.infer
+def _survivor_types(boxes: Value, scores: Value, *settings: Value | None, **_: int) -> tuple[TensorType, TensorType]:
+    _require_scored(boxes, scores)
+    for setting, name in zip(settings, ("number of boxes", "IoU threshold", "score threshold"), strict=False):
+        require(setting is None or fix(setting.size) <= 1, f"the {name} must have one element")
+    batch, classes, count = scores.shape
+    room = room_for_survivors(count, settings[0] if settings else None)
+    return TensorType(dtypes.INT64, (batch * classes * room,)), TensorType(dtypes.INT64, (1,))
+
+
+def room_for_survivors(boxes: Dim, limit: Value | None) -> Dim:
+    """The most that one class can keep."""
+    if limit is None or limit.constant is None or limit.constant.size != 1 or limit.dtype != dtypes.INT64:
+        return boxes
+    return minimum(boxes, maximum(limit.constant.item(), 0))
 
 
 def _setting(operand: Array | None, name: str, default: Any) -> Any:

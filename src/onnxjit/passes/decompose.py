@@ -129,6 +129,13 @@ def _non_zero(spell: Spelling, node: Node) -> None:
     spell("onnxjit.Unravel", positions, spell("Shape", node.input(0)), outputs=node.outputs)
 
 
+@decomposes("NonMaxSuppression")
+def _non_max_suppression(spell: Spelling, node: Node) -> None:
+    positions = spell.counted("onnxjit.FindSurvivors", *node.inputs, **node.attributes)
+    coordinates = spell("onnxjit.Unravel", positions, spell("Shape", node.input(1)))
+    spell("Transpose", coordinates, outputs=node.outputs)
+
+
 @decomposes("Compress")
 def _compress(spell: Spelling, node: Node) -> None:
     """As in onnxruntime, the condition is flattened, and what lies beyond the axis is unread."""
