@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 
+import onnxjit.compiler.cpu.lower
+import onnxjit.ops.catalogue  # noqa: F401 (defines the operators)
 from onnxjit.compiler.cpu.lowering import LOWERINGS
 from onnxjit.graph.operator import CUSTOM, OPERATORS
 from onnxjit.model.upgrade.rewrite import retired_operators

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from support import IR_VERSION
 
-import onnxjit.ops  # noqa: F401 (registers the operators)
+import onnxjit.ops.catalogue  # noqa: F401 (registers the operators)
 from onnxjit.errors import Fail
 from onnxjit.graph.interpreter import run_node
 

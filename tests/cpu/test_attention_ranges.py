@@ -9,7 +9,7 @@ from comparing import around, normal
 from kernel_support import TILINGS, check_kernel
 from support import assert_same, parse, plain, run_with_kernels, session, single_node
 
-import onnxjit.ops  # noqa: F401 (defines the operators)
+import onnxjit.ops.catalogue  # noqa: F401 (defines the operators)
 from onnxjit.codegen import targets
 from onnxjit.compiler.cpu.kernels.attention_task import BLOCK_KEYS, MAX_SPLITS, MIN_SPLIT_KEYS
 from onnxjit.graph.operator import OPERATORS

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-import onnxjit.ops  # noqa: F401
+import onnxjit.ops.catalogue  # noqa: F401
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Scope, same_shape

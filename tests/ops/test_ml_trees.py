@@ -84,7 +84,7 @@ def test_string_labels_leave_the_forest_typed():
     region = specialise(loaded(model).graph, [ROWS])
     assert region.rest is None
     assert "onnxjit.Forest" in [node.op for node in region.graph.nodes]
-    assert [node.op for node in region.graph.nodes if node.output.type is None] == ["onnxjit.ClassNames"]
+    assert [node.op for node in region.graph.nodes if node.output.type is None] == ["onnxjit.Decode"]
 
 
 def test_no_rows():

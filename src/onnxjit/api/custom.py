@@ -21,7 +21,7 @@ def register_operator(name: str, function: Callable[..., Any], *, domain: str) -
     It takes inputs as positional parameters and attributes as keyword-only ones, and returns an array
     or a tuple of arrays. Registering a name again replaces its function.
     """
-    import onnxjit.ops  # noqa: F401 (the built-in operators must be defined first)
+    import onnxjit.ops.catalogue  # noqa: F401 (the built-in operators must be defined first)
     from onnxjit.graph.operator import CUSTOM, OPERATORS, Operator
 
     qualified = f"{domain}.{name}"

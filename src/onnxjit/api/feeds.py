@@ -1,6 +1,7 @@
 """From whatever callers feed to the values that the engine takes. The engine checks tensors' types and shapes."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from onnxjit.providers.interface import DeviceArray
 
 _NUMPY_NAMES = {element.onnx_name: element.numpy_name for element in dtypes.ELEMENTS}
 _NO_OVERRIDES: Mapping[str, Any] = {}
+_STRING = dtypes.STRING
+# Each tests the types of some objects.
+_are_strings, _are_numbers = frozenset([str]).issuperset, frozenset([int, float]).issuperset
 
 
 class FeedReader:
@@ -24,7 +28,7 @@ class FeedReader:
         self.ports = {port.name: port for port in (*manifest.inputs, *manifest.overridable)}
         self._inputs = manifest.inputs
         self._overridable = manifest.overridable
-        self._usual = [(port.name, _numeric_dtype(port)) for port in manifest.inputs]
+        self._usual = [(port.name, _tensor_dtype(port)) for port in manifest.inputs]
 
     def read(self, feed: Mapping[str, Any]) -> tuple[list[Any], Mapping[str, Any]]:
         """The inputs in the model's order, and the overridden initializers."""
@@ -33,6 +37,10 @@ class FeedReader:
         for name, dtype in self._usual:
             value = feed.get(name)
             if type(value) is not ndarray or value.dtype is not dtype:
+                if type(value) is not dict:
+                    return self._convert_all(feed)
+                value = _convert(self.ports[name], value)
+            elif dtype is _STRING and not _are_strings(map(type, value.flat)):
                 return self._convert_all(feed)
             inputs.append(value)
         if len(feed) != len(inputs):
@@ -59,9 +67,8 @@ class FeedReader:
         return contents if fits and self._takes_device_arrays else _convert(port, contents.numpy())
 
 
-def _numeric_dtype(port: Port) -> DType | None:
-    is_numeric = port.type.startswith("tensor") and port.dtype != "object"
-    return dtypes.from_name(port.dtype) if is_numeric and port.dtype else None
+def _tensor_dtype(port: Port) -> DType | None:
+    return dtypes.from_name(port.dtype) if port.type.startswith("tensor") and port.dtype else None
 
 
 def _convert(port: Port, value: Any) -> Any:
@@ -93,14 +100,25 @@ def _expect(value: Any, kind: Any) -> Any:
 def _as_map(key_and_value_type: str, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
     """Values become NumPy scalars, which keep the type that the model declares."""
     key_type, _, value_type = key_and_value_type.partition(",")
-    keys = _as_tensor(key_type, list(mapping)).tolist()
-    values = [_as_type(value_type, _plain(value)) for value in mapping.values()]
-    pairs = zip(keys, (value[()] if isinstance(value, ndarray) else value for value in values), strict=True)
+    are_ready = key_type == "string" and _are_strings(map(type, mapping))
+    keys = mapping if are_ready else _as_tensor(key_type, list(mapping)).tolist()
     if not value_type.startswith("tensor"):
-        return dict(pairs)
-    typed = dtypes.Map(pairs)
-    typed.dtype = _as_type(value_type, []).dtype
+        return dict(zip(keys, (_as_type(value_type, value) for value in mapping.values()), strict=True))
+    dtype = _element_dtype(value_type)
+    values: Iterable[Any]
+    if dtype is not _STRING and _are_numbers(map(type, mapping.values())):
+        values = np.array(list(mapping.values()), dtype)
+    else:
+        values = (_as_type(value_type, _plain(value))[()] for value in mapping.values())
+    typed = dtypes.Map(zip(keys, values, strict=False))
+    typed.dtype = dtype
     return typed
+
+
+@functools.cache
+def _element_dtype(tensor_type: str) -> DType:
+    dtype: DType = _as_type(tensor_type, []).dtype
+    return dtype
 
 
 def _plain(value: Any) -> Any:
@@ -115,7 +133,7 @@ def _as_tensor(element: str, value: Any) -> Array:
     array = np.asarray(value) if hasattr(value, "__array__") else np.array(value, dtype)
     if array.dtype.kind in "OUST" and element in ("string", ""):
         return as_strings(array)
-    if dtype is not None and array.dtype.name != dtype.name:
+    if dtype is not None and array.dtype is not dtype and array.dtype.name != dtype.name:
         raise TypeError(f"Unexpected input data type {array.dtype.name}")
     # This puts the bytes in the machine's order.
     return np.asarray(array, dtype)
@@ -123,7 +141,8 @@ def _as_tensor(element: str, value: Any) -> Array:
 
 def as_strings(array: Array) -> Array:
     """An array of objects that are all `str`."""
-    return np.array([_text(item) for item in array.ravel().tolist()], object).reshape(array.shape)
+    items = array.ravel().tolist()
+    return np.array(items if _are_strings(map(type, items)) else [*map(_text, items)], object).reshape(array.shape)
 
 
 def _text(item: object) -> str:

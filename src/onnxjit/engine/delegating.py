@@ -30,6 +30,8 @@ class DelegatingWorkspace(Workspace):
     A descriptor's value is a device array until the host needs it. Copies on devices are then kept beside it.
     """
 
+    holds_only_host_values = False
+
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
         self._copies: dict[int, dict[Device | None, DeviceArray]] = {}

@@ -20,6 +20,7 @@ class Frame:
     def __init__(self, variant: Variant, heap: Heap, threads: int, depth: int) -> None:
         words = variant.executable.new_frame(threads, heap.arena(depth))
         self.variant, self.depth, self.address, self.words = variant, depth, address_of(words), words.data
+        self._word = self.words.__getitem__
         self.sites: dict[int, Site] = {}
         for slot, constant in variant.constants:
             self.words[slot] = heap.lend(constant, PINNED)
@@ -37,7 +38,7 @@ class Frame:
         self.words[_NEXT_STEP] -= 1
 
     def shape(self, planned: Type) -> tuple[int, ...]:
-        return tuple(map(self.words.__getitem__, planned.shape))
+        return tuple(map(self._word, planned.shape))
 
 
 class Site:

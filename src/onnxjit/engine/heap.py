@@ -7,6 +7,7 @@ when it has none left. A heap that an exception has passed through is not used a
 import ctypes
 import functools
 import math
+import struct
 import weakref
 from typing import Any
 
@@ -15,19 +16,29 @@ import numpy as np
 from onnxjit.graph import dtypes
 from onnxjit.runtime import layout, memory
 from onnxjit.runtime.layout import KEPT_BLOCK_BYTES, UNROUNDED, Descriptor, Run
-from onnxjit.runtime.memory import WORDS, address_of, array_at
+from onnxjit.runtime.memory import DATA_POINTER, WORDS, address_of, array_at
 
 # So many references that generated code never lets go of them all.
 PINNED = 1 << 62
 # An arena is given back after this many runs in a row that need under a quarter of it.
 _SMALL_RUNS = 8
 
+# How many views of small tensors are remembered.
+_MAX_VIEWS = 256
+# A descriptor's first words, up to its capacity, and its first few sizes: all that tells one small tensor from another.
+_KEY_RANK = 4
+_key_of = functools.partial(
+    struct.Struct(f"{8 * Descriptor.PEAK}s{8 * (Descriptor.SHAPE - Descriptor.PEAK)}x{8 * _KEY_RANK}s").unpack_from,
+    memory.BYTES,
+)
+
 _FOREIGN = ">" if np.little_endian else "<"
 
 # Plain integers, since an enum's members are slow to look up.
 _REFERENCES, _TYPE, _ITEM_BYTES, _RANK, _FIXED_AXES, _DATA, _IS_LENT, _BLOCK, _CAPACITY = range(Descriptor.PEAK)
 _NEXT, _SHAPE, _FREE_LIST = int(Descriptor.NEXT), int(Descriptor.SHAPE), int(Run.FREE_LIST)
-_ndarray, _dtype_of = np.ndarray, functools.cache(dtypes.from_code)
+_RETURNED = int(Run.RETURNED)
+_ndarray, _asarray, _dtype_of = np.ndarray, np.asarray, functools.cache(dtypes.from_code)
 
 
 class Heap:
@@ -39,6 +50,8 @@ class Heap:
         self.run[Run.ADVISE] = memory.ADVISE
         self.objects: dict[int, Any] = {}  # by the descriptor that each was lent through
         self.tables: list[dict[int, Any]] = [self.objects]  # whatever is forgotten with a descriptor
+        # Views of small tensors that have one reference. Runs use the same few again, and a view is slow to make.
+        self._views: dict[tuple[bytes, bytes], dtypes.Array] = {}
         self._arenas: list[int] = []
         self._small_runs: dict[int, int] = {}
         # Not at exit, when daemon threads may still be running.
@@ -66,8 +79,11 @@ class Heap:
 
     def put(self, descriptor: int, value: Any) -> None:
         if isinstance(value, _ndarray):
-            value = np.asarray(value, value.dtype.newbyteorder("=") if value.dtype.byteorder == _FOREIGN else None, "C")
-            describe(descriptor, value.dtype, value.shape, address_of(value))
+            dtype = value.dtype
+            if dtype.byteorder == _FOREIGN:
+                dtype = dtype.newbyteorder("=")
+            value = _asarray(value, dtype, "C")
+            describe(descriptor, dtype, value.shape, WORDS[(id(value) >> 3) + DATA_POINTER])
         else:
             at = descriptor >> 3
             WORDS[at + _TYPE], WORDS[at + _RANK] = layout.ABSENT if value is None else layout.OBJECT, 0
@@ -78,11 +94,18 @@ class Heap:
         at = descriptor >> 3
         if WORDS[at + _IS_LENT]:
             return self.objects[descriptor]
+        if (view := self._views.get(key := _key_of(descriptor))) is not None:
+            return view
         shape = WORDS[at + _SHAPE : at + _SHAPE + WORDS[at + _RANK]].tolist()
-        if (code := WORDS[at + _TYPE]) < UNROUNDED:
-            return array_at(WORDS[at + _DATA], shape, _dtype_of(code))
-        with np.errstate(over="ignore"):
-            return array_at(WORDS[at + _DATA], shape, dtypes.FLOAT32).astype(_dtype_of(code - UNROUNDED))
+        if (code := WORDS[at + _TYPE]) > UNROUNDED:
+            with np.errstate(over="ignore"):
+                return array_at(WORDS[at + _DATA], shape, dtypes.FLOAT32).astype(_dtype_of(code - UNROUNDED))
+        view = array_at(WORDS[at + _DATA], shape, _dtype_of(code))
+        if WORDS[at + _REFERENCES] == 1 and WORDS[at + _CAPACITY] <= KEPT_BLOCK_BYTES and len(shape) <= _KEY_RANK:
+            if len(self._views) >= _MAX_VIEWS:
+                self._views.clear()
+            self._views[key] = view
+        return view
 
     def get(self, descriptor: int) -> Any:
         """The value, for Python to keep. It is the host's from now on, so nothing changes it in place."""
@@ -94,13 +117,16 @@ class Heap:
 
     def take(self, descriptor: int) -> Any:
         """Give up a reference, for a value that shares no memory with any other."""
-        at = descriptor >> 3
-        if WORDS[at + _IS_LENT] or WORDS[at + _REFERENCES] > 1 or WORDS[at + _TYPE] > UNROUNDED:
-            value = _copy(self.peek(descriptor))
+        at, run = descriptor >> 3, self.run
+        if (view := self._views.get(_key_of(descriptor))) is not None:
+            value = view.copy()
+        elif WORDS[at + _IS_LENT] or WORDS[at + _REFERENCES] > 1 or WORDS[at + _TYPE] > UNROUNDED:
+            value = copy_of(self.peek(descriptor))
             self.release(descriptor)
             return value
-        value = self._detached(descriptor)
-        WORDS[at + _NEXT], self.run[_FREE_LIST] = self.run[_FREE_LIST], descriptor
+        else:
+            value = self._detached(descriptor)
+        WORDS[at + _NEXT], run[_FREE_LIST] = run[_FREE_LIST], descriptor
         return value
 
     def _detached(self, descriptor: int) -> dtypes.Array:
@@ -113,13 +139,13 @@ class Heap:
 
     def release(self, descriptor: int) -> None:
         at = descriptor >> 3
-        WORDS[at + _REFERENCES] -= 1
-        if not WORDS[at + _REFERENCES]:
+        WORDS[at + _REFERENCES] = references = WORDS[at + _REFERENCES] - 1
+        if not references:
             self._recycle(descriptor)
 
     def take_back(self) -> None:
         """Forget the lent values that generated code is done with."""
-        descriptor, self.run[Run.RETURNED] = self.run[Run.RETURNED], 0
+        descriptor, self.run[_RETURNED] = self.run[_RETURNED], 0
         while descriptor:
             following = WORDS[(descriptor >> 3) + _NEXT]
             self._recycle(descriptor)
@@ -170,9 +196,9 @@ def extent(descriptor: int) -> range:
     return range(WORDS[at + _DATA], WORDS[at + _DATA] + count * WORDS[at + _ITEM_BYTES])
 
 
-def _copy(value: Any) -> Any:
+def copy_of(value: Any) -> Any:
     if isinstance(value, list):
-        return [_copy(item) for item in value]
+        return [copy_of(item) for item in value]
     return value.copy() if isinstance(value, np.ndarray | dict) else value
 
 

@@ -32,5 +32,7 @@ def _labels(plan: Plan) -> Iterator[tuple[str, str]]:
         if isinstance(detail, KernelLaunch | Delegation):
             provider = detail.provider if isinstance(detail, Delegation) else CPU
             yield from ((provider, label) for label in detail.labels)
-        elif isinstance(detail, Evaluation | Check):
-            yield detail.provider if isinstance(detail, Evaluation) else CPU, detail.label
+        elif isinstance(detail, Evaluation):
+            yield from ((detail.provider, operation.label) for operation in detail.operations)
+        elif isinstance(detail, Check):
+            yield CPU, detail.label

@@ -21,6 +21,7 @@ import numpy as np
 from blake3 import blake3
 
 from onnxjit import forking
+from onnxjit.engine.evaluator import Evaluator
 from onnxjit.errors import Error, Fail
 from onnxjit.graph import dtypes
 from onnxjit.graph.ir import Graph
@@ -164,12 +165,14 @@ class Variant:
         self._types = {weight.key: (weight.dtype, weight.shape) for weight in self.plan.weights}
         self._programs: dict[int, Program] = {}
         self.constants = [(slot, self._resolved(constant)) for slot, constant in self.plan.constants]
-        self.attributes: dict[int, dict[str, Any]] = {}
+        self.evaluators: dict[int, Evaluator] = {}
         self.delegates: dict[int, LoadedDelegate] = {}
         for index, (_, _, detail) in enumerate(self.plan.steps):
             if isinstance(detail, Evaluation):
-                attributes = self._resolved(detail.attributes)
-                self.attributes[index] = with_stream(detail.op, detail.label, attributes, context.streams)
+                attributes = [
+                    with_stream(x.op, x.label, self._resolved(x.attributes), context.streams) for x in detail.operations
+                ]
+                self.evaluators[index] = Evaluator(detail, attributes)
             elif isinstance(detail, Delegation):
                 self.delegates[index] = self._load_delegate(detail)
 

@@ -5,8 +5,6 @@ A workspace holds what one run in flight needs, and is reused by later runs, unl
 
 from __future__ import annotations
 
-import functools
-import importlib
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,31 +12,34 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit import forking, limits
+from onnxjit import limits
 from onnxjit.codegen import OUT_OF_BOUNDS
+from onnxjit.engine.evaluator import Evaluator
 from onnxjit.engine.frames import Frame, Root, Site
-from onnxjit.engine.heap import Heap
+from onnxjit.engine.heap import Heap, copy_of
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import MAX_VARIANTS, Arguments, Program, Variant
 from onnxjit.errors import Error, Fail
 from onnxjit.graph import dtypes, ir
-from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Declared
 from onnxjit.providers.registry import CPU
 from onnxjit.runtime import layout
 from onnxjit.runtime.layout import Descriptor, Run, Status
 from onnxjit.runtime.memory import DATA_POINTER, WORDS, address_of
-from onnxjit.runtime.plan import Call, Check, Detail, Evaluation, KernelLaunch, Plan, Result, Subgraph, Type
+from onnxjit.runtime.plan import Call, Check, Detail, KernelLaunch, Plan, Result, Subgraph, Type
 from onnxjit.settings import Control, StepEvent
 
 _MAX_RUNS_MISSED = 64
 # Plain names, since these are on the path of every run.
 _DONE, _DATA, _HAS_LARGE_ARENA = int(Status.DONE), int(Descriptor.DATA), int(Run.HAS_LARGE_ARENA)
-_RETURNED = int(Run.RETURNED)
+_HOST, _FRAME, _RETURNED = int(Status.HOST), int(Run.FRAME), int(Run.RETURNED)
+_NEXT_STEP = int(layout.Frame.NEXT_STEP)
 _ndarray, _asarray = np.ndarray, np.asarray
 
 
 class Workspace:
+    holds_only_host_values = True
+
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self.heap = Heap()
@@ -58,20 +59,13 @@ class Workspace:
     def run(self, program: Program, inputs: Sequence[Any], control: Control, offers: Offers | None = None) -> list[Any]:
         """Outputs that share no memory with anything, but for those that were written to the buffers on offer."""
         heap, root = self.heap, self.begin(program, inputs, offers)
-        if offers is not None:
-            self._offers = offers
-            offers.make(heap, root)
         if control.terminate:
             raise terminated()
-        assert root.entry is not None
-        if control.observe:
-            self._watch(root.entry, control)
+        if offers is not None or control.observe:
+            outputs = self._run_attended(root, control, offers)
         else:
-            while (status := root.entry(heap.address)) != _DONE:
-                self._serve(status, control)
-        outputs = self._outputs(root) if offers is None else offers.withdraw(heap, root.results.tolist())
+            outputs = self._run_plainly(root, control)
 
-        self._offers = None
         for descriptor in root.inputs:
             heap.objects[descriptor] = None
         if heap.run[_RETURNED]:
@@ -80,6 +74,35 @@ class Workspace:
             heap.shrink_arenas()
         self._runs_missed = 0
         return outputs
+
+    def _run_plainly(self, root: Root, control: Control) -> list[Any]:
+        heap, entry = self.heap, root.entry
+        assert entry is not None
+        while (status := entry(heap.address)) != _DONE:
+            if status == _HOST and self.holds_only_host_values:
+                frame = self._frames[heap.run[_FRAME]]
+                evaluator = frame.variant.evaluators[frame.words[_NEXT_STEP] - 1]
+                if evaluator.ending and not frame.depth:
+                    return self._end(frame, evaluator)
+                self._evaluate(frame, evaluator, control)
+                if control.terminate:
+                    raise terminated()
+            else:
+                self._serve(status, control)
+        return self._outputs(root)
+
+    def _run_attended(self, root: Root, control: Control, offers: Offers | None) -> list[Any]:
+        if offers is not None:
+            self._offers = offers
+            offers.make(self.heap, root)
+        assert root.entry is not None
+        if control.observe:
+            self._watch(root.entry, control)
+        else:
+            while (status := root.entry(self.heap.address)) != _DONE:
+                self._serve(status, control)
+        self._offers = None
+        return self._outputs(root) if offers is None else offers.withdraw(self.heap, root.results.tolist())
 
     def latest_plans(self) -> Iterator[Plan]:
         """The plan that last accepted a call, and so on for the programs that it leads to."""
@@ -220,30 +243,51 @@ class Workspace:
         return f"{label} cannot run on ({', '.join(types)}): {cause.format(frame.words[layout.Frame.CULPRIT])}"
 
     def _do(self, frame: Frame, step: Detail, control: Control) -> None:
-        assert isinstance(step, Evaluation)
-        start, words = time.perf_counter(), frame.words
-        attributes = frame.variant.attributes[frame.last_step]
-        bodies = {}
-        for name, subgraph in attributes.items():
-            if type(subgraph) is Subgraph:
-                if self._inner is None or self._inner.is_crowded:
-                    self._inner = type(self)(self._threads)
-                captured = [self._value(words[slot]) for slot in step.captures]
-                program = frame.variant.program(subgraph.program)
-                bodies[name] = _Body(self._inner, program, captured, control, subgraph)
-        operands = [None if slot is None else self._value(words[slot]) for slot in step.inputs]
-        values = _node_runner()(step.op, step.label, operands, attributes | bodies, len(step.results))
-        for result, value in zip(step.results, values, strict=True):
-            # Kernels read these on trust.
-            if result.type and not (type(value) is _ndarray and _is_as_planned(frame, value, result.type)):
-                planned = f"{result.type.dtype}{list(frame.shape(result.type))}"
-                raise SystemError(f"{step.label} gave {ir.describe(value)} where {planned} was planned")
+        self._evaluate(frame, frame.variant.evaluators[frame.last_step], control)
+
+    def _evaluate(self, frame: Frame, evaluator: Evaluator, control: Control) -> None:
+        step, words = evaluator.step, frame.words
+        if self.heap.run[_RETURNED]:
+            self.heap.take_back()
+        values = [self._value(words[slot]) for slot in step.inputs]
+        if evaluator.subgraphs:
+            evaluator.run_with(values, self._bodies(frame, evaluator, control))
+        elif control.observe:
+            evaluator.watch(values, control.observe)
+        else:
+            evaluator.run(values)
+        for result, position in evaluator.results:
+            value = values[position]
+            if result.type:
+                _check(frame, evaluator, position, value, result.type)
             if step.replaces:
                 self.heap.release(words[result.slot])
             self._store(frame, result, value)
-        if control.observe and not bodies:
-            seconds = time.perf_counter() - start
-            control.observe(StepEvent("numpy", step.provider, [step.label], start, seconds, 0, step.reason))
+
+    def _end(self, frame: Frame, evaluator: Evaluator) -> list[Any]:
+        """Do the last step of a run. Its results need no descriptors, and its operands no copies."""
+        heap, words = self.heap, frame.words
+        values = [heap.peek(words[slot]) for slot in evaluator.step.inputs]
+        evaluator.run(values)
+        outputs = []
+        for slot, position in evaluator.ending:
+            if position is None:
+                outputs.append(heap.take(words[slot]))
+            else:
+                outputs.append(values[position] if position in evaluator.fresh else copy_of(values[position]))
+        for slot in evaluator.read_only:
+            heap.release(words[slot])
+        heap.run[_FRAME] = 0
+        return outputs
+
+    def _bodies(self, frame: Frame, evaluator: Evaluator, control: Control) -> dict[str, _Body]:
+        if self._inner is None or self._inner.is_crowded:
+            self._inner = type(self)(self._threads)
+        captured = [self._value(frame.words[slot]) for slot in evaluator.step.captures]
+        return {
+            name: _Body(self._inner, frame.variant.program(subgraph.program), captured, control, subgraph)
+            for name, subgraph in evaluator.subgraphs.items()
+        }
 
     def _value(self, descriptor: int) -> Any:
         if self._offers:
@@ -308,16 +352,12 @@ def _deciding_shapes(value: Any) -> object:
     return value.dtype, value.shape, value.tobytes() if may_be_read else None
 
 
-def _is_as_planned(frame: Frame, value: Array, planned: Type) -> bool:
-    return value.shape == frame.shape(planned) and value.dtype == dtypes.from_name(planned.dtype)
-
-
-@functools.cache
-@forking.postponed()
-def _node_runner() -> Callable[..., list[Any]]:
-    """The operators are slow to import, and a plan of kernels alone does without them."""
-    importlib.import_module("onnxjit.ops")
-    return importlib.import_module("onnxjit.graph.interpreter").run_node
+def _check(frame: Frame, evaluator: Evaluator, position: int, value: Any, planned: Type) -> None:
+    """Kernels read a result on trust."""
+    shape = frame.shape(planned)
+    if type(value) is not _ndarray or value.shape != shape or value.dtype != dtypes.from_name(planned.dtype):
+        label = evaluator.makers[position].label
+        raise SystemError(f"{label} gave {ir.describe(value)} where {planned.dtype}{list(shape)} was planned")
 
 
 def terminated() -> Fail:

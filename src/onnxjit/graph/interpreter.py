@@ -11,8 +11,8 @@ from onnxjit.errors import Fail
 from onnxjit.graph import precision
 from onnxjit.graph.builder import evaluate
 from onnxjit.graph.dims import concrete
-from onnxjit.graph.ir import Declared, Graph, Node, Value, failure
-from onnxjit.graph.operator import OPERATORS, REJECTIONS
+from onnxjit.graph.ir import Declared, Graph, Node, Value
+from onnxjit.graph.operator import OPERATORS, REJECTIONS, blame
 from onnxjit.graph.specialise import specialise
 from onnxjit.graph.streams import Streams, with_stream
 
@@ -77,13 +77,8 @@ def run_node(op: str, label: str, operands: Sequence[Any], attributes: Mapping[s
     operator = OPERATORS[op]
     try:
         return evaluate(operator, operands, operator.complete(attributes, outputs), outputs)
-    except REJECTIONS as error:
-        raise Fail(failure(label, operands, error)) from error
-    except AttributeError as error:
-        # Operators on tensors ask their operands for a type or a shape without testing what they are.
-        if isinstance(error.obj, list | dict) or (error.obj is None and any(operand is None for operand in operands)):
-            raise Fail(failure(label, operands, "an operand is not a tensor")) from error
-        raise
+    except (*REJECTIONS, AttributeError) as error:
+        blame(label, operands, error)
 
 
 @dataclass

@@ -10,13 +10,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NoReturn, Protocol, TypeVar
 
-from onnxjit.graph.ir import Declared, Node, Value
+from onnxjit.errors import Fail
+from onnxjit.graph.ir import Declared, Node, Value, failure
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type[Any])
 
 OPERATORS: dict[str, Operator] = {}
 # The names of those that users have added.
@@ -43,6 +45,8 @@ class Operator:
     name: str
     # Arrays to arrays, in NumPy. Without it, the expansion is evaluated.
     evaluation: Callable[..., Any] | None = None
+    # Attributes to an object whose `run` is the evaluation. See `prepared`.
+    preparation: Callable[..., Any] | None = None
     # Values to `TensorType`s. Without it or an expansion, types are read off the results, which ends a region.
     rule: Callable[..., Any] | None = None
     # A builder and values to values, in terms of other operators. It may return None to keep the node.
@@ -109,6 +113,26 @@ def operator(name: str, **traits: Any) -> Callable[[Callable[..., Any]], Operato
     return lambda evaluation: define(name, evaluation=evaluation, **traits)
 
 
+def prepared(name: str, **traits: Any) -> Callable[[Class], Class]:
+    """Define an operator by a class, for one that Python runs on every request.
+
+    The constructor takes the attributes and builds its tables, once for a node. The method `run` takes the inputs.
+    It may be called from several threads at once, and its results share no memory with anything.
+    """
+
+    def declare(kind: Class) -> Class:
+        def evaluation(*inputs: Any, **attributes: Any) -> Any:
+            return kind(**attributes).run(*inputs)
+
+        _, *operands = inspect.signature(kind.run).parameters.values()
+        keywords = inspect.signature(kind).parameters.values()
+        vars(evaluation)["__signature__"] = inspect.Signature([*operands, *keywords])
+        define(name, evaluation=evaluation, preparation=kind, **traits)
+        return kind
+
+    return declare
+
+
 def composite(name: str, **traits: Any) -> Callable[[Callable[..., Any]], Operator]:
     """Define an operator by its expansion alone."""
     return lambda expansion: define(name, expansion=expansion, **traits)
@@ -117,6 +141,18 @@ def composite(name: str, **traits: Any) -> Callable[[Callable[..., Any]], Operat
 def follows_from(node: Node, is_known: Callable[[Value], bool]) -> bool:
     """Whether known values alone decide a node's results."""
     return all(map(is_known, node.reads())) and OPERATORS[node.op].pure and not node.subgraphs()
+
+
+def blame(label: str, operands: Sequence[Any], error: Exception) -> NoReturn:
+    """Raise what an evaluation raised: as a failure that names the node, if the operands were the cause."""
+    if isinstance(error, REJECTIONS):
+        raise Fail(failure(label, operands, error)) from error
+    # Operators on tensors ask their operands for a type or a shape without testing what they are.
+    if isinstance(error, AttributeError):
+        is_absent = error.obj is None and any(operand is None for operand in operands)
+        if is_absent or isinstance(error.obj, list | dict):
+            raise Fail(failure(label, operands, "an operand is not a tensor")) from error
+    raise error
 
 
 def require(condition: object, cause: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
-import onnxjit.ops  # noqa: F401 (importing it defines the operators)
+import onnxjit.ops.catalogue  # noqa: F401 (importing it defines the operators)
 from onnxjit import errors
 from onnxjit.graph.ir import Graph
 from onnxjit.model import ports, protobuf

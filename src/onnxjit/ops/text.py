@@ -1,207 +1,227 @@
 """Operators on strings, which are object arrays of `str`."""
 
-import functools
-from collections import Counter
-from collections.abc import Callable, Iterator
+import itertools
+import struct
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from onnxjit.graph import dtypes
-from onnxjit.graph.dtypes import Array
-from onnxjit.graph.operator import operator, require
-from onnxjit.ops.caching import cached_by_identity
+from onnxjit.graph.dtypes import STRING, Array
+from onnxjit.graph.operator import prepared, require
+from onnxjit.ops.patterns import compiled
 
 _START_MARK, _END_MARK = "\x02", "\x03"
 _WORD = 0xFFFFFFFF
+_blocks = struct.Struct("<I").iter_unpack
 
 
-def _strings(x: Array) -> list[str]:
-    require(x.dtype == dtypes.STRING, f"expected strings, not {x.dtype}")
+def strings(x: Array) -> list[str]:
+    if x.dtype != STRING:
+        raise ValueError(f"expected strings, not {x.dtype}")
     return x.ravel().tolist()
+
+
+def shaped(elements: Iterable[Any], dtype: Any, like: Array) -> Array:
+    """One element for each of another array's."""
+    return np.fromiter(elements, dtype, like.size).reshape(like.shape)
 
 
 def _padded(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> Array:
     """One row for each element of `shape`, along a new last axis."""
+    if len(rows) == 1:
+        return np.fromiter(rows[0], STRING, len(rows[0])).reshape(*shape, len(rows[0]))
     width = max(map(len, rows), default=0)
-    return np.array([row + [padding] * (width - len(row)) for row in rows], object).reshape(*shape, width)
+    return np.array([row + [padding] * (width - len(row)) for row in rows], STRING).reshape(*shape, width)
 
 
-@functools.lru_cache(maxsize=128)
-def _regex(pattern: str) -> Any:
-    # ONNX specifies RE2's syntax. Unlike `re`, it also matches in linear time whatever a model's pattern is.
-    import re2  # type: ignore[import-untyped]
-
-    options = re2.Options()
-    options.longest_match = True
-    options.log_errors = False
-    try:
-        return re2.compile(pattern, options)
-    except re2.error as error:
-        raise ValueError(f"{pattern!r} is not a valid regular expression: {error}") from error
+@prepared("StringConcat")
+class StringConcat:
+    def run(self, left: Array, right: Array) -> Array:
+        require(left.dtype == right.dtype == STRING, "expected strings")
+        return np.asarray(left + right, STRING)
 
 
-@operator("StringConcat")
-def string_concat(left: Array, right: Array) -> Array:
-    require(left.dtype == right.dtype == dtypes.STRING, "expected strings")
-    return np.asarray(left + right, object)
+@prepared("StringSplit")
+class StringSplit:
+    def __init__(self, *, delimiter: str = "", maxsplit: int = -1) -> None:
+        self._delimiter, self._maxsplit = delimiter, maxsplit
+
+    def run(self, x: Array) -> tuple[Array, Array]:
+        if self._delimiter:
+            # As in onnxruntime, an empty string has no parts.
+            rows = [text.split(self._delimiter, self._maxsplit) if text else [] for text in strings(x)]
+        else:
+            rows = [text.strip().split(None, self._maxsplit) for text in strings(x)]
+        return _padded(rows, x.shape, ""), shaped(map(len, rows), np.int64, x)
 
 
-@operator("StringSplit")
-def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
-    if delimiter:
-        # As in onnxruntime, an empty string has no parts.
-        rows = [text.split(delimiter, maxsplit) if text else [] for text in _strings(x)]
-    else:
-        rows = [text.strip().split(None, maxsplit) for text in _strings(x)]
-    return _padded(rows, x.shape, ""), np.array([len(row) for row in rows], np.int64).reshape(x.shape)
-
-
-@operator("StringNormalizer")
-def string_normalizer(
-    x: Array,
-    *,
-    case_change_action: str = "NONE",
-    is_case_sensitive: int = 0,
-    locale: str = "",
-    stopwords: list[str] | None = None,
-) -> Array:
+@prepared("StringNormalizer")
+class StringNormalizer:
     """Case follows Unicode's default rules whatever `locale` is, so that none has to be installed."""
-    changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
-    require(case_change_action in changes, f"there is no case_change_action {case_change_action!r}")
-    require(x.ndim == 1 or (x.ndim == 2 and len(x) == 1), "the input's shape must be [C] or [1, C]")
-    comparable = changes["NONE" if is_case_sensitive else "LOWER"]
-    dropped = set(map(comparable, stopwords or ()))
-    kept = [changes[case_change_action](text) for text in _strings(x) if comparable(text) not in dropped]
-    return np.array(kept or [""], object).reshape(*x.shape[:-1], -1)
+
+    def __init__(
+        self,
+        *,
+        case_change_action: str = "NONE",
+        is_case_sensitive: int = 0,
+        locale: str = "",
+        stopwords: list[str] | None = None,
+    ) -> None:
+        changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+        require(case_change_action in changes, f"there is no case_change_action {case_change_action!r}")
+        self._change, self._comparable = changes[case_change_action], changes["NONE" if is_case_sensitive else "LOWER"]
+        self._dropped = set(map(self._comparable, stopwords or ()))
+
+    def run(self, x: Array) -> Array:
+        require(x.ndim == 1 or (x.ndim == 2 and len(x) == 1), "the input's shape must be [C] or [1, C]")
+        texts = strings(x)
+        if self._dropped:
+            texts = [text for text in texts if self._comparable(text) not in self._dropped]
+        return np.array([*map(self._change, texts)] or [""], STRING, ndmin=x.ndim)
 
 
-@operator("RegexFullMatch")
-def regex_full_match(x: Array, *, pattern: str = "") -> Array:
-    regex = _regex(pattern)
-    return np.array([regex.fullmatch(text) is not None for text in _strings(x)], bool).reshape(x.shape)
+@prepared("RegexFullMatch")
+class RegexFullMatch:
+    def __init__(self, *, pattern: str = "") -> None:
+        self._match = compiled(pattern).fullmatch
+
+    def run(self, x: Array) -> Array:
+        return shaped(map(bool, map(self._match, strings(x))), bool, x)
 
 
-@operator("com.microsoft.Tokenizer")
-def tokenizer(
-    x: Array, *, mark: int, mincharnum: int, pad_value: str, separators: list[str] | None = None, tokenexp: str = ""
-) -> Array:
-    require(x.ndim in (1, 2), "the input must have rank 1 or 2")
-    require(mincharnum > 0, "mincharnum must be positive")
-    require(separators or tokenexp, "it needs either separators or a tokenexp")
-    rows = [
-        [token for token in _tokens(text, separators, tokenexp) if len(token) >= mincharnum] for text in _strings(x)
-    ]
-    if mark and any(rows):
-        rows = [[_START_MARK, *row, _END_MARK] for row in rows]
-    return _padded(rows, x.shape, pad_value)
+@prepared("com.microsoft.Tokenizer")
+class Tokenizer:
+    def __init__(
+        self, *, mark: int, mincharnum: int, pad_value: str, separators: list[str] | None = None, tokenexp: str = ""
+    ) -> None:
+        require(mincharnum > 0, "mincharnum must be positive")
+        require(separators or tokenexp, "it needs either separators or a tokenexp")
+        self._mark, self._shortest, self._padding = mark, mincharnum, pad_value
+        self._tokens: Callable[[str], list[str]]
+        if separators == [""] or (not separators and tokenexp == "."):
+            self._tokens = list
+        elif separators:
+            self._splits, self._tokens = [compiled(separator).split for separator in separators], self._separated
+        else:
+            self._tokens = compiled(tokenexp).findall
+
+    def _separated(self, text: str) -> list[str]:
+        tokens = [text]
+        for split in self._splits:
+            tokens = [*itertools.chain.from_iterable(map(split, tokens))]
+        return tokens
+
+    def run(self, x: Array) -> Array:
+        require(x.ndim in (1, 2), "the input must have rank 1 or 2")
+        rows, shortest = [*map(self._tokens, strings(x))], self._shortest
+        if shortest > 1 or not all(map(all, rows)):
+            rows = [[token for token in row if len(token) >= shortest] for row in rows]
+        if self._mark and any(rows):
+            rows = [[_START_MARK, *row, _END_MARK] for row in rows]
+        return _padded(rows, x.shape, self._padding)
 
 
-def _tokens(text: str, separators: list[str] | None, expression: str) -> list[str]:
-    if separators == [""] or (not separators and expression == "."):
-        return list(text)
-    if not separators:
-        return [match.group() for match in _regex(expression).finditer(text)]
-    tokens = [text]
-    for separator in separators:
-        tokens = [part for token in tokens for part in _between_matches(token, separator)]
-    return tokens
+@prepared("TfIdfVectorizer")
+class TfIdfVectorizer:
+    def __init__(
+        self,
+        *,
+        max_gram_length: int,
+        max_skip_count: int,
+        min_gram_length: int,
+        mode: str,
+        ngram_counts: list[int],
+        ngram_indexes: list[int],
+        pool_int64s: list[int] | None = None,
+        pool_strings: list[str] | None = None,
+        weights: list[float] | None = None,
+    ) -> None:
+        require(mode in ("TF", "IDF", "TFIDF"), f"there is no mode {mode!r}")
+        are_valid = 1 <= min_gram_length <= max_gram_length and max_skip_count >= 0
+        require(are_valid, "the gram lengths or skips are invalid")
+        lengths = range(min_gram_length, max_gram_length + 1)
+        # For strings and for integers.
+        self._columns = {
+            is_text: _gram_columns(pool, ngram_counts, ngram_indexes, lengths)
+            for is_text, pool in ((True, pool_strings), (False, pool_int64s))
+            if pool is not None
+        }
+        self._width, self._max_skip, self._counts = max(ngram_indexes) + 1, max_skip_count, mode != "IDF"
+        self._weights: dict[int, float] | None = None
+        if mode != "TF" and weights:
+            cause = f"there are {len(weights)} weights for {len(ngram_indexes)} n-grams"
+            require(len(weights) == len(ngram_indexes), cause)
+            if set(weights) != {1}:
+                self._weights = dict(zip(ngram_indexes, weights, strict=True))
+
+    def run(self, x: Array) -> Array:
+        require(x.ndim <= 2, "the input must have rank 1 or 2")
+        if (columns := self._columns.get(x.dtype == STRING)) is None:
+            raise ValueError(f"it has no pool for {x.dtype} input")
+        result = np.zeros((*x.shape[:-1], self._width), np.float32)
+        # Few columns are found, and a memoryview is the quickest way to single elements.
+        elements: Any = result.ravel().data
+        start, weights = 0, self._weights
+        for row in x.tolist() if x.ndim == 2 else [x.ravel().tolist()]:
+            found, totals = self._found(row, columns), elements[start : start + self._width]
+            for column in found if self._counts else set(found):
+                totals[column] += 1.0
+            if weights:
+                for column in set(found):
+                    totals[column] *= weights[column]
+            start += self._width
+        return result
+
+    def _found(self, row: list[Any], columns: dict[int, dict[Any, int]]) -> list[int]:
+        found: list[int | None] = []
+        for length, column_of in columns.items():
+            if length == 1:
+                found += map(column_of.get, row)
+                continue
+            for step in range(1, min(self._max_skip + 1, len(row)) + 1):
+                found += map(column_of.get, zip(*[row[place * step :] for place in range(length)], strict=False))
+        return [column for column in found if column is not None]
 
 
-def _between_matches(text: str, pattern: str) -> Iterator[str]:
-    start = 0
-    for match in _regex(pattern).finditer(text):
-        yield text[start : match.start()]
-        start = match.end()
-    yield text[start:]
-
-
-@operator("TfIdfVectorizer")
-def tf_idf_vectorizer(
-    x: Array,
-    *,
-    max_gram_length: int,
-    max_skip_count: int,
-    min_gram_length: int,
-    mode: str,
-    ngram_counts: list[int],
-    ngram_indexes: list[int],
-    pool_int64s: list[int] | None = None,
-    pool_strings: list[str] | None = None,
-    weights: list[float] | None = None,
-) -> Array:
-    require(x.ndim <= 2, "the input must have rank 1 or 2")
-    require(mode in ("TF", "IDF", "TFIDF"), f"there is no mode {mode!r}")
-    require(1 <= min_gram_length <= max_gram_length and max_skip_count >= 0, "the gram lengths or skips are invalid")
-    pool = pool_strings if x.dtype == dtypes.STRING else pool_int64s
-    require(pool is not None, f"it has no pool for {x.dtype} input")
-    columns, width = _gram_columns(pool, ngram_counts, ngram_indexes)
-    lengths = range(min_gram_length, min(max_gram_length, len(ngram_counts)) + 1)
-    rows = np.atleast_2d(x)
-    counts = np.zeros((len(rows), width), np.float32)
-    for row_counts, row in zip(counts, rows.tolist(), strict=True):
-        found = Counter(columns[gram] for gram in _grams(row, lengths, max_skip_count) if gram in columns)
-        row_counts[list(found)] = list(found.values())
-    if mode == "IDF":
-        np.minimum(counts, 1, out=counts)
-    if mode != "TF" and weights:
-        require(
-            len(weights) == len(ngram_indexes), f"there are {len(weights)} weights for {len(ngram_indexes)} n-grams"
-        )
-        counts *= _column_weights(weights, ngram_indexes)
-    return counts.reshape(*x.shape[:-1], width)
-
-
-@cached_by_identity
-def _gram_columns(pool: list[Any], starts: list[int], indexes: list[int]) -> tuple[dict[tuple[Any, ...], int], int]:
-    """The output column of each n-gram in the pool, and the number of columns."""
-    grams: list[tuple[Any, ...]] = []
+def _gram_columns(pool: list[Any], starts: list[int], indexes: list[int], lengths: range) -> dict[int, dict[Any, int]]:
+    """For each of the lengths, the output column of its n-grams. Those longer than one are tuples."""
+    columns, count = {}, 0
     for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)], strict=False), 1):
         fits = 0 <= start <= end <= len(pool) and (end - start) % length == 0
         require(fits, f"ngram_counts does not mark out whole {length}-grams in the pool")
-        grams += [tuple(pool[first : first + length]) for first in range(start, end, length)]
-    require(len(indexes) >= len(grams) and min(indexes, default=-1) >= 0, "each n-gram needs an index of at least 0")
-    return dict(zip(grams, indexes, strict=False)), max(indexes) + 1
+        if length in lengths and start < end:
+            places = [pool[start + place : end : length] for place in range(length)]
+            grams = places[0] if length == 1 else zip(*places, strict=True)
+            columns[length] = dict(zip(grams, indexes[count:], strict=False))
+        count += (end - start) // length
+    require(len(indexes) >= count and min(indexes, default=-1) >= 0, "each n-gram needs an index of at least 0")
+    return columns
 
 
-@cached_by_identity
-def _column_weights(weights: list[float], indexes: list[int]) -> Array:
-    by_column = np.zeros(max(indexes) + 1, np.float32)
-    by_column[indexes] = weights
-    return by_column
-
-
-def _grams(row: list[Any], lengths: range, max_skip: int) -> Iterator[tuple[Any, ...]]:
-    for length in lengths:
-        longest_step = 1 if length == 1 else min(max_skip + 1, len(row))
-        for step in range(1, longest_step + 1):
-            yield from zip(*(row[place * step :] for place in range(length)), strict=False)
-
-
-@operator("com.microsoft.MurmurHash3")
-def murmur_hash3(x: Array, *, positive: int = 1, seed: int = 0) -> Array:
+@prepared("com.microsoft.MurmurHash3")
+class MurmurHash3:
     """The 32-bit hash of each element's bytes: UTF-8 for a string, and little-endian for a number."""
-    if x.dtype == dtypes.STRING:
-        keys = [text.encode() for text in _strings(x)]
-    else:
-        require(x.itemsize in (4, 8), f"it cannot hash {x.dtype}")
-        keys = [number.tobytes() for number in x.flat]
-    hashes = np.array([_murmur(key, seed) for key in keys], np.uint32).reshape(x.shape)
-    return hashes if positive else hashes.view(np.int32)
 
+    def __init__(self, *, positive: int = 1, seed: int = 0) -> None:
+        self._dtype, self._seed = np.uint32 if positive else np.int32, seed & _WORD
 
-def _murmur(key: bytes, seed: int) -> int:
-    state = seed & _WORD
-    for start in range(0, len(key), 4):
-        block = key[start : start + 4]
-        state ^= _rotate(int.from_bytes(block, "little") * 0xCC9E2D51 & _WORD, 15) * 0x1B873593 & _WORD
-        if len(block) == 4:
-            state = (_rotate(state, 13) * 5 + 0xE6546B64) & _WORD
-    state ^= len(key) & _WORD
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        state = (state ^ state >> shift) * factor & _WORD
-    return state ^ state >> 16
+    def run(self, x: Array) -> Array:
+        if x.dtype == STRING:
+            keys = [*map(str.encode, strings(x))]
+        else:
+            require(x.itemsize in (4, 8), f"it cannot hash {x.dtype}")
+            keys = [number.tobytes() for number in x.flat]
+        return shaped(map(self._hash, keys), np.uint32, x).view(self._dtype)
 
-
-def _rotate(word: int, bits: int) -> int:
-    return (word << bits | word >> 32 - bits) & _WORD
+    def _hash(self, key: bytes) -> int:
+        state, rest = self._seed, len(key)
+        for (block,) in _blocks(key + b"\0" * (-rest % 4)):
+            block = block * 0xCC9E2D51 & _WORD
+            state ^= (block << 15 | block >> 17) * 0x1B873593 & _WORD
+            if (rest := rest - 4) >= 0:
+                state = ((state << 13 | state >> 19) * 5 + 0xE6546B64) & _WORD
+        state ^= len(key) & _WORD
+        state = (state ^ state >> 16) * 0x85EBCA6B & _WORD
+        state = (state ^ state >> 13) * 0xC2B2AE35 & _WORD
+        return state ^ state >> 16

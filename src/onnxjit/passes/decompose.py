@@ -16,6 +16,7 @@ import numpy as np
 from onnxjit.graph.ir import Graph, Node, Value, free_values
 from onnxjit.ops.control import walks
 from onnxjit.passes.sequences import Joining, joined_sequences
+from onnxjit.passes.strings import encode_strings
 
 _MIN_INT64 = -(1 << 63)
 
@@ -52,6 +53,7 @@ def decomposes(op: str) -> Callable[[Callable[[Spelling, Node], None]], Callable
 
 def decompose(graph: Graph) -> Graph:
     """`graph` keeps its meaning, and shares its values with the result."""
+    graph = encode_strings(graph)
     return _decomposed(graph, joined_sequences(graph))
 
 

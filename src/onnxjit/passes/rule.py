@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnxjit.ops  # noqa: F401  (defines the operators)
+import onnxjit.ops.catalogue  # noqa: F401  (defines the operators)
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Dim, same_shape
 from onnxjit.graph.ir import Node, TensorType, Value

@@ -13,7 +13,8 @@ from onnxjit.runtime.layout import ALIGNMENT
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
 # The whole address space. The word at `address` is `WORDS[address >> 3]`.
-WORDS = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B").cast("q")
+BYTES = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
+WORDS = BYTES.cast("q")
 # NumPy takes a buffer that starts at zero for none.
 _BYTES_FROM_ONE = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 # Where NumPy keeps an array's data pointer, which is part of its binary interface, in words from the object.

@@ -68,18 +68,30 @@ class Result(NamedTuple):
     address: Word | None  # if kernels read it
 
 
-class Evaluation(NamedTuple):
+class Operation(NamedTuple):
     """A node that the host evaluates."""
 
     op: str
+    module: str  # what to import for the operator
     label: str
-    provider: str
-    reason: str  # why generated code does not
+    reason: str  # why generated code does not run it
     attributes: dict[str, Any]  # with `Stored`, `Strings` and `Subgraph` for arrays and graphs
-    inputs: list[Slot | None]
+    operands: list[int]  # positions among the values of its step
+    outputs: int
+    spent: list[int]  # the values that nothing reads afterwards
+
+
+class Evaluation(NamedTuple):
+    """A step of the host's. Its values are its inputs, and then the outputs of each operation in turn."""
+
+    operations: list[Operation]  # one that has subgraphs is alone
+    provider: str
+    inputs: list[Slot]
     captures: list[Slot]
     results: list[Result]
+    positions: list[int]  # of the results among the values
     replaces: bool = False  # whether the results take the place of what their slots hold
+    ending: list[Slot] | None = None  # the program's outputs, if all that is left after this step is to return them
 
 
 class Delegation(NamedTuple):
@@ -172,6 +184,7 @@ _RECORDS = (
     Failure,
     KernelLaunch,
     Result,
+    Operation,
     Evaluation,
     Delegation,
     Download,

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxjit.compiler.plan import steps
+from onnxjit.compiler.plan.hosted import module_of
 from onnxjit.compiler.plan.steps import Transfer
 from onnxjit.providers.interface import NodeCall
 from onnxjit.providers.registry import CPU
 from onnxjit.runtime.layout import Site
-from onnxjit.runtime.plan import Call, Check, Evaluation, Result, Slot
+from onnxjit.runtime.plan import Call, Check, Evaluation, Operation, Result, Slot
 
 if TYPE_CHECKING:
     from onnxjit.compiler.plan.planner import Planner
@@ -88,17 +89,32 @@ def _loop(planner: Planner, step: NodeCall) -> None:
     sequence.add(steps.jump, top)
     land_after()
 
-    attributes, empty = {"body": sequence.subgraph(body)}, [Result(slot, None, None) for slot in rows]
-    reason = "it has no iterations"
-    shaping = Evaluation("onnxjit.NoRows", label, CPU, reason, attributes, [*state], captures, empty, replaces=True)
+    attributes = {"body": sequence.subgraph(body)}
+    shaping = _fallback("onnxjit.NoRows", label, "it has no iterations", attributes, state, rows, captures)
     sequence.add(steps.end_loop, counter, bool(rows), detail=shaping)
     sequence.release(state[:1])
 
 
 def _append_to(planner: Planner, label: str, rows: Slot, item: Slot, *, is_row: bool) -> None:
-    results, reason = [Result(rows, None, None)], "its items are not tensors of numbers with one shape"
-    unusual = Evaluation("onnxjit.Append", label, CPU, reason, {"is_row": is_row}, [rows, item], [], results, True)
+    reason = "its items are not tensors of numbers with one shape"
+    unusual = _fallback("onnxjit.Append", label, reason, {"is_row": is_row}, [rows, item], [rows])
     planner.sequence.add(steps.append, rows, item, is_row, detail=unusual)
+
+
+def _fallback(
+    op: str,
+    label: str,
+    reason: str,
+    attributes: dict[str, Any],
+    inputs: Sequence[Slot],
+    replaced: Sequence[Slot],
+    captures: Sequence[Slot] = (),
+) -> Evaluation:
+    """What the host does for a step that meets an unusual case."""
+    operands, positions = range(len(inputs)), range(len(inputs), len(inputs) + len(replaced))
+    operation = Operation(op, module_of(op), label, reason, attributes, [*operands], len(replaced), [])
+    results = [Result(slot, None, None) for slot in replaced]
+    return Evaluation([operation], CPU, [*inputs], [*captures], results, [*positions], replaces=True)
 
 
 def _append(planner: Planner, step: NodeCall) -> None:

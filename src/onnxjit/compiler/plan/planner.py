@@ -15,6 +15,7 @@ from onnxjit.compiler.plan import arena, pool, steps
 from onnxjit.compiler.plan.binder import binder
 from onnxjit.compiler.plan.control import CONTROL
 from onnxjit.compiler.plan.frame import FrameLayout
+from onnxjit.compiler.plan.hosted import HostCall, gathered, module_of
 from onnxjit.compiler.plan.sequence import StepSequence
 from onnxjit.compiler.plan.steps import Transfer
 from onnxjit.graph import dtypes
@@ -25,7 +26,19 @@ from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import Region
 from onnxjit.providers.interface import Buffer, DelegateCall, KernelCall, NodeCall, Step
 from onnxjit.runtime.layout import UNROUNDED, Frame, Site
-from onnxjit.runtime.plan import Call, Delegation, Download, Evaluation, Failure, KernelLaunch, Plan, Result, Slot, Word
+from onnxjit.runtime.plan import (
+    Call,
+    Delegation,
+    Download,
+    Evaluation,
+    Failure,
+    KernelLaunch,
+    Operation,
+    Plan,
+    Result,
+    Slot,
+    Word,
+)
 from onnxjit.runtime.weights import Weights
 
 
@@ -34,12 +47,13 @@ class Planner:
         self,
         region: Region,
         inputs: Sequence[Buffer],
-        calls: Sequence[Step],
+        lowered: Sequence[Step],
         outputs: Sequence[Buffer],
         target: Target,
         weights: Weights,
     ) -> None:
-        self._region, self._inputs, self._calls, self._outputs, self._weights = region, inputs, calls, outputs, weights
+        self._region, self._inputs, self._outputs, self._weights = region, inputs, outputs, weights
+        calls = self._calls = gathered(lowered, inputs, outputs, CONTROL)
         # Bounds checks are for kernels.
         self.frame, self.sequence = FrameLayout(len(inputs), weights), StepSequence(replace(target, checked=False))
         self._last_use: dict[Any, int] = {
@@ -51,8 +65,8 @@ class Planner:
 
         kernels = [call for call in calls if isinstance(call, KernelCall)]
         self._read_by_kernels = {buffer for call in kernels for buffer in call.buffers()}
-        self._read_on_host = {b for call in calls if _is_on_host(call) for b in call.buffers()}
-        self._read_by_programs = {b for call in calls if _is_control(call) for b in call.buffers()}
+        self._read_on_host = {b for call in calls if isinstance(call, KernelCall | HostCall) for b in call.buffers()}
+        self._read_by_programs = {b for call in calls if isinstance(call, NodeCall) for b in call.buffers()}
         self._last_delegated = {
             (call.provider, buffer): index
             for index, call in enumerate(calls)
@@ -111,15 +125,15 @@ class Planner:
             },
         )
 
-    def _add(self, call: Step) -> None:
+    def _add(self, call: Step | HostCall) -> None:
         if isinstance(call, KernelCall):
             self._launch(call)
         elif isinstance(call, DelegateCall):
             self.sequence.add(steps.host, detail=self._delegation(call))
-        elif call.node.op in CONTROL:
-            CONTROL[call.node.op](self, call)
-        else:
+        elif isinstance(call, HostCall):
             self.sequence.add(steps.host, detail=self._evaluation(call))
+        else:
+            CONTROL[call.node.op](self, call)
 
     def _finish(self) -> None:
         results = self.hand_over(self._outputs)
@@ -230,18 +244,37 @@ class Planner:
             for buffer, slot in zip(buffers, self.receive(buffers), strict=True)
         ]
 
-    def _evaluation(self, call: NodeCall) -> Evaluation:
-        node, sequence = call.node, self.sequence
-        attributes = {
-            name: sequence.subgraph(sequence.program(value)) if isinstance(value, Graph) else self.frame.plain(value)
-            for name, value in node.attributes.items()
-        }
-        inputs, captures = (
-            [self.slot(buffer) if buffer else None for buffer in call.inputs],
-            [*map(self.slot, call.captures)],
+    def _evaluation(self, step: HostCall) -> Evaluation:
+        values = [*step.inputs, *(buffer for call in step.calls for buffer in call.outputs)]
+        positions = {buffer: position for position, buffer in enumerate(values)}
+        last_readers = {buffer: call for call in step.calls for buffer in (*call.inputs, *call.outputs)}
+        temporaries = set(values[len(step.inputs) :]).difference(step.outputs)
+        operations = []
+        for call in step.calls:
+            node, touched = call.node, dict.fromkeys((*call.inputs, *call.outputs))
+            attributes = {name: self._attribute(value) for name, value in node.attributes.items()}
+            operands = [positions[buffer] for buffer in call.inputs]
+            spent = [positions[buffer] for buffer in touched if buffer in temporaries and last_readers[buffer] is call]
+            described = node.op, module_of(node.op), node.label, call.reason
+            operations.append(Operation(*described, attributes, operands, len(call.outputs), spent))
+
+        inputs, captures = [*map(self.slot, step.inputs)], [*map(self.slot, step.calls[0].captures)]
+        results, produced_at = self._results(step.outputs), [positions[buffer] for buffer in step.outputs]
+        return Evaluation(
+            operations, step.calls[0].provider, inputs, captures, results, produced_at, ending=self._ending(step)
         )
-        results = self._results(call.outputs)
-        return Evaluation(node.op, node.label, call.provider, call.reason, attributes, inputs, captures, results)
+
+    def _attribute(self, value: Any) -> Any:
+        if isinstance(value, Graph):
+            return self.sequence.subgraph(self.sequence.program(value))
+        return self.frame.plain(value)
+
+    def _ending(self, step: HostCall) -> list[Slot] | None:
+        """The outputs' slots, if the host can return them after this step, without going back to generated code."""
+        is_last = step is self._calls[-1] and self._region.rest is None and not step.calls[0].node.subgraphs()
+        are_distinct = len(set(self._outputs)) == len(self._outputs)
+        are_written = all(buffer in self._slots for buffer in self._outputs)
+        return [*map(self.slot, self._outputs)] if is_last and are_distinct and are_written else None
 
     def _delegation(self, call: DelegateCall) -> Delegation:
         inputs, results = [*map(self.slot, call.inputs)], self._results(call.outputs)
@@ -275,11 +308,3 @@ def _type_code(buffer: Buffer) -> int:
     if buffer.stands_for is None:
         return dtypes.element(buffer.dtype).code
     return dtypes.element(buffer.stands_for).code + UNROUNDED
-
-
-def _is_control(call: Step) -> bool:
-    return isinstance(call, NodeCall) and call.node.op in CONTROL
-
-
-def _is_on_host(call: Step) -> bool:
-    return not isinstance(call, DelegateCall) and not _is_control(call)

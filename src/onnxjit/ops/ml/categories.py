@@ -1,182 +1,199 @@
-"""Looking up categories, and converting between maps and tensors."""
+"""Looking up categories. Numbers are looked up natively, and `passes/strings.py` turns most strings into numbers."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dtypes import Array, DType
+from onnxjit.graph.dtypes import INT64, STRING, Array
 from onnxjit.graph.ir import TensorType, Value
-from onnxjit.graph.operator import operator, require
-from onnxjit.ops.caching import cached_by_identity
+from onnxjit.graph.operator import OPERATORS, operator, prepared, require
 from onnxjit.ops.common import item
 
-Column = Sequence[Any] | Array
+# Integer keys index a table directly if it is at most this long, or at least a quarter full.
+_SHORT_TABLE = 4096
 
 
-def _keys(values: Column) -> list[Any]:
-    """The elements as dict keys. NaN equals nothing, so None stands for it."""
-    elements = values.ravel().tolist() if isinstance(values, np.ndarray) else values
-    return [element if element == element else None for element in elements]
+class Translation(NamedTuple):
+    keys: Array
+    values: Array  # as many, and then the default
 
 
-@cached_by_identity
-def _positions_of(categories: Column) -> dict[Any, int]:
-    return {key: position for position, key in enumerate(_keys(categories))}
+def _translation(keys: Array, values: Array, default: Any) -> Translation:
+    require(keys.size == values.size, f"there are {keys.size} keys for {values.size} values")
+    return Translation(keys.ravel(), np.append(values, np.array(default, values.dtype)))
 
 
-def _find(x: Array, categories: Column) -> Array:
-    """The last position of each element among the categories, or -1."""
-    positions = _positions_of(categories)
-    return np.array([positions.get(key, -1) for key in _keys(x)], np.intp).reshape(x.shape)
+def _dict_keys(x: Array) -> list[Any]:
+    """NaN equals nothing, so None stands for it."""
+    elements = x.ravel().tolist()
+    return [element if element == element else None for element in elements] if dtypes.is_float(x.dtype) else elements
 
 
-@cached_by_identity
-def _with_default(values: Column, default: Any, dtype: DType) -> Array:
-    """The values, and at position -1 the default."""
-    return np.append(np.array(values, dtype), np.array(default, dtype))
+class _Index:
+    def __init__(self, keys: Array) -> None:
+        self._dtype, self._positions = keys.dtype, dict(zip(_dict_keys(keys), itertools.count()))
 
-
-def _translate(x: Array, keys: Column, values: Column, default: Any, dtype: DType) -> Array:
-    require(len(keys) == len(values), f"there are {len(keys)} keys for {len(values)} values")
-    return _with_default(values, default, dtype)[_find(x, keys).ravel()].reshape(x.shape)
+    def find(self, x: Array) -> Array:
+        """The last position of each element among the keys, or -1, as a vector."""
+        if (self._dtype == STRING) != (x.dtype == STRING):
+            raise ValueError(f"keys of {self._dtype} cannot match {x.dtype}")
+        return np.fromiter(map(self._positions.get, _dict_keys(x), itertools.repeat(-1)), np.intp, x.size)
 
 
 def _the_given(
     name: str, floats: list[float] | None, integers: list[int] | None, strings: list[str] | None, tensor: Array | None
-) -> tuple[Column, DType]:
-    """The one form in which a LabelEncoder's keys or values are given, and its element type."""
-    lists = ((floats, dtypes.FLOAT32), (integers, dtypes.INT64), (strings, dtypes.STRING))
-    given: list[tuple[Column, DType]] = [(column, dtype) for column, dtype in lists if column]
+) -> Array:
+    """The one form in which a LabelEncoder's keys or values are given."""
+    lists = ((floats, dtypes.FLOAT32), (integers, INT64), (strings, STRING))
+    given = [np.array(column, dtype) for column, dtype in lists if column]
     if tensor is not None:
-        given.append((tensor, tensor.dtype))
+        given.append(tensor)
     require(len(given) == 1, f"it needs exactly one of the {name}_* attributes")
     return given[0]
 
 
-@operator("ai.onnx.ml.LabelEncoder")
-def label_encoder(
-    x: Array,
-    *,
-    default_float: float = -0.0,
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-    default_tensor: Array | None = None,
-    keys_floats: list[float] | None = None,
-    keys_int64s: list[int] | None = None,
-    keys_strings: list[str] | None = None,
-    keys_tensor: Array | None = None,
-    values_floats: list[float] | None = None,
-    values_int64s: list[int] | None = None,
-    values_strings: list[str] | None = None,
-    values_tensor: Array | None = None,
-) -> Array:
-    keys, key_type = _the_given("keys", keys_floats, keys_int64s, keys_strings, keys_tensor)
-    values, dtype = _the_given("values", values_floats, values_int64s, values_strings, values_tensor)
-    require((key_type == dtypes.STRING) == (x.dtype == dtypes.STRING), f"keys of {key_type} cannot match {x.dtype}")
-    default: Any = default_tensor
-    if default_tensor is None:
-        default = {"float": default_float, "string": default_string}.get(dtypes.element(dtype).kind, default_int64)
-    else:
-        item(default_tensor, "default")
-    return _translate(x, keys, values, default, dtype)
+@prepared("ai.onnx.ml.LabelEncoder")
+class LabelEncoder:
+    def __init__(
+        self,
+        *,
+        default_float: float = -0.0,
+        default_int64: int = -1,
+        default_string: str = "_Unused",
+        default_tensor: Array | None = None,
+        keys_floats: list[float] | None = None,
+        keys_int64s: list[int] | None = None,
+        keys_strings: list[str] | None = None,
+        keys_tensor: Array | None = None,
+        values_floats: list[float] | None = None,
+        values_int64s: list[int] | None = None,
+        values_strings: list[str] | None = None,
+        values_tensor: Array | None = None,
+    ) -> None:
+        keys = _the_given("keys", keys_floats, keys_int64s, keys_strings, keys_tensor)
+        values = _the_given("values", values_floats, values_int64s, values_strings, values_tensor)
+        defaults = {"float": default_float, "string": default_string}
+        default: Any = defaults.get(dtypes.element(values.dtype).kind, default_int64)
+        if default_tensor is not None:
+            default = item(default_tensor, "default")
+        self.translation = _translation(keys, values, default)
+
+    @functools.cached_property
+    def _index(self) -> _Index:
+        return _Index(self.translation.keys)
+
+    def run(self, x: Array) -> Array:
+        return self.translation.values[self._index.find(x)].reshape(x.shape)
 
 
-@label_encoder.infer
-def _label_encoder_type(x: Value, **attributes: Any) -> TensorType:
-    return TensorType(label_encoder(np.empty(0, x.dtype), **attributes).dtype, x.shape)
+@OPERATORS["ai.onnx.ml.LabelEncoder"].expand
+def _encode_numbers(b: Builder, x: Value, **attributes: Any) -> Value | None:
+    keys, values = LabelEncoder(**attributes).translation
+    are_floats = all(dtype in (dtypes.FLOAT32, dtypes.FLOAT64) for dtype in (x.dtype, keys.dtype))
+    are_integers = x.dtype.kind == keys.dtype.kind == "i"
+    if values.dtype == STRING or not keys.size or not (are_floats or are_integers):
+        return None
+    # Sorted, with NaN at the end. Of equal keys, the last counts.
+    dtype = np.result_type(x.dtype, keys.dtype) if are_floats else INT64
+    keys, firsts = np.unique(keys[::-1].astype(dtype), return_index=True)
+    x, values, default = b.cast(x, dtype), values[-2::-1][firsts], values[-1:]
+    if are_integers and int(keys[-1]) - int(keys[0]) < max(_SHORT_TABLE, 4 * len(keys)):
+        table = default.repeat(keys[-1] - keys[0] + 2)
+        table[keys - keys[0]] = values
+        is_inside = b.And(b.GreaterOrEqual(x, keys[0]), b.LessOrEqual(x, keys[-1]))
+        return b.Gather(table, b.Where(is_inside, b.Sub(x, keys[0]), len(table) - 1))
+    return b.Gather(np.append(values, default), b.call(search.name, x, keys))
 
 
-@operator("ai.onnx.ml.CategoryMapper")
-def category_mapper(
-    x: Array,
-    *,
-    cats_int64s: list[int] | None = None,
-    cats_strings: list[str] | None = None,
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-) -> Array:
-    if x.dtype == dtypes.STRING:
-        return _translate(x, cats_strings or (), cats_int64s or (), default_int64, dtypes.INT64)
-    return _translate(x, cats_int64s or (), cats_strings or (), default_string, dtypes.STRING)
+@operator("onnxjit.Search")
+def search(x: Array, keys: Array) -> Array:
+    """The position of each element among some distinct, sorted keys, or their count. NaN matches a last key of NaN."""
+    positions = np.searchsorted(keys, x).clip(max=len(keys) - 1)
+    found = keys[positions]
+    return np.where((found == x) | ((found != found) & (x != x)), positions, len(keys)).astype(np.int64)
 
 
-@operator("ai.onnx.ml.OneHotEncoder")
-def one_hot_encoder(
-    x: Array, *, cats_int64s: list[int] | None = None, cats_strings: list[str] | None = None, zeros: int = 1
-) -> Array:
-    is_text = x.dtype == dtypes.STRING
-    categories = cats_strings if is_text else cats_int64s
-    if not categories:
-        raise ValueError(f"it has no categories for {x.dtype} input")
-    positions = _find(x if is_text else x.astype(np.int64), categories)
-    if not zeros and (positions < 0).any():
-        raise ValueError(f"{x[positions < 0].tolist()[0]!r} is not one of the categories")
-    return (positions[..., None] == np.arange(len(categories))).astype(np.float32)
+@search.infer
+def _search_type(x: Value, keys: Value) -> TensorType:
+    require(x.dtype == keys.dtype and keys.rank == 1 and keys.size > 0, "it needs a vector of keys of the input's type")
+    return TensorType(INT64, x.shape)
 
 
-@one_hot_encoder.expand
+@prepared("ai.onnx.ml.CategoryMapper")
+class CategoryMapper:
+    def __init__(
+        self,
+        *,
+        cats_int64s: list[int] | None = None,
+        cats_strings: list[str] | None = None,
+        default_int64: int = -1,
+        default_string: str = "_Unused",
+    ) -> None:
+        integers, strings = np.array(cats_int64s or (), INT64), np.array(cats_strings or (), STRING)
+        self.from_strings = _translation(strings, integers, default_int64)
+        self._to_strings = _translation(integers, strings, default_string)
+        self._strings, self._integers = _Index(strings), _Index(integers)
+
+    def run(self, x: Array) -> Array:
+        if x.dtype == STRING:
+            return self.from_strings.values[self._strings.find(x)].reshape(x.shape)
+        return self._to_strings.values[self._integers.find(x)].reshape(x.shape)
+
+
+@prepared("ai.onnx.ml.OneHotEncoder")
+class OneHotEncoder:
+    def __init__(
+        self, *, cats_int64s: list[int] | None = None, cats_strings: list[str] | None = None, zeros: int = 1
+    ) -> None:
+        self._allows_others = zeros
+        # For strings and for numbers.
+        self._columns = {
+            dtype == STRING: (_Index(np.array(categories, dtype)), np.arange(len(categories)))
+            for categories, dtype in ((cats_strings, STRING), (cats_int64s, INT64))
+            if categories
+        }
+
+    def run(self, x: Array) -> Array:
+        is_text = x.dtype == STRING
+        require(is_text in self._columns, f"it has no categories for {x.dtype} input")
+        index, columns = self._columns[is_text]
+        with np.errstate(invalid="ignore"):
+            positions = index.find(x if is_text else x.astype(np.int64)).reshape(x.shape)
+        if not self._allows_others and (positions < 0).any():
+            raise ValueError(f"{x[positions < 0].tolist()[0]!r} is not one of the categories")
+        return (positions[..., None] == columns).astype(np.float32)
+
+
+@OPERATORS["ai.onnx.ml.OneHotEncoder"].expand
 def _one_hot_numbers(
     b: Builder, x: Value, *, cats_int64s: list[int] | None, cats_strings: list[str] | None, zeros: int
-) -> Value | None:
-    if not zeros or not cats_int64s or len(set(cats_int64s)) < len(cats_int64s):
-        return None
-    matches = b.Equal(b.Unsqueeze(b.cast(x, dtypes.INT64), [-1]), np.array(cats_int64s, np.int64))
-    return b.cast(matches, dtypes.FLOAT32)
+) -> Value:
+    require(cats_int64s, f"it has no categories for {x.dtype} input")
+    keys = np.array(cats_int64s, INT64)
+    columns = np.arange(len(keys), dtype=np.int32)
+    numbers = b.cast(x, INT64)
+    if dtypes.is_float(x.dtype):  # a cast makes NaN 0, which may be a category
+        numbers = b.Where(b.IsNaN(x), np.int64(np.iinfo(np.int64).min), numbers)
+    positions = b.call("ai.onnx.ml.LabelEncoder", numbers, keys_tensor=keys, values_tensor=columns)
+    if not zeros:
+        positions = b.call(known_category.name, positions)
+    return b.cast(b.Equal(b.Unsqueeze(positions, [-1]), columns), dtypes.FLOAT32)
 
 
-@operator("ai.onnx.ml.ZipMap")
-def zip_map(
-    x: Array, *, classlabels_int64s: list[int] | None = None, classlabels_strings: list[str] | None = None
-) -> list[dict[Any, float]]:
-    labels: Column = classlabels_strings or classlabels_int64s or []
-    require(x.ndim in (1, 2) and x.shape[-1] == len(labels), f"expected rows of {len(labels)} scores")
-    # onnxruntime's maps are ordered by key, and callers read `values()` in that order.
-    order = sorted(range(len(labels)), key=lambda index: labels[index])
-    keys = [labels[index] for index in order]
-    return [dict(zip(keys, row, strict=True)) for row in np.atleast_2d(x)[:, order].tolist()]
+UNKNOWN_CATEGORY = "an element is not one of the categories"
 
 
-def _map_value_type(mapping: dict[Any, Any]) -> DType:
-    """That which the model declares, or else that of the values. Python's floats are taken for float32."""
-    require(isinstance(mapping, dict), "the input must be a map")
-    if isinstance(mapping, dtypes.Map):
-        return mapping.dtype
-    example = next(iter(mapping.values()), 0.0)
-    if isinstance(example, str):
-        return dtypes.STRING
-    if isinstance(example, np.generic):
-        return example.dtype
-    return dtypes.INT64 if all(isinstance(value, int) for value in (example, *mapping.values())) else dtypes.FLOAT32
+@operator("onnxjit.KnownCategory")
+def known_category(positions: Array) -> Array:
+    """The positions, of which none may be negative."""
+    require((positions >= 0).all(), UNKNOWN_CATEGORY)
+    return positions
 
 
-@operator("ai.onnx.ml.DictVectorizer")
-def dict_vectorizer(
-    mapping: dict[Any, Any], *, int64_vocabulary: list[int] | None = None, string_vocabulary: list[str] | None = None
-) -> Array:
-    dtype = _map_value_type(mapping)
-    absent = "" if dtype == dtypes.STRING else 0
-    vocabulary: Column = string_vocabulary or int64_vocabulary or []
-    return np.array([[mapping.get(key, absent) for key in vocabulary]], dtype)
-
-
-@operator("ai.onnx.ml.CastMap")
-def cast_map(mapping: dict[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:
-    results: dict[str, DType] = {"TO_FLOAT": dtypes.FLOAT32, "TO_INT64": dtypes.INT64, "TO_STRING": dtypes.STRING}
-    require(cast_to in results, f"there is no cast_to {cast_to!r}")
-    require(map_form in ("DENSE", "SPARSE"), f"there is no map_form {map_form!r}")
-    is_text = _map_value_type(mapping) == dtypes.STRING
-    keys = sorted(mapping)
-    values = [mapping[key] for key in keys]
-    if cast_to == "TO_STRING" and not is_text:
-        values = [f"{value:f}" for value in values]
-    dense = np.array(values, results[cast_to])
-    if map_form == "DENSE":
-        return dense[None]
-    require(max_map > 0 and min(keys, default=0) >= 0, "max_map must be positive, and no key negative")
-    result = np.full((1, max_map), "0.f" if cast_to == "TO_STRING" else 0, dense.dtype)
-    places = np.array(keys, np.int64)
-    result[0, places[places < max_map]] = dense[places < max_map]
-    return result
+@known_category.infer
+def _known_category_type(positions: Value) -> TensorType:
+    return TensorType(positions.dtype, positions.shape)

@@ -11,9 +11,9 @@ from onnxjit.graph.operator import composite, operator, require
 from onnxjit.ops.ml import scores
 
 # The settings of LIBSVM, so that probabilities are those of the trained model.
-_LEAST_PROBABILITY = 1e-7
-_COUPLING_TOLERANCE = 0.005
-_COUPLING_ROUNDS = 100
+LEAST_PROBABILITY = 1e-7
+COUPLING_TOLERANCE = 0.005
+COUPLING_ROUNDS = 100
 
 
 def _matrix(values: list[float] | None, rows: int, x: Value, name: str) -> Array:
@@ -190,7 +190,7 @@ def couple_pairs(first_wins: Array, *, classes: int) -> Array:
     """Class probabilities from those of each pair, by the second method of Wu, Lin and Weng (2004)."""
     first, second = np.triu_indices(classes, 1)
     wins = np.zeros((len(first_wins), classes, classes))
-    wins[:, first, second] = first_wins.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    wins[:, first, second] = first_wins.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
     wins[:, second, first] = 1 - wins[:, first, second]
     # The probabilities p minimise p'Qp, and sum to 1. At the minimum, every element of Qp equals p'Qp.
     quadratic = -wins * wins.transpose(0, 2, 1)
@@ -201,8 +201,8 @@ def couple_pairs(first_wins: Array, *, classes: int) -> Array:
         slopes = np.einsum("nij,nj->ni", quadratic, probabilities)
         return (slopes * probabilities).sum(1, keepdims=True) - slopes
 
-    for _ in range(_COUPLING_ROUNDS):
-        has_converged = abs(residuals()).max(1) < _COUPLING_TOLERANCE / classes
+    for _ in range(COUPLING_ROUNDS):
+        has_converged = abs(residuals()).max(1) < COUPLING_TOLERANCE / classes
         if has_converged.all():
             break
         for index in range(classes):

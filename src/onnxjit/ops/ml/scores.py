@@ -8,7 +8,7 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, Node, Value
-from onnxjit.graph.operator import operator, require
+from onnxjit.graph.operator import require
 
 # In the order of TreeEnsemble's codes.
 POST_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
@@ -70,17 +70,12 @@ def class_labels(integers: list[int] | None, strings: list[str] | None) -> Array
     return np.array(strings, object) if strings else np.array(integers, np.int64)
 
 
-@operator("onnxjit.ClassNames")
-def class_names(indices: Array, *, names: list[str]) -> Array:
-    return np.array([names[index] for index in indices.tolist()], object)
-
-
 def labelled(b: Builder, indices: Value, labels: Array) -> Value:
     if labels.dtype != dtypes.STRING:
         return b.Gather(labels, indices)
     try:
-        return b.call(class_names.name, indices, names=labels.tolist())
+        return b.call("onnxjit.Decode", indices, vocabulary=labels.tolist())
     except NeedsData:
         # Strings have no type in a compiled graph. Only this step is left to NumPy, not the model before it.
-        b.nodes.append(Node(class_names.name, [indices], [Value()], {"names": labels.tolist()}, b.label))
+        b.nodes.append(Node("onnxjit.Decode", [indices], [Value()], {"vocabulary": labels.tolist()}, b.label))
         return b.nodes[-1].output

@@ -1,0 +1,31 @@
+"""What look-ups and support vector machines expand to, besides ordinary operators."""
+
+from onnxjit.compiler.cpu.kernels.coupling import Coupling
+from onnxjit.compiler.cpu.kernels.search import Search
+from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
+from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.graph.dtypes import INT64
+from onnxjit.graph.ir import Node
+from onnxjit.ops.ml.categories import UNKNOWN_CATEGORY
+
+
+@lowers("onnxjit.Search", fusible=False)
+def search(lowering: CpuLowering, node: Node) -> Tensor:
+    x, keys = (lowering.dense(lowering.read(value)) for value in node.reads())
+    positions = lowering.allocate(INT64, x.shape)
+    lowering.add(Search(x, keys, positions))
+    return positions
+
+
+@lowers("onnxjit.KnownCategory")
+def known_category(lowering: CpuLowering, node: Node) -> Tensor:
+    positions = lowering.read(node.input(0))
+    return positions.checked(positions < 0, lowering.failure(node, UNKNOWN_CATEGORY), positions.to(INT64))
+
+
+@lowers("onnxjit.CouplePairs", fusible=False)
+def couple_pairs(lowering: CpuLowering, node: Node) -> Tensor:
+    first_wins = lowering.dense(lowering.read(node.input(0)))
+    result = lowering.allocate(first_wins.dtype, node.output.shape)
+    lowering.add(Coupling(first_wins, result))
+    return result

@@ -1,0 +1,121 @@
+"""Running the operations of a host step, each of which is prepared once."""
+
+import contextlib
+import functools
+import importlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxjit import forking
+from onnxjit.graph import dtypes
+from onnxjit.graph.operator import CUSTOM, OPERATORS, REJECTIONS, blame
+from onnxjit.runtime.plan import Evaluation, Operation, Subgraph
+from onnxjit.settings import StepEvent
+
+
+class _Prepared(NamedTuple):
+    function: Callable[..., Any]  # gives several results as a tuple
+    operands: list[int]
+    outputs: int
+    spent: list[int]
+    label: str
+    is_fresh: bool  # whether its results share no memory
+
+
+class Evaluator:
+    def __init__(self, step: Evaluation, attributes: Sequence[Mapping[str, Any]]) -> None:
+        """`attributes` are each operation's, with their arrays."""
+        self.step, self._attributes = step, attributes
+        self.subgraphs = {name: value for name, value in attributes[0].items() if type(value) is Subgraph}
+        self._prepared: list[_Prepared] = []
+        # The positions of the values that share no memory, once it has run.
+        self.fresh: frozenset[int] = frozenset()
+        self.results = list(zip(step.results, step.positions, strict=True))
+        makers = (operation for operation in step.operations for _ in range(operation.outputs))
+        self.makers = dict(enumerate(makers, len(step.inputs)))  # by the position of each value
+        # If the step can end its program: each output's slot, with its position if the step computes it.
+        computed = {result.slot: position for result, position in self.results}
+        self.ending = [(slot, computed.get(slot)) for slot in step.ending or ()]
+        self.read_only = [slot for slot in step.inputs if slot not in (step.ending or ())]
+
+    def run(self, values: list[Any], prepared: Sequence[_Prepared] = ()) -> None:
+        """Extend the step's inputs by what it computes."""
+        for function, operands, outputs, spent, label, _ in prepared or self._prepared or self._prepare():
+            try:
+                result = (
+                    function(values[operands[0]]) if len(operands) == 1 else function(*[values[n] for n in operands])
+                )
+            except Exception as error:
+                blame(label, [values[n] for n in operands], error)
+            if type(result) is tuple:
+                values += result[:outputs]
+            else:
+                values.append(result)
+            for position in spent:
+                values[position] = None
+
+    def run_with(self, values: list[Any], bodies: Mapping[str, Any]) -> None:
+        """The same for an operation that drives subgraphs."""
+        (operation,), (attributes,) = self.step.operations, self._attributes
+        self.run(values, [_prepared(operation, {**attributes, **bodies})])
+
+    def watch(self, values: list[Any], observe: Callable[[StepEvent], Any]) -> None:
+        """The same, reporting each operation."""
+        for operation, prepared in zip(self.step.operations, self._prepared or self._prepare(), strict=True):
+            operands, known, start = [values[n] for n in operation.operands], len(values), time.perf_counter()
+            self.run(values, [prepared._replace(spent=[])])
+            seconds = time.perf_counter() - start
+            reason = _objects("reads", operands) or _objects("gives", values[known:]) or operation.reason
+            observe(StepEvent("numpy", self.step.provider, [operation.label], start, seconds, 0, reason))
+            for position in operation.spent:
+                values[position] = None
+
+    def _prepare(self) -> list[_Prepared]:
+        pairs = zip(self.step.operations, self._attributes, strict=True)
+        prepared = [_prepared(operation, attributes) for operation, attributes in pairs]
+        fresh = {id(x) for x, of in zip(self.step.operations, prepared, strict=True) if of.is_fresh}
+        self.fresh = frozenset(position for position, maker in self.makers.items() if id(maker) in fresh)
+        self._prepared = prepared
+        return prepared
+
+
+def _prepared(operation: Operation, attributes: Mapping[str, Any]) -> _Prepared:
+    op, count = operation.op, operation.outputs
+    evaluate = _import(operation.module)
+    operator = OPERATORS[op]
+    complete = operator.complete(attributes, count)
+
+    def plainly(*operands: Any) -> tuple[Any, ...]:
+        if op in CUSTOM:  # its function may be replaced at any time
+            return tuple(evaluate(OPERATORS[op], operands, OPERATORS[op].complete(attributes, count), count))
+        return tuple(evaluate(operator, operands, complete, count))
+
+    function, is_fresh = plainly, False
+    if operator.preparation:
+        # Attributes that do not fit are refused by the plain evaluation, which can name the operands.
+        with contextlib.suppress(*REJECTIONS):
+            function, is_fresh = operator.preparation(**complete).run, True
+    return _Prepared(function, operation.operands, count, operation.spent, operation.label, is_fresh)
+
+
+@functools.cache
+@forking.postponed()
+def _import(family: str) -> Callable[..., list[Any]]:
+    """Define a family of operators, and give what evaluates them. A plan of kernels alone does without either."""
+    importlib.import_module(family)
+    return importlib.import_module("onnxjit.graph.builder").evaluate
+
+
+def _objects(verb: str, values: Sequence[Any]) -> str | None:
+    """As a reason to leave generated code, the first of these values that it cannot hold. Only a run can tell."""
+    for value in values:
+        if isinstance(value, list):
+            return f"it {verb} a sequence of maps" if value and isinstance(value[0], dict) else f"it {verb} a sequence"
+        if isinstance(value, dict):
+            return f"it {verb} a map"
+        if isinstance(value, np.ndarray) and value.dtype == dtypes.STRING:
+            return f"it {verb} strings"
+    return None

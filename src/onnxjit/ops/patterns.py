@@ -1,0 +1,57 @@
+"""Regular expressions, in RE2's syntax as ONNX specifies. The longest match wins.
+
+RE2 matches in linear time whatever a model's pattern is, but its binding takes microseconds for each match. So `re`
+takes the patterns that it cannot backtrack on and reads in the same way, which are most of those that tokenise.
+"""
+
+import contextlib
+import re
+from typing import Any, Protocol
+
+_ESCAPE = r"\\(?:[wWdDtnr]|[!-/:-@\[-^`{-~])"
+_MEMBER = r"[^\\\[\]^&~|-]"
+_CLASS = rf"\[\^?(?:{_MEMBER}-{_MEMBER}|{_MEMBER}(?!-[^\]])|{_ESCAPE}(?!-[^\]]))+-?\]"
+_CHARACTER = rf"(?:{_CLASS}|{_ESCAPE}|[^\\\[\]^$.|?*+(){{}}])"
+# Single characters of which only the last repeats, or a whole word of some least length.
+_SIMPLE = re.compile(rf"{_CHARACTER}+\+?|\\b(?:\\w)+\+\\b")
+
+
+class Pattern(Protocol):
+    """As in `re`, for a pattern without groups."""
+
+    def fullmatch(self, text: str, /) -> object: ...
+
+    def findall(self, text: str, /) -> list[Any]: ...
+
+    def split(self, text: str, /) -> list[Any]: ...
+
+
+class _General:
+    def __init__(self, pattern: str) -> None:
+        import re2  # type: ignore[import-untyped]
+
+        options = re2.Options()
+        options.longest_match = True
+        options.log_errors = False
+        options.never_capture = True
+        try:
+            self._regex = re2.compile(pattern, options)
+        except re2.error as error:
+            raise ValueError(f"{pattern!r} is not a valid regular expression: {error}") from error
+
+    def fullmatch(self, text: str) -> object:
+        return self._regex.fullmatch(text)
+
+    def findall(self, text: str) -> list[str]:
+        return [match.group() for match in self._regex.finditer(text)]
+
+    def split(self, text: str) -> list[str]:
+        edges = [0, *(edge for match in self._regex.finditer(text) for edge in match.span()), len(text)]
+        return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def compiled(pattern: str) -> Pattern:
+    if _SIMPLE.fullmatch(pattern):
+        with contextlib.suppress(re.error):  # RE2 says what is wrong
+            return re.compile(pattern, re.ASCII)
+    return _General(pattern)
