@@ -94,11 +94,11 @@ __all__ = [
 ]
 
 # Imported on first use: some of them need `onnx`, which is slow to load.
-_SUBMODULES = ("backend", "capi", "quantization", "transformers")
+_SUBMODULES = ("backend", "capi", "genai", "quantization", "transformers")
 
 
 def replace_onnxruntime() -> None:
-    """Make `onnxruntime`, its submodules and its package metadata resolve to onnxjit in this process."""
+    """Make `onnxruntime` and `onnxruntime_genai`, with their submodules and metadata, be onnxjit in this process."""
     from onnxjit.api import replace
 
     replace.install()

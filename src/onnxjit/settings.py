@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+# What a decoder gains if `Settings.logits` is set: an input, and a key of its metadata that lists inputs as JSON.
+POSITIONS, BUFFERED_INPUTS = "onnxjit.positions", "onnxjit.buffered_inputs"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -16,6 +19,7 @@ class Settings:
     fixed_dims: tuple[tuple[str, int], ...] = ()  # sizes for the inputs' named dims
     target: str | None = None  # a name from `codegen.targets`; None: the host's
     checked: bool = False  # whether kernels test every access against its buffer
+    logits: str | None = None  # the output of a decoder that is to be fitted to text generation
 
     def allows(self, name: str) -> bool:
         """Whether an optional rewrite or method is switched on."""

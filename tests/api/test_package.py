@@ -80,6 +80,21 @@ def test_replacing_onnxruntime(new_process, tmp_path, installed):
     """)
 
 
+def test_replacing_onnxruntime_genai(new_process):
+    new_process("""
+        import importlib.metadata as metadata, sys
+        import onnxjit
+        sys.modules["tokenizers"] = sys.modules["jinja2"] = None  # the extra is needed only for a tokenizer
+        onnxjit.replace_onnxruntime()
+        import onnxruntime_genai as og
+        from onnxruntime_genai import *
+
+        assert og.Model is Model is onnxjit.genai.Model and Images is onnxjit.genai.Images
+        assert og.__version__ == metadata.version("onnxruntime-genai") == metadata.version("onnxruntime_genai")
+        assert "onnxjit" in metadata.distribution("onnxruntime-genai").metadata["Summary"]
+    """)
+
+
 def test_replacing_is_refused_once_onnxruntime_is_imported():
     assert "onnxruntime" in sys.modules
     with pytest.raises(onnxjit.Fail, match="already imported"):

@@ -21,6 +21,7 @@ WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 TARGET = "onnxjit.target"
 CACHE = "onnxjit.cache"
+LOGITS = "onnxjit.genai.logits"
 
 # onnxruntime's optimisers that are one of our rules.
 _RULE_NAMES = {"ConstantFolding": "fold_constants", "CommonSubexpressionElimination": "merge_common_subexpressions"}
@@ -177,6 +178,7 @@ def engine_settings(
         threads=max(options.intra_op_num_threads, 0),
         fixed_dims=tuple(sorted(options._fixed_dims.items())),
         target=options._config.get(TARGET) or None,
+        logits=options._config.get(LOGITS),
     )
 
 

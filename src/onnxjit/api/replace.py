@@ -1,4 +1,4 @@
-"""Standing in for the `onnxruntime` package, for libraries that import it themselves."""
+"""Standing in for `onnxruntime` and `onnxruntime_genai`, for libraries that import them themselves."""
 
 import importlib
 import importlib.abc
@@ -10,40 +10,50 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxjit.api.environment import API_LEVEL
 from onnxjit.errors import Fail
 
-_THEIRS, _OURS = "onnxruntime", "onnxjit"
+
+class _StandIn(NamedTuple):
+    module: str
+    version: str  # of the package whose API it has
+
+
+_STAND_INS = {"onnxruntime": _StandIn("onnxjit", API_LEVEL), "onnxruntime_genai": _StandIn("onnxjit.genai", "0.18.0")}
 
 
 def install() -> None:
     if any(isinstance(finder, _Importer) for finder in sys.meta_path):
         return
-    if sys.modules.get(_THEIRS) is not None:
-        raise Fail("onnxruntime is already imported; call replace_onnxruntime() before anything that imports it")
-    sys.modules.pop(_THEIRS, None)
+    for name in _STAND_INS:
+        if sys.modules.get(name) is not None:
+            raise Fail(f"{name} is already imported; call replace_onnxruntime() before anything that imports it")
+    for name in _STAND_INS:
+        sys.modules.pop(name, None)
     sys.meta_path.insert(0, _Importer())
 
 
 class _Package(ModuleType):
-    """onnxjit under the other name. It is a module of its own because its version differs."""
+    """One of ours under the other name. It is a module of its own because its version differs."""
 
-    __version__ = API_LEVEL
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._ours, self.__version__ = importlib.import_module(_our_name(name)), _STAND_INS[name].version
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(sys.modules[_OURS], name)
+        return getattr(self._ours, name)
 
     def __dir__(self) -> list[str]:
-        return dir(sys.modules[_OURS])
+        return dir(self._ours)
 
 
 class _Importer(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname.partition(".")[0] != _THEIRS:
+        if fullname.partition(".")[0] not in _STAND_INS:
             return None
         ours = importlib.util.find_spec(_our_name(fullname))
         if ours is None:
@@ -53,29 +63,35 @@ class _Importer(importlib.metadata.DistributionFinder, importlib.abc.Loader):
         return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return _Package(spec.name) if spec.name == _THEIRS else None
+        return _Package(spec.name) if spec.name in _STAND_INS else None
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ != _THEIRS:
+        if module.__name__ not in _STAND_INS:
             # The import system hands out whatever is in `sys.modules` afterwards, and leaves its attributes alone.
             sys.modules[module.__name__] = importlib.import_module(_our_name(module.__name__))
 
     def find_distributions(
         self, context: importlib.metadata.DistributionFinder.Context | None = None
     ) -> Iterator[importlib.metadata.Distribution]:
-        if context is None or context.name is None or context.name.lower() == _THEIRS:
-            yield _Distribution()
+        for name in _STAND_INS:
+            if context is None or context.name is None or context.name.lower().replace("-", "_") == name:
+                yield _Distribution(name)
 
 
 def _our_name(name: str) -> str:
-    return _OURS + name.removeprefix(_THEIRS)
+    package, dot, rest = name.partition(".")
+    return _STAND_INS[package].module + dot + rest
 
 
 class _Distribution(importlib.metadata.Distribution):
+    def __init__(self, package: str) -> None:
+        self._package = package
+
     def read_text(self, filename: str) -> str | None:
+        name, version = self._package.replace("_", "-"), _STAND_INS[self._package].version
         return {
-            "METADATA": f"Metadata-Version: 2.1\nName: {_THEIRS}\nVersion: {API_LEVEL}\nSummary: Provided by onnxjit\n",
-            "top_level.txt": f"{_THEIRS}\n",
+            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nSummary: Provided by onnxjit\n",
+            "top_level.txt": f"{self._package}\n",
         }.get(filename)
 
     def locate_file(self, path: str | os.PathLike[str]) -> Path:

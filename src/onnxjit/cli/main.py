@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 import onnxjit
-from onnxjit.cli import bench, cache, display, execute, explain, inspection, quantize, run, verify
+from onnxjit.cli import bench, cache, chat, display, execute, explain, inspection, quantize, run, verify
 
 _INTERRUPTED = 130
 
@@ -26,6 +26,7 @@ for command in (
     cache.compile_ahead,
     cache.cache,
     quantize.quantize,
+    chat.chat,
     execute.execute,
 ):
     commands.add_command(command)

@@ -20,6 +20,17 @@ Command: TypeAlias = Callable[..., Any]
 FILE = click.Path(dir_okay=False, path_type=Path)
 model_argument = click.argument("model", type=click.Path(path_type=Path))
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+threads_option = click.option(
+    "--threads", type=click.IntRange(0), default=0, help="Threads for a run; 0 is one for each core."
+)
+provider_option = click.option(
+    "--provider",
+    "providers",
+    multiple=True,
+    default=["CPUExecutionProvider"],
+    metavar="NAME[:KEY=VALUE,...]",
+    help="An execution provider, such as webgpu, with its options; repeat it, best first.",
+)
 
 
 @dataclass(frozen=True)
@@ -42,13 +53,13 @@ class SessionRecipe:
 
     def open(self, runtime: ModuleType = onnxjit) -> onnxjit.InferenceSession:
         """`runtime` is any package with onnxruntime's API."""
-        providers = [_provider(text) for text in self.providers]
+        providers = [parse_provider(text) for text in self.providers]
         return runtime.InferenceSession(
             str(self.model), self.options(runtime), providers, disabled_optimizers=list(self.disabled_rules)
         )
 
 
-def _provider(text: str) -> tuple[str, dict[str, str]]:
+def parse_provider(text: str) -> tuple[str, dict[str, str]]:
     name, _, given = text.partition(":")
     pairs = [option.partition("=") for option in given.split(",") if option]
     if not all(key and equals for key, equals, _ in pairs):
@@ -100,15 +111,8 @@ session_options = _gathered(
     "recipe",
     SessionRecipe,
     model_argument,
-    click.option("--threads", type=click.IntRange(0), default=0, help="Threads for a run; 0 is one for each core."),
-    click.option(
-        "--provider",
-        "providers",
-        multiple=True,
-        default=["CPUExecutionProvider"],
-        metavar="NAME[:KEY=VALUE,...]",
-        help="An execution provider, such as webgpu, with its options; repeat it, best first.",
-    ),
+    threads_option,
+    provider_option,
     click.option("--optimise/--no-optimise", default=True, help="Whether to rewrite and fuse."),
     click.option("--disable", "disabled_rules", multiple=True, metavar="RULE", help="Turn off a rewrite, or 'fuse'."),
     click.option("--target", metavar="NAME", help="Tile kernels for this instruction set instead of the host's."),

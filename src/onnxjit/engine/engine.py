@@ -40,6 +40,7 @@ class _Model:
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         self._source, self._fixed_dims = source, dict(settings.fixed_dims)
+        self._logits = settings.logits
         self._graph: Graph | None = None
 
     def parse(self) -> Manifest:
@@ -50,7 +51,7 @@ class _Model:
     def _load(self) -> Any:
         from onnxjit.model.load import load
 
-        return load(self._source, fixed_dims=self._fixed_dims)
+        return load(self._source, fixed_dims=self._fixed_dims, logits=self._logits)
 
     def graph(self, overridden: Sequence[str]) -> Graph:
         graph = self._graph = self._graph or self._load().graph

@@ -1,18 +1,21 @@
 """From a model's bytes to a validated graph of current operators."""
 
 import functools
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import onnxjit.ops.catalogue  # noqa: F401 (importing it defines the operators)
 from onnxjit import errors
 from onnxjit.graph.ir import Graph
 from onnxjit.model import ports, protobuf
-from onnxjit.model.manifest import Manifest
+from onnxjit.model.manifest import Manifest, Port
 from onnxjit.model.reader import GraphReader
 from onnxjit.model.source import ModelSource
 from onnxjit.model.tensors import TensorReader
+from onnxjit.passes import generation
+from onnxjit.settings import BUFFERED_INPUTS, POSITIONS
 
 
 @dataclass
@@ -26,8 +29,10 @@ class Model:
         return self._describe()
 
 
-def load(source: ModelSource, *, fixed_dims: Mapping[str, int] = MappingProxyType({})) -> Model:
-    """`fixed_dims` gives sizes to named dims."""
+def load(
+    source: ModelSource, *, fixed_dims: Mapping[str, int] = MappingProxyType({}), logits: str | None = None
+) -> Model:
+    """`fixed_dims` gives sizes to named dims, and `logits` is as in `Settings`."""
     tensors = TensorReader(source)
     try:
         proto = protobuf.parse(source.main)
@@ -39,4 +44,14 @@ def load(source: ModelSource, *, fixed_dims: Mapping[str, int] = MappingProxyTyp
     finally:
         # A file that changed explains any other error too.
         source.verify()
-    return Model(graph, functools.partial(ports.describe, proto, graph, list(tensors.external_files), fixed_dims))
+    model = Model(graph, functools.partial(ports.describe, proto, graph, list(tensors.external_files), fixed_dims))
+    return model if logits is None else _for_generation(model, logits)
+
+
+def _for_generation(model: Model, logits: str) -> Model:
+    manifest = replace(
+        model.manifest,
+        inputs=[*model.manifest.inputs, Port(POSITIONS, "tensor(int64)", [None, None, 1], "int64")],
+        custom_metadata={BUFFERED_INPUTS: json.dumps(generation.buffered_inputs(model.graph))},
+    )
+    return Model(generation.for_generation(model.graph, logits), lambda: manifest)
