@@ -24,7 +24,7 @@ def read_safetensors(path: str | Path) -> dict[str, np.ndarray]:
 
 
 class Decoder:
-    """The graph takes new tokens and a cache, and gives the last token's logits and the longer cache."""
+    """The graph takes new tokens and a cache, and gives their logits and the longer cache."""
 
     def __init__(self, config: dict[str, Any], weights: dict[str, np.ndarray]) -> None:
         self.config, self.weights = config, weights
@@ -37,7 +37,7 @@ class Decoder:
     def build(self) -> ModelProto:
         self.graph.input.append(helper.make_tensor_value_info("input_ids", TensorProto.INT64, ["batch", "new"]))
         self.graph.input.append(helper.make_tensor_value_info("attention_mask", TensorProto.INT64, ["batch", "total"]))
-        logits_shape = ["batch", 1, self.config["vocab_size"]]
+        logits_shape = ["batch", "new", self.config["vocab_size"]]
         self.graph.output.append(helper.make_tensor_value_info(HEAD, TensorProto.FLOAT, logits_shape))
         table = self.weight("model.embed_tokens")
         positions = [*self.lengths(), *self.rotations()]
@@ -47,8 +47,7 @@ class Decoder:
             prefix = f"model.layers.{layer}"
             x = self.node("Add", x, self.attention(self.norm(x, f"{prefix}.input_layernorm"), layer, positions))
             x = self.node("Add", x, self.mlp(self.norm(x, f"{prefix}.post_attention_layernorm"), f"{prefix}.mlp"))
-        last = self.node("Gather", x, self.constant("last", np.array([-1], np.int64)), axis=1)
-        self.node("MatMul", self.norm(last, "model.norm"), self.node("Transpose", table), name=HEAD)
+        self.node("MatMul", self.norm(x, "model.norm"), self.node("Transpose", table), name=HEAD)
         return self.model
 
     def lengths(self) -> list[str]:

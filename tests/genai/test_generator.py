@@ -78,7 +78,7 @@ def assert_up_to_date(kind, generator):
         {"num_beams": 3, "num_return_sequences": 3},
         {"num_beams": 2, "num_return_sequences": 2, "max_length": 150},
         {"num_beams": 4, "length_penalty": 0.2, "early_stopping": False, "max_length": 90},
-        {"num_beams": 2, "batch_size": 3, "repetition_penalty": 1.0},
+        {"num_beams": 2, "batch_size": 3},
     ],
     ids=str,
 )

@@ -45,6 +45,23 @@ def test_batches(package, models):
     assert tokenizer.decode_batch(batch) == ["a", "abc"]
 
 
+def test_a_stream_keeps_its_first_space_and_outlives_stray_bytes(tmp_path):
+    pieces = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    steps = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
+    steps += [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+    model = {"type": "BPE", "byte_fallback": True, "vocab": {x: n for n, x in enumerate(pieces)}, "merges": ["▁ a"]}
+    document = {
+        "version": "1.0",
+        "added_tokens": [],
+        "model": model,
+        "decoder": {"type": "Sequence", "decoders": steps},
+    }
+    (save_folder(tmp_path) / "tokenizer.json").write_text(json.dumps(document))
+    stream = ours.Tokenizer(tmp_path).create_stream()
+    tokens = map(pieces.index, ["▁a", "<0xC3>", "<0xA9>", "<0x0A>", "<0xC3>", "▁a", "a"])
+    assert [*map(stream.decode, tokens)] == [" a", "", "é", "\n", "", "\ufffd a", "a"]
+
+
 def test_tokens_outside_the_vocabulary_have_no_text(tokenizer):
     tokens, stream = [-1, 9999, tokenizer.to_token_id("a")], tokenizer.create_stream()
     assert tokenizer.decode(tokens) == "".join(map(stream.decode, tokens)) == "a"
@@ -119,6 +136,8 @@ def test_failures_name_their_cause(tmp_path, monkeypatch):
         ours.Tokenizer(tmp_path)
     with pytest.raises(RuntimeError, match="messages is not JSON"):
         ours.Tokenizer(save_folder(tmp_path)).apply_chat_template("Hi")
+    with pytest.raises(RuntimeError, match="surrogate"):
+        ours.Tokenizer(tmp_path).encode("\udc80")
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(RuntimeError, match=r"cannot read .*tokenizer\.json"):
         ours.Tokenizer(tmp_path)

@@ -93,7 +93,8 @@ class _Conversation:
         while not generator.is_done() and len(pieces) < max_tokens:
             generator.generate_next_token()
             if generator.token_count() > start + len(pieces):  # or else it was the token that ends a reply
-                pieces.append(stream.decode(generator.get_next_tokens()[0]))
+                text = stream.decode(generator.get_next_tokens()[0])
+                pieces.append(text if pieces else text.removeprefix(" "))
                 yield pieces[-1]
         self._messages.append({"role": "assistant", "content": "".join(pieces)})
 

@@ -197,12 +197,15 @@ class Generator:
         return np.where(self._tokens == self._pad_token, 0, self._tokens)
 
     def _penalised_logits(self) -> Array:
-        options, logits = self._options, self._current_logits().copy()
-        if self.token_count() < options.min_length:
+        options, logits = self._options, self._current_logits()
+        is_short = self.token_count() < options.min_length
+        if not is_short and options.repetition_penalty == 1 and not options.no_repeat_ngram_size:
+            return logits
+        logits = logits.copy()
+        if is_short:
             logits[:, self._end_tokens] = -np.inf
-        if options.repetition_penalty != 1 or options.no_repeat_ngram_size:
-            for row in np.flatnonzero(~self._has_ended):
-                penalise(logits[row], self._tokens[row, self._mask[row]], options)
+        for row in np.flatnonzero(~self._has_ended):
+            penalise(logits[row], self._tokens[row, self._mask[row]], options)
         return logits
 
     def _sample(self, logits: Array) -> Array:

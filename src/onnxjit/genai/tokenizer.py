@@ -1,9 +1,9 @@
 """`Tokenizer`: between text and tokens, through the `tokenizers` library."""
 
-import functools
 import importlib
+import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +55,10 @@ class Tokenizer:
             self._options[name] = _FLAGS[str(value).lower()]
 
     def encode(self, text: str) -> Array:
-        if not isinstance(text, str):
-            raise TypeError(f"only text can be encoded, not {type(text).__name__}")
+        try:
+            str.encode(text)
+        except UnicodeEncodeError as error:
+            raise Misuse(f"the text is not Unicode: {error}") from error
         encoding = self._library.encode(text, add_special_tokens=self._options["add_special_tokens"])
         return np.array(encoding.ids, np.int32)
 
@@ -87,11 +89,7 @@ class Tokenizer:
         return -1 if found is None else found
 
     def create_stream(self) -> "TokenizerStream":
-        skip = self._options["skip_special_tokens"]
-        if hasattr(self._library, "decode_stream"):
-            return TokenizerStream(self._library.decode_stream(skip_special_tokens=skip).step)
-        stream = _require("tokenizers.decoders").DecodeStream(skip_special_tokens=skip)
-        return TokenizerStream(functools.partial(stream.step, self._library))
+        return TokenizerStream(self)
 
     def apply_chat_template(
         self,
@@ -133,12 +131,22 @@ class Tokenizer:
 
 
 class TokenizerStream:
-    def __init__(self, step: Callable[[int], str | None]) -> None:
-        self._step = step
+    """Decodes what continues a text. The library's streams fail on bytes that are not UTF-8, which models give."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # A decoder drops the space that a text starts with, so tokens are decoded after a word.
+        self._word = tokenizer._library.encode("a", add_special_tokens=False).ids
+        self._pending: list[int] = []
 
     def decode(self, token: int) -> str:
         """The text that this token completes, which is none in the middle of a character."""
-        return (self._step(int(token)) or "") if token >= 0 else ""
+        self._pending.append(operator.index(token))
+        text = self._tokenizer.decode([*self._word, *self._pending])
+        if text.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        self._pending.clear()
+        return text.removeprefix(self._tokenizer.decode(self._word))
 
 
 def _with_plain_text(message: Any) -> Any:
