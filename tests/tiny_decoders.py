@@ -55,6 +55,7 @@ KINDS = {
     "buffers": (_LENGTHS + _EMBEDDING, _GROUP_QUERY),
     "growing": (_PLACED, _MULTI_HEAD),
     "stacked": (_PLACED, _STACKED),
+    "pruned": (_PLACED, _STACKED),  # it gives the logits of the last position only
     "recurrent": (_LENGTHS + _RECURRENT, _GROUP_QUERY),
 }
 
@@ -63,13 +64,13 @@ def decoder(kind):
     random, (body, attention) = np.random.default_rng(0), KINDS[kind]
     inputs = ["int64[batch,new] input_ids", "int64[batch,total] attention_mask"]
     inputs += ["int64[batch,new] position_ids"] if "position_ids" in body else []
-    outputs = [f"float[batch,new,{VOCABULARY}] logits"]
+    outputs = [f"float[batch,{1 if kind == 'pruned' else 'new'},{VOCABULARY}] logits"]
     if kind == "recurrent":
         inputs.append(f'float[batch,1,{WIDTH}] "past.0.recurrent"')
         outputs.append(f'float[batch,1,{WIDTH}] "present.0.recurrent"')
     shapes = {"table": (VOCABULARY, WIDTH), "place_table": (CONTEXT, WIDTH), "head": (WIDTH, VOCABULARY)}
     for n in range(2):
-        if kind == "stacked":
+        if attention == _STACKED:
             inputs.append(f"float[2,batch,{HEADS},past,{SIZE}] past_{n}")
             outputs.append(f"float[2,batch,{HEADS},total,{SIZE}] present_{n}")
             shapes |= {f"packed{n}": (WIDTH, 3 * WIDTH), "bias": (3 * WIDTH,)}
@@ -79,7 +80,8 @@ def decoder(kind):
             shapes |= {f"w{part}{n}": (WIDTH, WIDTH) for part in "qkv"}
             body += "".join(f"\n{part}{n} = MatMul(x{n}, w{part}{n})" for part in "qkv")
         body += attention.format(n) + f"x{n + 1} = Add(x{n}, a{n})"
-    body += "\nscores = MatMul(x2, head) logits = Add(scores, leaning)"
+    body += "\nkept = Gather<axis=1>(x2, minus_one)" if kind == "pruned" else "\nkept = Identity(x2)"
+    body += "\nscores = MatMul(kept, head) logits = Add(scores, leaning)"
 
     weights = {name: random.standard_normal(shape, np.float32) / 4 for name, shape in shapes.items()}
     weights["table"] *= 4
@@ -120,7 +122,7 @@ def save_folder(folder, kind="buffers"):
     onnx.save(decoder(kind), folder / "model.onnx")
     sizes = {"head_size": SIZE, "hidden_size": WIDTH, "num_attention_heads": HEADS, "num_key_value_heads": HEADS}
     entries = {"filename": "model.onnx", "num_hidden_layers": 2, "session_options": {"intra_op_num_threads": 1}}
-    if kind == "stacked":
+    if KINDS[kind][1] == _STACKED:
         entries |= {"inputs": {"past_names": "past_%d"}, "outputs": {"present_names": "present_%d"}}
     model = {"type": "llama", "context_length": CONTEXT, "vocab_size": VOCABULARY, "decoder": sizes | entries}
     model |= {"bos_token_id": START, "eos_token_id": END, "pad_token_id": PAD}

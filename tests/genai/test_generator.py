@@ -49,7 +49,7 @@ def uncached_logits(kind, tokens):
     feed = {"input_ids": np.int64([tokens]), "attention_mask": np.ones((1, count), np.int64)}
     feed |= {"position_ids": np.arange(count)[None], "past.0.recurrent": np.zeros((1, 1, WIDTH), np.float32)}
     empty = np.zeros((2, 1, HEADS, 0, SIZE), np.float32)
-    empty = empty if kind == "stacked" else empty[0]
+    empty = empty if model.graph.input[-1].name == "past_1" else empty[0]
     return plain(model, {port.name: feed.get(port.name, empty) for port in model.graph.input})[0][0]
 
 
@@ -135,7 +135,7 @@ def test_the_cache_follows_any_order_of_calls(models, kind):
         assert_up_to_date(kind, generator)
 
 
-@pytest.mark.parametrize("kind", ["buffers", "growing", "stacked"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_prompt_gives_the_same_in_a_batch_as_alone(models, kind):
     options = {"min_length": 40, "repetition_penalty": 1.2, "chunk_size": 2}
     batch = start(ours, models(ours, kind), RAGGED, batch_size=3, **options)

@@ -34,6 +34,8 @@ class Signature:
         self.logits = config._get("model.decoder.outputs.logits", str, "logits")
         outputs = {output.name: output for output in session.get_outputs()}
         self.gives_only_last_logits = outputs[self.logits].shape[1:2] == [1]
+        # A state would take the padding in, and the last position's logits would be those of a pad token.
+        self.takes_padding = all(cache.has_rows for cache in self.caches) and not self.gives_only_last_logits
         in_place = {cache.present for cache in self.caches if cache.is_buffer}
         self.fresh_outputs = [name for name in outputs if name not in in_place]
         self.vocabulary_size = config._get("model.vocab_size", int)
@@ -52,6 +54,7 @@ class Decoder:
         self._replaced = [cache for cache in signature.caches if not cache.is_buffer]
         self._arrays = {cache.past: cache.zeros(batch) for cache in signature.caches}
         self._capacity = 0
+        self._extra_inputs: dict[str, Array] = {}
 
         self._binding = session.io_binding()
         for name in signature.fresh_outputs:
@@ -68,9 +71,11 @@ class Decoder:
             self._has_long_rope = total > threshold
             if not is_padded:
                 self.rewind(0)
+        self._reserve(total)
+        if is_padded and not self.length and not self._signature.takes_padding:
+            return self._read_apart(tokens, mask, chunk_size)
         if is_padded or self._has_long_rope or not chunk_size:
             chunk_size = total
-        self._reserve(total)
         for stop in range(self.length + chunk_size, total, chunk_size):
             self._step(tokens[:, :stop], mask[:, :stop])
         return self._step(tokens, mask)
@@ -95,10 +100,10 @@ class Decoder:
             self._arrays[cache.past] = self._arrays[cache.past].take(sources, cache.batch_axis)
         self._outputs = {}
 
-    def feed(self, name: str, array: Array) -> None:
-        """Set an input for this step and later ones."""
-        self._binding.bind_cpu_input(name, array)
-        self.inputs[name] = array
+    def set_input(self, name: str, array: Array) -> None:
+        """Give every step an input that is not one of the usual ones."""
+        self._feed(name, array)
+        self._extra_inputs[name] = array
 
     def output(self, name: str) -> Array | None:
         """An output of the latest step, unless the caches have changed since."""
@@ -115,10 +120,8 @@ class Decoder:
         if signature.positions in signature.dtypes:
             self._feed_as_declared(signature.positions, np.maximum(mask.cumsum(1)[:, start:] - 1, 0))
         for cache in self._replaced:
-            self.feed(cache.past, self._arrays[cache.past])
+            self._feed(cache.past, self._arrays[cache.past])
         padding = mask[:, start:][:, ::-1].argmax(1)
-        if signature.gives_only_last_logits and padding.any():
-            raise Misuse("the model gives logits only for the last position, so a batch's prompts must be equally long")
 
         self._outputs = {}
         self._outputs = outputs = self._run(-1 - padding[:, None])
@@ -128,6 +131,23 @@ class Decoder:
         self._arrays |= {cache.past: outputs[cache.present] for cache in self._replaced}
         self.length = tokens.shape[1]
         return logits[:, 0].astype(np.float32, copy=False)
+
+    def _read_apart(self, tokens: Array, mask: Array, chunk_size: int) -> Array:
+        """Read each prompt of a batch by itself, and put their caches together."""
+        total, logits = tokens.shape[1], []
+        self._arrays |= {cache.past: cache.zeros(self._batch, total) for cache in self._replaced}
+        for row, count in enumerate(mask.sum(1).tolist()):
+            alone = Decoder(self._session, self._signature, 1, count)
+            alone.run_options = self.run_options
+            for name, array in self._extra_inputs.items():
+                alone.set_input(name, array)
+            logits.append(alone.advance(tokens[row : row + 1, :count], mask[row : row + 1, :count], chunk_size))
+            for cache in self._signature.caches:
+                entry = np.moveaxis(self._arrays[cache.past], cache.batch_axis, 0)[row]
+                filled = entry[..., :count, :] if cache.has_rows else entry
+                filled[...] = alone._arrays[cache.past].squeeze(cache.batch_axis)
+        self.length = total
+        return np.concatenate(logits)
 
     def _all_logits(self) -> Array:
         """A step computes them for one position. Run again, it writes the same rows to the caches."""
@@ -146,9 +166,13 @@ class Decoder:
         pairs = zip(self._signature.fresh_outputs, self._binding.get_outputs(), strict=False)
         return {name: value.numpy() for name, value in pairs}
 
+    def _feed(self, name: str, array: Array) -> None:
+        self._binding.bind_cpu_input(name, array)
+        self.inputs[name] = array
+
     def _feed_as_declared(self, name: str, array: Array) -> None:
         if name in self._signature.dtypes:
-            self.feed(name, array.astype(self._signature.dtypes[name]))
+            self._feed(name, array.astype(self._signature.dtypes[name]))
 
     def _reserve(self, length: int) -> None:
         """Buffers grow with the text, since `max_length` is often a whole context of many gigabytes."""
@@ -161,5 +185,5 @@ class Decoder:
     def _move(self, cache: Cache, buffer: Array) -> None:
         buffer[:, :, : self.length] = self._arrays[cache.past][:, :, : self.length]
         self._arrays[cache.past] = buffer
-        self.feed(cache.past, buffer)
+        self._feed(cache.past, buffer)
         self._binding.bind_ortvalue_output(cache.present, OrtValue.ortvalue_from_numpy(buffer))

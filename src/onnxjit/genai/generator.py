@@ -152,7 +152,7 @@ class Generator:
 
     def set_model_input(self, name: str, value: ArrayLike) -> None:
         """Give an input that is not one of a decoder's usual ones."""
-        self._decoder.feed(name, np.array(value))
+        self._decoder.set_input(name, np.array(value))
 
     def set_runtime_option(self, key: str, value: str) -> None:
         """Any thread may set "terminate_session" to "1". Other keys mean nothing here."""
