@@ -49,9 +49,9 @@ def evaluate(op, inputs, outputs=1, *, compiles=True, **attributes):
     return results
 
 
-def check(op, inputs, outputs=1, *, rtol=1e-4, atol=1e-5, **attributes):
+def check(op, inputs, outputs=1, *, rtol=1e-4, atol=1e-5, compiles=True, **attributes):
     """The same, and onnxruntime must agree too."""
-    results = evaluate(op, inputs, outputs, **attributes)
+    results = evaluate(op, inputs, outputs, compiles=compiles, **attributes)
     assert_same(results, peer(model_of(op, inputs, outputs, **attributes), inputs), rtol, atol)
     return results
 

@@ -19,7 +19,7 @@ from onnxjit.graph.ir import Graph, Node, TensorType, Value
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.passes.rule import Rewriter
 
-# NumPy widens only the part of this operand that a run needs.
+# Its kernel widens only the part of this operand that a run needs.
 _READ_AS_STORED = {("GroupedMatMul", 1)}
 
 

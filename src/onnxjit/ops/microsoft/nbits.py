@@ -30,15 +30,15 @@ def unpack_weights(
     The zero points are uint8 unless the model gives floats. Codes from position K on are padding of any value.
     """
     blocks = (K + block_size - 1) // block_size
-    codes = _unpack(b.reshape(N, blocks, block_size * bits // 8), bits)
+    codes = unpack_fields(b.reshape(N, blocks, block_size * bits // 8), bits)
     if zero_points is None:
         zero_points = np.full((N, blocks), 1 << bits - 1, np.uint8)
     elif zero_points.dtype == dtypes.UINT8:
-        zero_points = _unpack(zero_points.reshape(N, -1), bits)[:, :blocks]
+        zero_points = unpack_fields(zero_points.reshape(N, -1), bits)[:, :blocks]
     return codes, scales.reshape(N, blocks), zero_points.reshape(N, blocks)
 
 
-def _unpack(packed: Array, bits: int) -> Array:
+def unpack_fields(packed: Array, bits: int) -> Array:
     """Spread the last axis to one field a byte, low bits first."""
     count = 8 // bits
     fields = np.empty((*packed.shape[:-1], packed.shape[-1] * count), np.uint8)

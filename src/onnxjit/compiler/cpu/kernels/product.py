@@ -114,21 +114,22 @@ class Product(EpilogueJob, TiledJob):
         left_strides, panel_size = k.strides_of(self.left), k.argument(self.right.shape[-1])
         left = k.start_of(self.left) + dot([*batch.values()], left_strides) + first_panel * micro.shift
         right = k.start_of(self.right) + dot([*batch.values()], k.strides_of(self.right)) + first_panel * panel_size
-        multiply = self._multiplier(k, right, panels, first_panel)
+        all_rows = self._all_rows(k, rows)
+        multiply = self._multiplier(k, right, panels, all_rows)
 
         taps, run = self._tap_offsets(k), k.argument(self.left.shape[-1])
         sums, sums_stride = k.scratch(micro.sums, micro.rows * _MAX_BLOCK_COLUMNS), panels * micro.columns
         row_offsets = k.stack(I64, micro.rows)
         coordinates = {axis: k.stack(I64, micro.rows) for axis in range(len(batch), last)}
-        odometer = Odometer(k, [*map(k.argument, body.shape[len(batch) : last])], rows.start)
+        next_row = self._row_walker(k, [*map(k.argument, body.shape[len(batch) : last])], rows.start)
         # Each strip fetches its share of the next block.
         block_bytes = panels * panel_size * micro.right.itemsize
-        strips = (k.argument(self.schedule.domain[-1]) + micro.rows - 1) // micro.rows
+        strips = (all_rows + micro.rows - 1) // micro.rows
         share, step = block_bytes // strips, micro.bytes_between_prefetches() // strips
         for strip_start in k.range(rows.start, rows.stop, micro.rows):
             height = (rows.stop - strip_start).at_most(micro.rows)
             for row in k.range(height):
-                position = odometer.next()
+                position = next_row()
                 row_offsets[row] = dot(position, left_strides[len(batch) :])
                 for axis, coordinate in zip(coordinates, position, strict=True):
                     coordinates[axis][row] = coordinate
@@ -140,14 +141,22 @@ class Product(EpilogueJob, TiledJob):
                     total = sums.load(row * sums_stride + column, lanes)
                     in_row.at({last: columns.start + column}, lanes).with_accumulator(total).run(body.term)
 
-    def _multiplier(self, k: CpuKernel, right: Pointer, panels: Vector, first_panel: Vector) -> Callable[[Strip], None]:
-        """Expands the block if its panels are compressed and there are rows enough; such products have no batch."""
+    def _all_rows(self, k: CpuKernel, rows: Range) -> Vector:
+        """How many are multiplied by a tile's panels, in this tile or in others."""
+        return k.argument(self.schedule.domain[-1])
+
+    def _row_walker(self, k: CpuKernel, sizes: Sequence[Index], first: Vector) -> Callable[[], list[Vector]]:
+        """Each call of the result gives the coordinates of the next row."""
+        return Odometer(k, sizes, first).next
+
+    def _multiplier(self, k: CpuKernel, right: Pointer, panels: Vector, rows: Vector) -> Callable[[Strip], None]:
+        """Expands the block if its panels are compressed and there are rows enough."""
         expansion = self.micro_kernel.expansion()
         if expansion is None:
             return lambda strip: k.call(self.micro_kernel.routine(), *strip)
         expanded = k.scratch(expansion.tile.right, self.schedule.tile[0] * self._depth())
-        has_many_rows, depth = k.argument(self.schedule.domain[-1]) > expansion.few_rows, k.argument(self._depth())
-        with k.when(has_many_rows), k.unless_repeated(first_panel):
+        has_many_rows, depth = rows > expansion.few_rows, k.argument(self._depth())
+        with k.when(has_many_rows), k.unless_repeated(right.address()):
             for panel in k.range(panels):
                 source = right + panel * k.argument(self.right.shape[-1])
                 k.call(expansion.routine, source, depth, expanded + panel * depth * self.micro_kernel.columns)

@@ -7,7 +7,8 @@ from onnxjit.compiler.cpu.lower.products import multiply_packed
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.graph.dtypes import FLOAT32, INT8, UINT8
+from onnxjit.graph.dims import fix
+from onnxjit.graph.dtypes import FLOAT32, INT8, UINT8, Array
 from onnxjit.graph.ir import Node
 from onnxjit.mapped import fingerprint
 from onnxjit.ops.microsoft.nbits import unpack_weights
@@ -26,30 +27,32 @@ def matmul_nbits(lowering: CpuLowering, node: Node) -> Tensor | None:
         return None
     layout = {name: node.attributes[name] for name in ("K", "N", "bits", "block_size")}
     codes, scales, zeros = unpack_weights(packed, stored_scales.astype(np.float32), stored_zeros, **layout)
-    bits, block = layout["bits"], layout["block_size"]
-    is_symmetric = (zeros == 1 << bits - 1).all()
-    formats = {
-        "bits": bits,
-        "block": block,
-        "scale_format": narrowest_format(scales),
-        "zero_format": None if is_symmetric else "uint8" if zeros.dtype == UINT8 else "float32",
-    }
-
-    target, depth = lowering.target, codes.shape[1] * block
-    x = padded(lowering, x, [(0, 0)] * (x.rank - 1) + [(0, depth - layout["K"])], Tensor.filled(0, FLOAT32))
-    tile: PackedTile
-    floats = target.micro_kernel(FLOAT32)
-    if node.attributes["accuracy_level"] == _INT8_ACTIVATIONS:
-        # Unpacking needs registers too.
-        tile = QuantisedTile.of(target, floats, left=INT8, right=UINT8, rows=floats.rows - 2, **formats)
-        left = _quantised(lowering, lowering.dense(x), tile)
-    else:
-        tile = PackedTile.of(target, floats, right=UINT8, **formats)
-        left = lowering.stored(x, x.rank - 1)
+    is_symmetric = (zeros == 1 << layout["bits"] - 1).all()
+    zero_format = None if is_symmetric else "uint8" if zeros.dtype == UINT8 else "float32"
+    tile, left = packed_operand(lowering, node, x, layout["block_size"], scales, zero_format)
     method = f"{tile.packing} {layout} {fingerprint(scales)} {fingerprint(zeros)}"
     right = lowering.packed(packed, method, lambda: tile.pack_blocks(np.ascontiguousarray(codes), scales, zeros))
     left = left.split([*left.shape[:-1], 1, left.shape[-1]])
     return multiply_packed(lowering, tile, left, right, layout["N"], range(x.rank))
+
+
+def packed_operand(
+    lowering: CpuLowering, node: Node, x: Tensor, block: int, scales: Array, zero_format: str | None
+) -> tuple[PackedTile, Tensor]:
+    """The tile for a node's weights, and the left operand in the form that it reads."""
+    target, floats = lowering.target, lowering.target.micro_kernel(FLOAT32)
+    formats = {
+        "bits": node.attributes["bits"],
+        "block": block,
+        "scale_format": narrowest_format(scales),
+        "zero_format": zero_format,
+    }
+    x = padded(lowering, x, [(0, 0)] * (x.rank - 1) + [(0, -fix(x.shape[-1]) % block)], Tensor.filled(0, FLOAT32))
+    if node.attributes["accuracy_level"] != _INT8_ACTIVATIONS:
+        return PackedTile.of(target, floats, right=UINT8, **formats), lowering.stored(x, x.rank - 1)
+    # Unpacking needs registers too.
+    tile = QuantisedTile.of(target, floats, left=INT8, right=UINT8, rows=floats.rows - 2, **formats)
+    return tile, _quantised(lowering, lowering.dense(x), tile)
 
 
 def _quantised(lowering: CpuLowering, x: Tensor, tile: QuantisedTile) -> Tensor:

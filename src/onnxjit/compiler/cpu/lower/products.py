@@ -26,6 +26,10 @@ FEW_COLUMNS = 2
 _MAX_PLAIN_DEPTH = 8192
 
 
+def for_depth(tile: Tile, depth: Dim) -> Tile:
+    return replace(tile, is_deep=True) if dtypes.is_float(tile.sums) and depth > _MAX_PLAIN_DEPTH else tile
+
+
 def multiply(
     lowering: CpuLowering, tile: Tile, left: Tensor, right: Tensor | Array, batch_rank: int, order: Sequence[int]
 ) -> Tensor:
@@ -33,9 +37,7 @@ def multiply(
 
     `order` lays out the result, with the columns innermost.
     """
-    tile = tile.for_weights(right.dtype)
-    if dtypes.is_float(tile.sums) and product(right.shape[batch_rank:-1]) > _MAX_PLAIN_DEPTH:
-        tile = replace(tile, is_deep=True)
+    tile = for_depth(tile.for_weights(right.dtype), product(right.shape[batch_rank:-1]))
     return multiply_packed(lowering, tile, left, packed(lowering, tile, right, batch_rank), right.shape[-1], order)
 
 
