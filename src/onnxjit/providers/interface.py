@@ -66,6 +66,7 @@ class KernelCall:
     multiply_adds: Dim
     work: Dim = 0  # in operations, by which the runner judges when to look out for Ctrl-C
     copies: tuple[Buffer, Buffer] | None = None  # if all that it does is copy the whole of one buffer to another
+    overwrites: tuple[Buffer, Buffer] | None = None  # an operand, and a result that may take its memory
 
     def buffers(self) -> list[Buffer]:
         return [argument for argument in self.arguments if isinstance(argument, Buffer)]

@@ -46,6 +46,6 @@ class CpuProvider(Provider):
             if isinstance(job, Loop):
                 job = as_transposition(job, self._target) or job
             written = writer.call(job, sorted(job.labels & order.keys(), key=order.__getitem__))
-            return replace(written, copies=job.copies() if isinstance(job, Loop) else None)
+            return replace(written, copies=job.copies() if isinstance(job, Loop) else None, overwrites=job.overwrites())
 
         return [call(job) if isinstance(job, Job) else job for job in jobs], outputs

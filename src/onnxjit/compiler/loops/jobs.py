@@ -35,6 +35,10 @@ class Job(ABC):
         """About how many operations it takes, where those can far outnumber the elements that it touches."""
         return self.multiply_adds()
 
+    def overwrites(self) -> tuple[Buffer, Buffer] | None:
+        """An operand and a result of its size and type, if the job still works when they are one buffer."""
+        return None
+
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys(load.buffer for tensor in self.inputs() for load in tensor.term.find(Load)))
 

@@ -206,11 +206,12 @@ class Planner:
 
     def _launch(self, call: KernelCall) -> None:
         new = [b for b in call.buffers() if b not in self._offsets and not b.is_constant and b not in self._slots]
-        source, copy = call.copies or (None, None)
-        may_donate = source in self._held and self._last_use[source] == self._index and new == [copy]
+        source, result = call.copies or call.overwrites or (None, None)
+        may_donate = source in self._held and self._last_use[source] == self._index
+        may_skip = may_donate and call.copies and new == [result]
         for buffer in new:
-            self._allocate(buffer, self._slots[source] if may_donate else 0)
-        if may_donate:
+            self._allocate(buffer, self._slots[source] if may_donate and buffer is result else 0)
+        if may_skip:
             self.sequence.add(steps.skip_if_equal, *map(self._address, call.copies or ()))
 
         number, arguments = self.frame.number, []
@@ -222,7 +223,7 @@ class Planner:
         ]
         kernel = KernelLaunch(self.sequence.need(call.routine), call.labels, failures, number(call.multiply_adds))
         self.sequence.add(pool.launch, number(call.tasks), number(call.work), *arguments, detail=kernel)
-        if may_donate:
+        if may_skip:
             self.sequence.target_here()
 
     def _location(self, buffer: Buffer) -> list[Word]:

@@ -186,8 +186,8 @@ def transfer(here: Here) -> None:
 def allocate(here: Here) -> None:
     """slot, address, type, item bytes, fixed axes, bytes, the output that it is, donor or 0, rank, and the sizes
 
-    The donor is a slot that is about to be copied here and is not read again. Its memory is reused if nothing else
-    can see it change, and the copy is then skipped.
+    The donor is a slot that is about to be copied here, or updated, and is not read again. Its memory is reused if
+    nothing else can see it change, and a copy is then skipped.
     """
     f, run, frame, _ = here
     slot, address, element_type, item_bytes, fixed_axes, size, output, donor_slot, rank = here.operands(9)
