@@ -1,5 +1,7 @@
 """Caches of keys and values: updated in place when past and present are bound to one buffer, and copied otherwise."""
 
+import itertools
+
 import numpy as np
 import pytest
 from comparing import normal
@@ -107,3 +109,27 @@ def test_updates_stay_inside_the_cache(clears, monkeypatch):
     runs = [update(9, 3, 9, 0, 6), update(9, 3, 9, 7, 2**63 - 1), update(9, 1, 9, -(2**63), 8), update(9, 0, 9, 1, 2)]
     runs += [update(4, 3, 7, 4, 2), update(0, 3, 3, 0, 0), update(2, 2, 8, 5, 0)]
     check_kernel("scatter", single_node("test.UpdateCache", runs[0], clears=clears), *runs)
+
+    counts = np.int64([[2, 0], [1, 9], [2**63 - 1, -5]]).reshape(3, 2, 1, 1, 1)
+    runs = [run | {"evicted": evicted} for run, evicted in zip([update(9, 1, 9, 7, 3)] * 3, counts, strict=True)]
+    check_kernel("eviction", single_node("test.UpdateCache", runs[0], clears=clears), *runs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_a_window_slides_in_place(dtype):
+    codes = ', kv_cache_bit_width=8, k_quant_type="PER_TENSOR", v_quant_type="PER_TENSOR"' if dtype == np.int8 else ""
+
+    def model_of(attributes):
+        text = f"""(float[1,n,64] q, float[1,n,32] k, float[1,n,32] v, {CACHES}, int32[1] last, int32 total)
+            => (y, present_k, present_v) {{{{ y, present_k, present_v = com.microsoft.GroupQueryAttention
+            <num_heads=4, kv_num_heads=2, local_window_size=4{codes}{attributes}>
+            (q, k, v, past_k, past_v, last, total, , , , , , scale, scale) }}}}"""
+        return parse(text.format(T="int8" if codes else "float"), scale=np.float32([0.02]))
+
+    whole, sliding = model_of(""), session(model_of(", sliding_window_cache=1"))
+    pasts, windows = ({name: np.zeros((1, 2, rows, 16), dtype) for name in ("past_k", "past_v")} for rows in (0, 6))
+    for start, end in itertools.pairwise([0, 3, *range(4, 12), 14, 30, 31]):
+        want, pasts["past_k"], pasts["past_v"] = plain(whole, step(start, end, np.float32) | pasts)
+        y, kernels = run_in_place(sliding, step(start, end, np.float32) | windows)
+        assert_same(y, want, 1e-5, 1e-5)
+        assert sum(name.startswith("cachecopy") for name in kernels) == (0 if end - start == 1 else 2)

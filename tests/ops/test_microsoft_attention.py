@@ -5,6 +5,7 @@ import onnx
 import pytest
 from microsoft_support import check, evaluate, floats, integers, model_of, rejects, rotary_tables
 from support import assert_same, peer, plain
+from tracing import compiled
 
 BATCH, LENGTH, HEADS, HEAD = 2, 3, 2, 8
 HIDDEN = HEADS * HEAD
@@ -151,3 +152,35 @@ def test_misfits_are_refused():
         "key",
         num_heads=HEADS,
     )
+
+
+def masked_step(*, beams=1, packed=False):
+    """One token after five, in buffers of nine."""
+    inputs = {"q": floats(4, 1, 96 if packed else 32)} | {name: None if packed else floats(4, 1, 32) for name in "kv"}
+    inputs |= {"mask": np.int32([[1, 0, 1, 1, 1, 1]] * 4), "attention_bias": floats(1, 2, 1, 6)}
+    inputs |= {"past_key": floats(4, 2, 9, 16), "past_value": floats(4, 2, 9, 16), "used": np.int32([5])}
+    sources = integers(np.int32, 0, beams, 4 // beams, beams, 9) if beams > 1 else None
+    return inputs | {"beams": np.int32([beams]), "sources": sources, "bias": floats(96)}
+
+
+@pytest.mark.parametrize("beams", [1, 2, 4])
+def test_decoder_masked_self_attention(beams):
+    attributes = {"num_heads": 2, "past_present_share_buffer": 1, "scale": 0.3, "mask_filter_value": -2.0}
+    check("DecoderMaskedMultiHeadAttention", masked_step(beams=beams), 3, **attributes)
+
+
+def test_decoder_masked_attention_with_packed_inputs():
+    inputs, attributes = masked_step(packed=True), {"num_heads": 2, "past_present_share_buffer": 1}
+    apart = dict(zip("qkv", (part.copy() for part in np.split(inputs["q"], 3, 2)), strict=True))
+    want = check("DecoderMaskedMultiHeadAttention", inputs | apart, 3, compiles=False, **attributes)
+    assert_same(evaluate("DecoderMaskedMultiHeadAttention", inputs, 3, **attributes), want)
+
+
+def test_decoder_masked_cross_attention_and_its_scores():
+    inputs = {"q": floats(2, 1, 32), "k": floats(2, 2, 7, 16), "v": floats(2, 2, 7, 16)}
+    inputs |= {"mask": np.int32([[1, 1, 1, 1, 0, 1, 0]] * 2)} | dict.fromkeys("abcdef") | {"bias": floats(96)}
+    model = model_of("DecoderMaskedMultiHeadAttention", inputs, 4, num_heads=2, output_qk=1)
+    model.graph.node[0].output[1:3] = "", ""
+    del model.graph.output[1:3]
+    model.graph.output[1].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    assert_same(compiled(model, inputs), peer(model, inputs), 1e-4, 1e-5)

@@ -134,3 +134,66 @@ def test_a_growing_cache_needs_one_specialisation():
         return sorted(map(str, region.scope.guards))
 
     assert all(guards(name) == guards("prompt") for name in ("first_token", "token", "ragged_token", "chunk"))
+
+
+def quantised(inputs, bits, kind):
+    """The same step with caches of codes, and its attributes."""
+    dtype, low = (np.int8, -128) if bits == 8 else (np.uint8, 0)
+    shape = *inputs["past_key"].shape[:3], HEAD * bits // 8
+    inputs = inputs | {name: integers(dtype, low, low + 256, *shape) for name in ("past_key", "past_value")}
+    scales = (1, 2, 1, HEAD) if kind == "PER_CHANNEL" else (1,)
+    inputs |= {name: (2 + abs(floats(*scales))) / (1 << bits) for name in ("k_scale", "v_scale")}
+    return inputs, HEADS | {"kv_cache_bit_width": bits, "k_quant_type": kind, "v_quant_type": kind}
+
+
+@pytest.mark.parametrize("name", ["prompt", "ragged_token", "token_into_buffer", "chunk_into_buffer"])
+@pytest.mark.parametrize(("bits", "kind"), [(8, "PER_TENSOR"), (8, "PER_CHANNEL"), (4, "PER_CHANNEL")])
+def test_quantised_caches(name, bits, kind):
+    inputs, attributes = quantised(step(*STEPS[name], rotated=HEAD) | {"sink": floats(4)}, bits, kind)
+    check(OP, inputs, 3, do_rotary=1, softcap=3.0, compiles="into" in name, **attributes)
+
+
+def test_quantised_caches_that_misfit_are_refused():
+    inputs, attributes = quantised(step(*STEPS["token"]), 8, "PER_CHANNEL")
+    rejects(OP, inputs | {"k_scale": None}, "needs k_scale", **attributes)
+    rejects(OP, inputs | {"v_scale": floats(3)}, "v_scale must have", **attributes)
+    rejects(OP, inputs, "past_key and past_value must be float32", **HEADS)
+
+
+WINDOW = {"local_window_size": 3, "sliding_window_cache": 1}
+
+
+def check_window(inputs, lengths, counts=None, **attributes):
+    """Only the rows that hold tokens are specified."""
+    got = evaluate(OP, inputs, 3, **attributes, **WINDOW)
+    attributes.pop("compiles", None)
+    want = peer(model_of(OP, inputs, 3, **attributes, **WINDOW), inputs)
+    capacity = inputs["past_key"].shape[2]
+    for entry, length in enumerate(lengths):
+        rows, count = length if length < 3 else 3 + (length - 3) % (capacity - 2), counts[entry] if counts else length
+        assert_same(got[0][entry, :count], want[0][entry, :count], 1e-4, 1e-5)
+        assert_same([x[entry, :, :rows] for x in got[1:]], [x[entry, :, :rows] for x in want[1:]], 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("capacity", [3, 6])
+@pytest.mark.parametrize(("new", "lengths"), [(1, [1]), (1, [2, 6, 7, 8, 11]), (9, [9, 9]), (2, [7]), (8, [15])])
+def test_a_cache_of_one_window(capacity, new, lengths):
+    inputs = step(new, capacity, lengths, rotated=HEAD) | {"bias": floats(1, 4, new, max(lengths))}
+    check_window(inputs, lengths, do_rotary=1, compiles=len(lengths) > 1, **HEADS)
+
+
+@pytest.mark.parametrize(("new", "counts"), [(1, [0, 1, 1]), (4, [0, 4, 2])])
+def test_padded_chunks_in_a_window(new, counts):
+    lengths = [6, 9, 7]
+    check_window(step(new, 6, lengths) | {"counts": np.int32(counts), "total": np.int32(12)}, lengths, counts, **HEADS)
+
+
+@pytest.mark.parametrize("new", [1, 4])
+def test_a_quantised_window(new):
+    inputs, attributes = quantised(step(new, 6, [7]), 8, "PER_CHANNEL")
+    check_window(inputs, [7], **attributes)
+
+
+def test_a_window_must_fit_its_cache():
+    rejects(OP, step(1, 2, [2]), "room for local_window_size", **HEADS, **WINDOW)
+    rejects(OP, step(1, 4, [2]), "needs a past and local_window_size", **HEADS, sliding_window_cache=1)

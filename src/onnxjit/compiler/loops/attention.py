@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.attention_job import Attention, ZeroRows
@@ -11,10 +10,10 @@ from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lowering import Lowering
 from onnxjit.compiler.loops.products import as_matrices
 from onnxjit.compiler.loops.tensor import Moves, Sums, Tensor, all_of
-from onnxjit.compiler.loops.terms import Constant, Group, Load, Reduce, is_static
+from onnxjit.compiler.loops.terms import Constant, Convert, Group, Load, Reduce, is_static
 from onnxjit.graph import precision
 from onnxjit.graph.dims import Dim, same, same_shape
-from onnxjit.graph.dtypes import BOOL, FLOAT32
+from onnxjit.graph.dtypes import BOOL, FLOAT32, INT8
 from onnxjit.graph.ir import Node, Value
 from onnxjit.ops.common import axis_index
 
@@ -43,8 +42,8 @@ def lower_primitive(lowering: Lowering, node: Node, job: type[Attention]) -> Ten
     result = lowering.allocate(FLOAT32, node.output.shape, q.order(3))
     job(
         grouped(q, *q.shape[2:]),
-        shared(_as_stored(lowering, k)),
-        shared(_as_stored(lowering, v)),
+        shared(_as_stored(lowering, job, k)),
+        shared(_as_stored(lowering, job, v)),
         grouped(_scores(lowering, node, products, [*filter(None, masks)]), queries, keys),
         grouped(result, *result.shape[2:]),
         ZeroRows.MASKED if node.attributes["zero_masked_rows"] else ZeroRows.NONE,
@@ -144,7 +143,7 @@ def _attend(
     zero_rows: ZeroRows,
 ) -> Tensor:
     batch, last = scores.shape[:-2], scores.rank - 1
-    operands = lowering.stored(queries), _as_stored(lowering, keys), _as_stored(lowering, values)
+    operands = lowering.stored(queries), _as_stored(lowering, job, keys), _as_stored(lowering, job, values)
     queries, keys, values = (x.broadcast([*batch, *x.shape[-2:]]) for x in operands)
     # Laid out like the queries, the heads are usually side by side already when they come to be merged.
     result = lowering.allocate(FLOAT32, [*scores.shape[:-1], values.shape[-1]], queries.order(last))
@@ -157,9 +156,13 @@ def _attend(
     return result
 
 
-def _as_stored(lowering: Lowering, x: Tensor) -> Tensor:
-    """Keys or values in memory. Narrow floats are left for the kernel to widen."""
+def _as_stored(lowering: Lowering, job: type[Attention], x: Tensor) -> Tensor:
+    """Keys or values in memory. Narrow ones are left for the kernel to widen."""
     term = x.term
-    if terms.is_plain_load(term) and precision.is_narrow(term.buffer.dtype) and is_static(term.index.strides[-1], 1):
-        return replace(x, dtype=term.buffer.dtype)
+    if job.reads_int8 and isinstance(term, Convert) and term.to == FLOAT32 and term.value.dtype == INT8:
+        term = term.value
+    if terms.is_plain_load(term) and is_static(term.index.strides[-1], 1):
+        dtype = term.buffer.dtype
+        if precision.is_narrow(dtype) or dtype == INT8:
+            return x.with_term(term, dtype)
     return lowering.stored(x)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import ClassVar
 
 from onnxjit.compiler.loops.jobs import Job, buffer_of
 from onnxjit.compiler.loops.lowering import Lowering
@@ -36,6 +37,7 @@ class Attention(Job):
     starts: Tensor | None = None
     stops: Tensor | None = None
     sinks: Tensor | None = None  # [1, 1]: one more score, which has no value
+    reads_int8: ClassVar[bool] = False  # whether keys and values may be as narrow as that
 
     @property
     def batch_shape(self) -> tuple[Dim, ...]:

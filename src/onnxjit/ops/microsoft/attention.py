@@ -267,12 +267,50 @@ def multi_head_attention(
     return y, present_key, present_value, *scores
 
 
+@composite("com.microsoft.DecoderMaskedMultiHeadAttention")
+def decoder_masked_multi_head_attention(
+    b: Builder,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_sequence_length: Value | None = None,
+    beam_width: Value | None = None,
+    cache_indirection: Value | None = None,
+    bias: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = _MASK_FILTER_VALUE,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    outputs: int = 1,
+) -> tuple[Value, ...]:
+    """MultiHeadAttention for one token. The shape of `cache_indirection` gives the number of beams."""
+    require_rank("the query", query, 3)
+    require(query.shape[1] == 1, "the query must be one token")
+    if key is None and value is None:
+        require(query.shape[2] % 3 == 0, "a packed query must have three equal parts")
+        query, key, value = split(b, query, 2, [query.shape[2] // 3] * 3)
+    is_shared = past_key is not None and past_present_share_buffer
+    require(past_sequence_length or not is_shared, "a shared buffer needs past_sequence_length")
+    pasts = past_key, past_value, past_sequence_length if is_shared else None, past_key and cache_indirection
+    attributes = {"num_heads": num_heads, "mask_filter_value": mask_filter_value, "scale": scale}
+    operands = query, key, value, bias, mask, attention_bias, *pasts
+    return tuple(b.emit(multi_head_attention.name, operands, attributes, outputs))
+
+
 def _follow_beams(b: Builder, rows: Value, sources: Value, past_length: Dim) -> Value:
     """Take each past row from the beam that wrote it, as [groups, beams, capacity] `sources` tells."""
     require_rank("cache_indirection", sources, 3)
     groups, beams, _ = sources.shape
     batch, heads, length, size = rows.shape
     require(groups * beams == batch, "cache_indirection must have one row for each batch entry")
+    if beams == 1:
+        return rows
     past = reshape(b, narrow(b, rows, 2, 0, past_length), [groups, beams, heads, past_length, size])
     sources = reshape(b, narrow(b, sources, 2, 0, past_length), [groups, beams, 1, past_length, 1])
     past = b.GatherElements(past, b.Expand(sources, past.shape), axis=1)

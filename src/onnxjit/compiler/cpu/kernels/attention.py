@@ -44,6 +44,7 @@ class Attention(attention_job.Attention):
     # [*batch, splits, rows, width + 2], written in place of the result if there are several splits.
     # A row's sums are followed by its peak and its total weight.
     parts: Tensor | None = None
+    reads_int8 = True
 
     def add_to(self, lowering: Lowering) -> None:
         """One plan serves a prompt and the tokens after it, so whether the keys are split is arithmetic on sizes."""

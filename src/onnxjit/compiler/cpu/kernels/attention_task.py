@@ -137,7 +137,7 @@ class Task:
 def load_widened(tensor: Tensor, row: Pointer, column: Index, lanes: int) -> Vector:
     """Some neighbouring elements of a row of keys or values."""
     loaded, widen = row.load(column, lanes), conversions.WIDEN.get(tensor.dtype.name)
-    return widen(loaded) if widen else loaded
+    return widen(loaded) if widen else loaded.to(F32)
 
 
 def softmax_shift(peak: Vector) -> Vector:
