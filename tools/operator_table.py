@@ -67,6 +67,12 @@ wrap, as ONNX's tests expect. |
 | ZipMap | As in onnxruntime, maps are ordered by key. |
 | Classifiers | As in onnxruntime, no softmax is taken of a single score, nor by a regressor. |
 | com.microsoft.RotaryEmbedding | As in onnxruntime, `scale` has no effect. |
+| com.microsoft.MoE, QMoE | Only the chosen experts are read. QMoE takes integers of 2, 4 or 8 bits, and needs its \
+weights in the model to run natively. |
+| com.microsoft.GroupQueryAttention | A cache holds floats, int8, or 4-bit codes. 8-bit floats are refused. |
+| com.microsoft.LinearAttention, GatedDeltaNet, CausalConvWithState | The attributes for speculative decoding, which \
+onnxruntime has only on GPUs, are refused. |
+| com.microsoft.Sampling | A seed gives the tokens that onnxruntime gives on Linux. |
 
 ## Credit
 
@@ -130,7 +136,7 @@ def way_of(op: str) -> str:
         return _KERNEL
     if operator.expansion is not None:
         return _EXPANDED if _is_compiled(op) else _MIXED
-    return _SUBGRAPH if {"body", "then_branch"} & operator.signature.parameters.keys() else _NUMPY
+    return _SUBGRAPH if {"body", "then_branch", "decoder"} & operator.signature.parameters.keys() else _NUMPY
 
 
 def page() -> str:

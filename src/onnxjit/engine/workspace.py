@@ -6,7 +6,7 @@ A workspace holds what one run in flight needs, and is reused by later runs, unl
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -328,20 +328,30 @@ class _Body:
     captured: list[Any]
     control: Control
     subgraph: Subgraph
+    offers: Offers | None = None
+
+    @property
+    def declared_inputs(self) -> list[tuple[str, Declared]]:
+        own = self.subgraph.declared_inputs[: len(self.subgraph.declared_inputs) - len(self.captured)]
+        return [(name, _declared(dtype, shape)) for name, dtype, shape in own]
 
     @property
     def declared_outputs(self) -> list[Declared]:
-        return [
-            Declared(None if dtype is None else dtypes.from_name(dtype), None if shape is None else tuple(shape))
-            for dtype, shape in self.subgraph.declared_outputs
-        ]
+        return [_declared(dtype, shape) for dtype, shape in self.subgraph.declared_outputs]
 
     def output_types(self, *inputs: Any) -> list[Declared | None]:
         types = self.workspace.output_types(self.program, [*inputs, *self.captured])
         return types or [None] * len(self.subgraph.declared_outputs)
 
+    def offer(self, buffers: Mapping[int, Any]) -> None:
+        self.offers = Offers(len(self.subgraph.declared_outputs), buffers)
+
     def __call__(self, *inputs: Any) -> list[Any]:
-        return self.workspace.run(self.program, [*inputs, *self.captured], self.control)
+        return self.workspace.run(self.program, [*inputs, *self.captured], self.control, self.offers)
+
+
+def _declared(dtype: str | None, shape: Sequence[int | None] | None) -> Declared:
+    return Declared(None if dtype is None else dtypes.from_name(dtype), None if shape is None else tuple(shape))
 
 
 def _deciding_shapes(value: Any) -> object:

@@ -88,6 +88,10 @@ class _Body:
     streams: Streams
 
     @property
+    def declared_inputs(self) -> list[tuple[str, Declared]]:
+        return [(value.name, value.declared) for value in self.graph.inputs]
+
+    @property
     def declared_outputs(self) -> list[Declared]:
         return [value.declared for value in self.graph.outputs]
 
@@ -98,6 +102,9 @@ class _Body:
         except Fail:
             types = [None] * len(self.graph.outputs)
         return [Declared(x.dtype, tuple(map(concrete, x.shape))) if x else None for x in types]
+
+    def offer(self, buffers: Mapping[int, Any]) -> None:
+        """Plain evaluation always makes new arrays."""
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return interpret(self.graph, inputs, self.captured, streams=self.streams)

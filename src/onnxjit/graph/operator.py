@@ -32,10 +32,17 @@ class Subgraph(Protocol):
     """A graph attribute as an evaluation sees it, with its outer-scope values already bound."""
 
     @property
+    def declared_inputs(self) -> list[tuple[str, Declared]]:
+        """With their names."""
+
+    @property
     def declared_outputs(self) -> list[Declared]: ...
 
     def output_types(self, *inputs: Any) -> list[Declared | None]:
         """What it would give for these inputs, as far as that can be told without running it."""
+
+    def offer(self, buffers: Mapping[int, Any]) -> None:
+        """Later calls may write an output to the buffer for its position, which may be one of their inputs."""
 
     def __call__(self, *inputs: Any) -> list[Any]: ...
 

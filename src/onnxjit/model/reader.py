@@ -24,6 +24,8 @@ from onnxjit.model.upgrade import upgrade
 _FIRST_IR_WITH_OVERRIDES = 4
 _COUNTING_OUTPUTS = ("Split", "If", "Loop", "Scan", "SequenceMap")
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+# These make their subgraphs' inputs to suit what is declared. Other operators' subgraphs take what they are given.
+_GENERATING = {f"com.microsoft.{name}" for name in ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")}
 
 
 @dataclass
@@ -189,10 +191,18 @@ class GraphReader:
         node = Node(functions.operator_name(domain, proto.op_type), inputs, outputs, converted, label)
         if node.op == "Loop":
             _give_declared_ranks(converted["body"], attributes["body"].proto.g)
+        if node.op in _GENERATING:
+            for name, subgraph in node.subgraphs().items():
+                self._declare_inputs(subgraph, attributes[name].proto.g)
         node.captures = ir.free_values(node.subgraphs().values())
         for current in upgrade(node, version):
             self.checker.check_current(current)
             nodes.append(current)
+
+    def _declare_inputs(self, graph: Graph, proto: GraphProto) -> None:
+        infos = {text(info.name): info for info in proto.input}
+        for value in graph.inputs:
+            value.declared = self._declared_input(infos[value.name])
 
     def _inline(
         self,

@@ -40,6 +40,7 @@ class Subgraph(NamedTuple):
 
     program: int
     declared_outputs: list[tuple[str | None, list[int | None] | None]]
+    declared_inputs: list[tuple[str, str | None, list[int | None] | None]]  # with names, and the captures too
 
 
 class Type(NamedTuple):

@@ -1,12 +1,12 @@
 """A plan's steps while they are being written."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from onnxjit.codegen.function import Routine
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.plan import steps
 from onnxjit.compiler.plan.steps import StepKind, Transfer
-from onnxjit.graph.ir import Graph
+from onnxjit.graph.ir import Graph, Value
 from onnxjit.runtime.plan import Detail, Slot, Step, Subgraph
 
 
@@ -57,9 +57,10 @@ class StepSequence:
         return len(self.programs) - 1
 
     def subgraph(self, number: int) -> Subgraph:
-        declared = [output.declared for output in self.programs[number].outputs]
-        return Subgraph(number, [(x.dtype and x.dtype.name, _listed(x.shape)) for x in declared])
+        graph = self.programs[number]
+        return Subgraph(number, [*map(_declared, graph.outputs)], [(x.name, *_declared(x)) for x in graph.inputs])
 
 
-def _listed(shape: Sequence[int | None] | None) -> list[int | None] | None:
-    return None if shape is None else list(shape)
+def _declared(value: Value) -> tuple[str | None, list[int | None] | None]:
+    dtype, shape = value.declared
+    return dtype and dtype.name, None if shape is None else list(shape)
