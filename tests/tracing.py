@@ -20,6 +20,7 @@ _TERMS = {
     "floordiv": lambda dividend, divisor: dividend // divisor,
     "min": min,
     "max": max,
+    "wrap": lambda number, low, high: (number - low) % (high - low + 1) + low,
     "scale": lambda size, numerator, denominator: int(np.float32(size) * np.float32(numerator / denominator)),
 }
 

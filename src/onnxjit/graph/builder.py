@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,18 @@ import numpy as np
 
 from onnxjit import limits
 from onnxjit.graph import dtypes, precision
-from onnxjit.graph.dims import Dim, Expr, Scope, concrete, fix, product, provably_at_most, simplify
+from onnxjit.graph.dims import (
+    MAX_SIZE,
+    Dim,
+    Expr,
+    Scope,
+    concrete,
+    depends_on_data,
+    product,
+    provably_at_most,
+    simplify,
+    wrap,
+)
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, Node, TensorType, Value
 from onnxjit.graph.operator import OPERATORS, Operator, require
@@ -19,8 +31,6 @@ from onnxjit.mapped import forget_pages
 
 # A node without inputs that gives a small integer tensor of symbolic dims: its attribute `values`.
 DIMS = "onnxjit.Dims"
-# Tensors up to this size may have symbolic contents: enough for the pads of the highest rank.
-MAX_SYMBOLIC_ELEMENTS = 2 * limits.MAX_RANK
 # Deriving contents on demand recurses, so longer chains are left to the run.
 _MAX_DERIVATION_DEPTH = 100
 
@@ -97,8 +107,7 @@ class Builder:
     def _apply(
         self, operator: Operator, inputs: list[Value | None], attributes: dict[str, Any], count: int
     ) -> list[Value]:
-        given = [value for value in inputs if value is not None]
-        for value in given:
+        for value in filter(None, inputs):
             refresh(value)
         if operator.expansion and (expanded := operator.expansion(self, *inputs, **attributes)) is not None:
             return take(expanded, count)
@@ -106,18 +115,19 @@ class Builder:
             raise NeedsData
         types = [_checked(result) for result in take(operator.rule(*inputs, **attributes), count)]
         node = Node(operator.name, inputs, [Value(type=result) for result in types], attributes, self.label)
-        if operator.pure and (known := self._propagate(operator, node, given)) is not None:
+        if operator.pure and (known := self._propagate(operator, node)) is not None:
             return known
         self.nodes.append(node)
         return node.outputs
 
-    def _propagate(self, operator: Operator, node: Node, given: list[Value]) -> list[Value] | None:
+    def _propagate(self, operator: Operator, node: Node) -> list[Value] | None:
         """Work out the node's contents where they are known, and return what replaces it, if anything does."""
+        operands = list(node.reads())
         sizes = [math.prod(map(concrete, output.shape)) for output in node.outputs]
-        is_small = max(sizes) <= MAX_SYMBOLIC_ELEMENTS
+        is_small = max(sizes) <= limits.MAX_SYMBOLIC_ELEMENTS
         is_static = all(map(_has_fixed_shape, node.outputs))
-        if is_static and all(map(_is_concrete, given)):
-            if not operator.foldable or not (is_small or (self.fold and _is_worth_folding(node, given, sizes))):
+        if is_static and all(map(_is_concrete, operands)):
+            if not operator.foldable or not (is_small or (self.fold and _is_worth_folding(node, operands, sizes))):
                 return None
             results = evaluate(operator, [v and v.contents for v in node.inputs], node.attributes, len(sizes))
             if _rounded_too_soon(operator, node, results):
@@ -125,21 +135,23 @@ class Builder:
             for output, result in zip(node.outputs, results, strict=True):
                 assert (result.dtype, result.shape) == output.type, f"{node}: evaluated to {result.shape}"
                 output.contents = result
-            for value in given:
+            for value in operands:
                 forget_pages(value.known())
             return [Value.of(result) for result in results] if self.fold else None
         works_on_dims = operator.moves or operator.dim_evaluation
-        if not (is_small and works_on_dims and all(holds_dims(v.dtype) for v in (*given, *node.outputs))):
+        if not (is_small and works_on_dims and all(holds_dims(v.dtype) for v in (*operands, *node.outputs))):
             return None
-        would_guard = operator.compares_dims or (operator.moves == "first" and not all(map(_is_concrete, given[1:])))
-        if is_static and not would_guard and all(value.contents is not None for value in given):
-            return [self.dims(_derive(operator, node, i), v.dtype) for i, v in enumerate(node.outputs)]
+        would_guard = operator.compares_dims or (operator.moves == "first" and not all(map(_is_concrete, operands[1:])))
+        if is_static and not would_guard and all(value.contents is not None for value in operands):
+            with contextlib.suppress(NeedsData):
+                return [self.dims(_derive(operator, node, i), v.dtype) for i, v in enumerate(node.outputs)]
+            return None
         # Reading an operand fixes its length. That is right only if the length is part of the result's.
-        if not all(_has_fixed_shape(value) or provably_at_most(value.size, node.output.size) for value in given):
+        if not all(_has_fixed_shape(value) or provably_at_most(value.size, node.output.size) for value in operands):
             return None
         derive = functools.partial(_derive_from_shapes, self.scope) if would_guard else _derive
-        depth = 1 + max((self._derivation_depths.get(value, 0) for value in given), default=0)
-        if depth < _MAX_DERIVATION_DEPTH and all(v.contents is not None or v.derive for v in given):
+        depth = 1 + max((self._derivation_depths.get(value, 0) for value in operands), default=0)
+        if depth < _MAX_DERIVATION_DEPTH and all(v.contents is not None or v.derive for v in operands):
             for index, output in enumerate(node.outputs):
                 output.derive = functools.partial(derive, operator, node, index)
                 self._derivation_depths[output] = depth
@@ -209,12 +221,12 @@ def _rounded_too_soon(operator: Operator, node: Node, results: list[Array]) -> b
     return not all(np.array_equal(narrow, wide, equal_nan=True) for narrow, wide in pairs)
 
 
-def _is_worth_folding(node: Node, given: list[Value], sizes: list[int]) -> bool:
-    is_widening = node.op == "Cast" and precision.is_narrow(given[0].dtype) and node.output.dtype == dtypes.FLOAT32
+def _is_worth_folding(node: Node, operands: list[Value], sizes: list[int]) -> bool:
+    is_widening = node.op == "Cast" and precision.is_narrow(operands[0].dtype) and node.output.dtype == dtypes.FLOAT32
     if is_widening and sizes[0] > max(map(concrete, node.output.shape), default=1):
         return False  # kernels widen matrices and tables as they read them
     produced = sum(size * output.dtype.itemsize for size, output in zip(sizes, node.outputs, strict=True))
-    return produced <= max(limits.MAX_FOLDED_BYTES, 2 * sum(value.known().nbytes for value in given))
+    return produced <= max(limits.MAX_FOLDED_BYTES, 2 * sum(value.known().nbytes for value in operands))
 
 
 def _checked(result: TensorType) -> TensorType:
@@ -224,8 +236,9 @@ def _checked(result: TensorType) -> TensorType:
     if not all(dim >= 0 for dim in shape):
         raise ValueError(f"the result would have the shape {sizes}")
     most = limits.MAX_TENSOR_BYTES // result.dtype.itemsize
-    # The second test is the one that guards; the first also catches huge sizes beside a zero.
-    if math.prod(filter(None, sizes)) > most or product(shape) > most:
+    # The first test also catches huge sizes beside a zero. The others guard, and mark fed integers as sizes.
+    is_huge = math.prod(filter(None, sizes)) > most or product(shape) > most
+    if is_huge or any(dim > MAX_SIZE for dim in filter(depends_on_data, shape)):
         raise ValueError(f"a result of shape {sizes} is above the limit of {limits.MAX_TENSOR_BYTES >> 30} GiB")
     if result.dtype == dtypes.STRING:
         raise NeedsData
@@ -256,5 +269,5 @@ def _derive(operator: Operator, node: Node, index: int) -> Array:
     result = np.array(take(evaluation(*operands, **node.attributes), len(node.outputs))[index], object)
     dtype = node.outputs[index].dtype
     low, high = dtypes.integer_range(dtype)
-    wrapped = [dim if low <= dim <= high else (fix(dim) - low) % (high - low + 1) + low for dim in result.flat]
+    wrapped = [wrap(dim, low, high) for dim in result.flat]
     return _simplified(np.array(wrapped, object).reshape(result.shape), dtype)

@@ -1,9 +1,12 @@
 """Symbolic sizes.
 
 A `Dim` is an int or an `Expr`: an integer polynomial whose variables are symbols and
-`floordiv`, `min`, `max` and `scale` terms. Every `Expr` knows its concrete value. Comparing
+`floordiv`, `min`, `max`, `scale` and `wrap` terms. Every `Expr` knows its concrete value. Comparing
 one gives the concrete answer and records it as a guard, unless it holds for all values.
 `same` and `provably_at_most` ask without guarding.
+
+A request must not compile because of its values, nor leave them in a plan. So `fix` refuses a dim that depends on
+data, and such a dim is compared only to check it. Where both answers are valid, use `negative`, `minimum` or `maximum`.
 """
 
 from __future__ import annotations
@@ -39,8 +42,9 @@ class NeedsData(Exception):
 
 @dataclass
 class Atom:
-    kind: Literal["symbol", "floordiv", "min", "max", "scale"]
-    operands: tuple[Dim, ...]  # for "scale": the size, and the factor's numerator and denominator
+    kind: Literal["symbol", "floordiv", "min", "max", "scale", "wrap"]
+    # For "scale": the size, and the factor's numerator and denominator. For "wrap": the number, and its type's range.
+    operands: tuple[Dim, ...]
     value: int
     low: int  # guards tighten these two
     high: int
@@ -94,7 +98,7 @@ class Scope:
         if key not in self._interned:
             parts = [self.atoms[index] for dim in atom.operands if isinstance(dim, Expr) for index in dim.atoms()]
             atom.is_data = any(part.is_data for part in parts)
-            atom.is_unbounded = any(part.is_unbounded for part in parts)
+            atom.is_unbounded = atom.kind == "wrap" or any(part.is_unbounded for part in parts)
             self._interned[key] = self._add(atom)
         return self._interned[key]
 
@@ -135,6 +139,8 @@ class Scope:
             return self._expr((((index,), 1),))
         if atom.kind == "scale":
             return scale(operands[0], concrete(operands[1]) / concrete(operands[2]))
+        if atom.kind == "wrap":
+            return wrap(operands[0], concrete(operands[1]), concrete(operands[2]))
         return simplify({"floordiv": _floordiv, "min": minimum, "max": maximum}[atom.kind](*operands))
 
     def is_zero(self, expr: Expr) -> bool:
@@ -151,9 +157,14 @@ class Scope:
         return True
 
     def pin(self, expr: Expr) -> None:
-        """Guard each atom of an expression as its concrete value."""
+        """Guard each atom of an expression as its concrete value. Of values that were fed, only a 1 is."""
         for index in sorted(expr.atoms()):
-            difference = simplify(self.polynomial({(index,): 1}) - self.atoms[index].value)
+            atom = self.atoms[index]
+            if atom.is_data and atom.value != 1:
+                if self.frozen:
+                    return  # no shape would change any more
+                raise NeedsData
+            difference = simplify(self.polynomial({(index,): 1}) - atom.value)
             if isinstance(difference, Expr):
                 self.is_zero(difference)
 
@@ -324,7 +335,15 @@ def concrete(dim: Dim) -> int:
 
 
 def fix(dim: Dim) -> int:
-    """The concrete value, guarded: any other value compiles another plan."""
+    """The concrete value, guarded: any other value compiles another plan. One from data raises `NeedsData`."""
+    low, high = bounds(dim)
+    if low < high and depends_on_data(simplify(dim)):
+        raise NeedsData
+    return fix_structure(dim)
+
+
+def fix_structure(dim: Dim) -> int:
+    """The same even if it was fed, for what decides a graph's structure: an axis, a rank or the width of a head."""
     value = concrete(dim)
     is_guarded = dim == value
     assert is_guarded
@@ -359,6 +378,12 @@ def depends_on_data(dim: Dim) -> bool:
     return isinstance(dim, Expr) and any(dim.scope.atoms[index].is_data for index in dim.atoms())
 
 
+def is_fed_integer(dim: Dim) -> bool:
+    """Whether it depends on data that is not known to be a size, and so may be anything that its type holds."""
+    atoms = [dim.scope.atoms[index] for index in dim.atoms()] if isinstance(dim, Expr) else []
+    return any(atom.is_data and (atom.low < 0 or atom.high > MAX_SIZE) for atom in atoms)
+
+
 def is_divided(dim: Dim) -> bool:
     """Whether a quotient of symbols has a part in it, as after a strided convolution."""
     dim = simplify(dim)
@@ -384,11 +409,17 @@ def maximum(left: Dim, right: Dim) -> Dim:
     return _extreme("max", simplify(left), simplify(right))
 
 
+def negative(dim: Dim) -> Dim:
+    """1 below zero, and otherwise 0. The sign of data stays open, and any other is guarded."""
+    return minimum(maximum(-dim, 0), 1) if depends_on_data(simplify(dim)) else int(dim < 0)
+
+
 def _extreme(kind: Literal["min", "max"], left: Dim, right: Dim) -> Dim:
     difference = left - right
     low, high = bounds(difference)
     is_far = any(isinstance(dim, int) and abs(dim) >= _STANDS_FOR_INFINITY for dim in (left, right))
-    if low >= 0 or high <= 0 or (is_far and isinstance(difference, Expr) and not difference.scope.frozen):
+    may_guard = isinstance(difference, Expr) and not difference.scope.frozen and not is_fed_integer(difference)
+    if low >= 0 or high <= 0 or (is_far and may_guard):
         left_is_less = high <= 0 or difference < 0
         return left if left_is_less == (kind == "min") else right
     assert isinstance(difference, Expr)
@@ -408,6 +439,22 @@ def scale(size: Dim, factor: float) -> Dim:
     if not isinstance(size, Expr):
         return value
     return size.scope.term(Atom("scale", (size, numerator, denominator), value, 0, MAX_SIZE * math.ceil(factor)))
+
+
+def wrap(dim: Dim, low: int, high: int) -> Dim:
+    """What an integer type with this range holds of a number."""
+    dim = simplify(dim)
+    value = (concrete(dim) - low) % (high - low + 1) + low
+    if not isinstance(dim, Expr):
+        return value
+    if provably_at_most(low, dim) and provably_at_most(dim, high):
+        return dim
+    # Sizes do not overflow an int32 in practice, and guarding against that keeps them polynomials.
+    if low <= -(1 << 31) and value == dim.value and not is_fed_integer(dim) and low <= dim <= high:
+        return dim
+    if high >= 1 << 63:
+        raise NeedsData  # a plan's numbers are signed
+    return dim.scope.term(Atom("wrap", (dim, low, high), value, low, high))
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:

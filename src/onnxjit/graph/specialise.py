@@ -15,11 +15,12 @@ import numpy as np
 
 from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.graph import dtypes
-from onnxjit.graph.builder import DIMS, MAX_SYMBOLIC_ELEMENTS, Builder, holds_dims, refresh
-from onnxjit.graph.dims import MAX_SIZE, Dim, Scope, bounds, depends_on_data, fix, same
+from onnxjit.graph.builder import DIMS, Builder, holds_dims, refresh
+from onnxjit.graph.dims import MAX_SIZE, Dim, Scope, bounds, depends_on_data, fix_structure, same
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Declared, Graph, NeedsData, Node, Origin, Origins, TensorType, Value, describe, failure
 from onnxjit.graph.operator import OPERATORS, REJECTIONS, follows_from, require
+from onnxjit.limits import MAX_SYMBOLIC_ELEMENTS
 
 _MAX_INT64 = (1 << 63) - 1
 
@@ -292,7 +293,7 @@ def _read_elements(scope: Scope, symbols: InputSymbols, example: Array, origins:
     # No comparison of fed integers could be answered, so reading them would only add guards.
     if (scope.refuses_data and Origin.DATA in origins) or max(numbers, default=0) > _MAX_INT64:
         raise NeedsData
-    shape = tuple(map(fix, symbols.type.shape))
+    shape = tuple(map(fix_structure, symbols.type.shape))
 
     def element(number: int, origin: Origin) -> Dim:
         low, high = dtypes.integer_range(example.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, maximum, minimum
+from onnxjit.graph.dims import Dim, NeedsData, is_fed_integer, maximum, minimum, negative
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -86,15 +86,21 @@ def erf(x: Array) -> Array:
     return np.copysign(total, x)
 
 
-def _truncated_quotient(dividend: Dim, divisor: Dim) -> Dim:
+def _require_dims_divisible(dividend: Dim, divisor: Dim) -> None:
+    if is_fed_integer(dividend) or is_fed_integer(divisor):
+        raise NeedsData  # a kernel divides these, since a quotient of dims is exact only for numbers as small as sizes
     require(divisor != 0, "integer division by zero")
-    if divisor < 0:
-        dividend, divisor = -dividend, -divisor
-    return dividend // divisor if dividend >= 0 else -(-dividend // divisor)
+
+
+def _truncated_quotient(dividend: Dim, divisor: Dim) -> Dim:
+    _require_dims_divisible(dividend, divisor)
+    sign = 1 - 2 * negative(divisor)
+    dividend, divisor = dividend * sign, divisor * sign
+    return (dividend + (divisor - 1) * negative(dividend)) // divisor
 
 
 def _remainder(dividend: Dim, divisor: Dim, *, fmod: int) -> Dim:
-    require(divisor != 0, "integer division by zero")
+    _require_dims_divisible(dividend, divisor)
     return dividend - _truncated_quotient(dividend, divisor) * divisor if fmod else dividend % divisor
 
 

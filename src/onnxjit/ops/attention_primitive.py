@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, concrete, fix
+from onnxjit.graph.dims import Dim, concrete, fix_structure
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
@@ -136,7 +136,7 @@ def attend(
 
 
 def _scale_or_default(q: Value, scale: float | None) -> float:
-    return max(fix(q.shape[-1]), 1) ** -0.5 if scale is None else scale
+    return max(fix_structure(q.shape[-1]), 1) ** -0.5 if scale is None else scale
 
 
 def in_range(b: Builder, keys: Dim, starts: Value | None, stops: Value | None) -> list[Value]:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Dim, Shape, concrete, fix, same
+from onnxjit.graph.dims import Dim, Shape, concrete, fix_structure, same
 from onnxjit.graph.dtypes import Array, DType, Kind
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import require
@@ -23,7 +23,7 @@ NUMBERS = FLOATS + INTEGERS
 
 def axis_index(axis: Dim, rank: int) -> int:
     """An axis counted from the front."""
-    axis = fix(axis)
+    axis = fix_structure(axis)
     require(-rank <= axis < rank, f"the axis {axis} is out of range for rank {rank}")
     return axis % rank
 

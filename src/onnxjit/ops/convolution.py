@@ -21,9 +21,9 @@ from onnxjit.ops.window import Window, declared_window, leading_pad, per_axis, s
 def _kernel(x_shape: Sequence[Dim], w_shape: Sequence[Dim], group: int, kernel_shape: list[int] | None) -> list[int]:
     require(len(x_shape) == len(w_shape) >= 3, "the input and the weights must have one rank, of at least 3")
     require(group >= 1 and w_shape[0] % group == 0, f"the weights do not divide into {group} groups")
-    kernel = [fix(size) for size in w_shape[2:]]
-    require(not kernel_shape or list(kernel_shape) == kernel, f"kernel_shape {kernel_shape} is not that of the weights")
-    return kernel
+    is_as_stated = not kernel_shape or tuple(kernel_shape) == tuple(w_shape[2:])
+    require(is_as_stated, f"kernel_shape {kernel_shape} is not that of the weights")
+    return list(kernel_shape or map(fix, w_shape[2:]))
 
 
 def conv_window(

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import concrete, fix
+from onnxjit.graph.dims import concrete, fix_structure
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
@@ -88,7 +88,7 @@ def _gather_nd_type(x: Value, indices: Value, *, batch_dims: int) -> TensorType:
     require_indices(indices)
     require(0 <= batch_dims < min(x.rank, indices.rank), "batch_dims must be below the rank of both operands")
     require(indices.shape[:batch_dims] == x.shape[:batch_dims], "the batch axes of the indices differ from the data's")
-    depth = fix(indices.shape[-1])
+    depth = fix_structure(indices.shape[-1])
     require(depth <= x.rank - batch_dims, f"an index of {depth} coordinates does not fit the data")
     return TensorType(x.dtype, (*indices.shape[:-1], *x.shape[batch_dims + depth :]))
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, concrete, fix, maximum, minimum, same
+from onnxjit.graph.dims import Dim, concrete, depends_on_data, fix, maximum, minimum, provably_at_most, same
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -15,7 +15,7 @@ _MODES = ("constant", "edge", "reflect", "wrap")
 
 
 def pad_amounts(rank: int, pads: Value, axes: Value | None = None) -> list[tuple[Dim, Dim]]:
-    """What a Pad adds before and after each axis. Expanding the node moves any negative amounts to a Slice."""
+    """What a Pad adds before and after each axis. Only those of a constant Pad that depend on data may be negative."""
     sizes = vector(pads, "the pads")
     padded = axis_indices(range(rank) if axes is None else vector(axes, "the axes"), rank)
     require(len(sizes) == 2 * len(padded), f"there must be {2 * len(padded)} pads, not {len(sizes)}")
@@ -25,12 +25,17 @@ def pad_amounts(rank: int, pads: Value, axes: Value | None = None) -> list[tuple
     return amounts
 
 
+def may_crop(amount: Dim) -> bool:
+    """The sign of an amount from data is never guarded."""
+    return not provably_at_most(0, amount) if depends_on_data(amount) else amount < 0
+
+
 def _cropped(amount: Dim) -> Dim:
-    return -amount if amount < 0 else 0
+    return maximum(-amount, 0) if depends_on_data(amount) else _added(amount) - amount
 
 
 def _added(amount: Dim) -> Dim:
-    return 0 if amount < 0 else amount
+    return maximum(amount, 0) if depends_on_data(amount) else max(amount, 0)
 
 
 def _kept(size: Dim, before: Dim, after: Dim) -> Dim:
@@ -79,13 +84,13 @@ def _pad_type(
     shape = []
     for size, (before, after) in zip(x.shape, pad_amounts(x.rank, pads, axes), strict=True):
         require(size + before + after >= 0, f"the pads crop more than the {concrete(size)} elements of an axis")
-        if mode != "constant" and (before != 0 or after != 0):
+        if mode != "constant" and not (same(before, 0) and same(after, 0)):
             kept = _kept(size, before, after)
-            require(kept > 0, f"an axis is left with no elements, which {mode} mode needs")
-            if mode == "reflect":
-                require(
-                    before < kept and after < kept, f"a reflection must be shorter than its axis, of {concrete(kept)}"
-                )
+            if kept <= 0:
+                require(before == 0 and after == 0, f"an axis is left with no elements, which {mode} mode needs")
+            elif mode == "reflect":
+                is_short = before < kept and after < kept
+                require(is_short, f"a reflection must be shorter than its axis, of {concrete(kept)}")
         shape.append(size + before + after)
     return TensorType(common_dtype(x, constant_value), tuple(shape))
 
@@ -99,8 +104,10 @@ def _crop_first(
     befores, afters = [before for before, _ in amounts], [after for _, after in amounts]
     if all(same(amount, 0) for amount in befores + afters):
         return x
-    if all(amount >= 0 for amount in befores + afters):
+    if not any(map(may_crop, befores + afters)):
         return None
+    if mode == "constant" and any(map(depends_on_data, befores + afters)):
+        return None  # its kernel masks, whatever the signs
     if any(_kept(size, *amount) < 0 for size, amount in zip(x.shape, amounts, strict=True)):
         return b.Expand(zero(x.dtype) if constant_value is None else b.Reshape(constant_value, []), shape)
     ends = [size - _cropped(after) for size, after in zip(x.shape, afters, strict=True)]

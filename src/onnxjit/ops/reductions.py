@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, Shape, concrete, fix, maximum, minimum, product, same
+from onnxjit.graph.dims import Dim, Shape, concrete, fix_structure, maximum, minimum, product, same
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import NeedsData, TensorType, Value
 from onnxjit.graph.operator import Operator, composite, operator
@@ -87,7 +87,7 @@ def _reduce_dims(
 ) -> Any:
     if x.size == 0:
         raise NeedsData  # what an empty reduction gives depends on the element type, which dims do not have
-    fixed = None if axes is None else Value.of(np.array([fix(axis) for axis in axes.flat], np.int64))
+    fixed = None if axes is None else Value.of(np.array([fix_structure(axis) for axis in axes.flat], np.int64))
     reduced = tuple(reduced_axes(x.ndim, fixed, noop_with_empty_axes))
     # Stating an identity, even None, tells NumPy that the order does not matter, so it takes several axes.
     return np.frompyfunc(combine, 2, 1, identity=None).reduce(x, reduced, keepdims=bool(keepdims))

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import fix, maximum
+from onnxjit.graph.dims import fix_structure, maximum
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -77,7 +77,7 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "no
 def _scatter_nd_type(x: Value, indices: Value, updates: Value, *, reduction: str) -> TensorType:
     require_indices(indices)
     require(x.rank >= 1 and indices.rank >= 1, "the data and the indices cannot be scalars")
-    depth = fix(indices.shape[-1])
+    depth = fix_structure(indices.shape[-1])
     require(depth <= x.rank, f"an index of {depth} coordinates does not fit the data")
     require_shape("the updates", updates, (*indices.shape[:-1], *x.shape[depth:]))
     return _scattered_type(x, updates, reduction)

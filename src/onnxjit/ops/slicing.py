@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import MAX_SIZE, Dim, ceil_div, concrete, fix, maximum, minimum, provably_at_most, same
+from onnxjit.graph.dims import MAX_SIZE, Dim, ceil_div, concrete, maximum, minimum, negative, provably_at_most, same
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -16,7 +16,7 @@ class AxisRange(NamedTuple):
     """The positions `start + i * step` for `i < size`. When there are none, `start` may lie outside the axis."""
 
     start: Dim
-    step: int
+    step: Dim
     size: Dim
 
 
@@ -26,7 +26,7 @@ def slice_ranges(
     """What a Slice takes from each axis of its input."""
     firsts, lasts = vector(starts, "the starts"), vector(ends, "the ends")
     sliced = axis_indices(range(len(firsts)) if axes is None else vector(axes, "the axes"), len(shape))
-    strides = [1] * len(firsts) if steps is None else [fix(step) for step in vector(steps, "the steps")]
+    strides: Sequence[Dim] = [1] * len(firsts) if steps is None else vector(steps, "the steps")
     require(len(firsts) == len(lasts) == len(sliced) == len(strides), "starts, ends, axes and steps differ in length")
     ranges = [AxisRange(0, 1, size) for size in shape]
     for axis, start, end, step in zip(sliced, firsts, lasts, strides, strict=True):
@@ -37,14 +37,14 @@ def slice_ranges(
 def _from_front(bound: Dim, length: Dim) -> Dim:
     if provably_at_most(bound, -MAX_SIZE - 1):
         return -1  # before the front of any axis, which exporters spell as the least int64
-    return bound + length if bound < 0 else bound
+    return bound + length * negative(bound)
 
 
-def _axis_range(length: Dim, start: Dim, end: Dim, step: int) -> AxisRange:
+def _axis_range(length: Dim, start: Dim, end: Dim, step: Dim) -> AxisRange:
+    step = maximum(minimum(step, MAX_SIZE), -MAX_SIZE)  # no axis is longer, and sizes must fit in 64 bits
     require(step != 0, "a step cannot be 0")
-    step = max(-MAX_SIZE, min(step, MAX_SIZE))  # no axis is longer, and sizes must fit in 64 bits
     start, end = _from_front(start, length), _from_front(end, length)
-    if step > 0:
+    if step > 0:  # the direction counts as structure, so it is guarded even if it was fed
         end = minimum(end, length)
         # Subtracting before clamping the start cancels the length in the likes of `x[-1:]`.
         span = minimum(end - start, end)
@@ -64,7 +64,7 @@ def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, step
     ranges = slice_ranges(as_value(x).shape, as_value(starts), as_value(ends), as_optional(axes), as_optional(steps))
     for axis, (start, step, size) in enumerate(ranges):
         before = (slice(None),) * axis
-        x = x[*before, concrete(start) :: step][*before, : concrete(size)]
+        x = x[*before, concrete(start) :: concrete(step)][*before, : concrete(size)]
     return x
 
 
@@ -76,7 +76,7 @@ def _slice_type(x: Value, *bounds: Value) -> TensorType:
 @slice_.expand
 def _skip_slice(b: Builder, x: Value, *bounds: Value) -> Value | None:
     ranges = zip(slice_ranges(x.shape, *bounds), x.shape, strict=True)
-    return x if all(taken.step == 1 and same(taken.size, length) for taken, length in ranges) else None
+    return x if all(same(taken.step, 1) and same(taken.size, length) for taken, length in ranges) else None
 
 
 @composite("Split")

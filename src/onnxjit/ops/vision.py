@@ -192,7 +192,7 @@ def find_survivors(
 def _survivor_types(boxes: Value, scores: Value, *settings: Value | None, **_: int) -> tuple[TensorType, TensorType]:
     _require_scored(boxes, scores)
     for setting, name in zip(settings, ("number of boxes", "IoU threshold", "score threshold"), strict=False):
-        require(setting is None or fix(setting.size) <= 1, f"the {name} must have one element")
+        require(setting is None or setting.size <= 1, f"the {name} must have one element")
     batch, classes, count = scores.shape
     room = room_for_survivors(count, settings[0] if settings else None)
     return TensorType(dtypes.INT64, (batch * classes * room,)), TensorType(dtypes.INT64, (1,))

@@ -48,9 +48,9 @@ class Rewriter(Builder):
     def expanded(self, value: Value, shape: Sequence[Dim]) -> Value:
         return value if same_shape(value.shape, shape) else self.Expand(value, list(shape))
 
-    def _propagate(self, operator: Operator, node: Node, given: list[Value]) -> list[Value] | None:
+    def _propagate(self, operator: Operator, node: Node) -> list[Value] | None:
         try:
-            return super()._propagate(operator, node, given)
+            return super()._propagate(operator, node)
         except REJECTIONS:
             return None  # the node stays, so the run reports the fault and names it
 

@@ -81,8 +81,8 @@ def _convolution_before(b: Rewriter, node: Node) -> tuple[Node, Array, Array] | 
     conv = match and b.sole_producer(match[0], *_CONVOLUTIONS)
     if not match or not conv or _may_be_exact(conv):
         return None
-    given = conv.optional(2)
-    bias = given.constant if given else np.zeros_like(match[1])
+    old_bias = conv.optional(2)
+    bias = old_bias.constant if old_bias else np.zeros_like(match[1])
     return None if bias is None else (conv, bias, match[1])
 
 

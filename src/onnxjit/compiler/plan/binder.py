@@ -20,7 +20,7 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I64, I128, Vector, where
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Atom, Dim, Expr, Key, Monomial, Relation, Scope
+from onnxjit.graph.dims import Atom, Dim, Expr, Key, Monomial, Relation, Scope, concrete
 from onnxjit.graph.specialise import InputSymbols, Region
 from onnxjit.runtime import layout
 from onnxjit.runtime.layout import Descriptor, Frame
@@ -180,6 +180,9 @@ class _Arithmetic:
         atom = self._scope.atoms[index]
         if atom.kind == "symbol":
             return _Exact(self._symbols[index], min(max(map(abs, atom.limits)), _MAX_INT64 + 1))
+        if atom.kind == "wrap":
+            number, (low, high) = self.wrapped(atom.operands[0]), map(concrete, atom.operands[1:])
+            return _Exact(((number - low) & (high - low)) + low, max(-low, high))
         operands = [self.exact(operand) for operand in atom.operands]
         if atom.kind in ("min", "max"):
             magnitude = max(operand.magnitude for operand in operands)

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, concrete, fix, same
+from onnxjit.graph.dims import Dim, concrete, fix_structure, same
 from onnxjit.graph.dtypes import DType
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
@@ -150,7 +150,9 @@ def _self_attention(
     used = used if past_present_share_buffer else None
     past_length = _past_length(stacked, used)
     if do_rotary:
-        angles = _standard_angles(b, past_length, q.shape[2], rotary_embedding_dim or fix(q.shape[3]), q.dtype)
+        angles = _standard_angles(
+            b, past_length, q.shape[2], rotary_embedding_dim or fix_structure(q.shape[3]), q.dtype
+        )
         q, k = rotate(b, q, *angles), rotate(b, k, *angles)
     presents = []
     if stacked is not None or outputs > 1:

@@ -15,7 +15,7 @@ from onnxjit.compiler.loops.lower.reductions import reduced, window_padding, win
 from onnxjit.compiler.loops.products import arranged, as_image, by_phases, channels_last, weights_of, with_bias
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import is_static
-from onnxjit.graph.dims import fix, product
+from onnxjit.graph.dims import product, same
 from onnxjit.graph.dtypes import FLOAT32, Array
 from onnxjit.graph.ir import Node
 from onnxjit.ops.convolution import conv_window
@@ -26,7 +26,7 @@ def patches_of(lowering: CpuLowering, tile: Tile, x: Tensor, window: Window, gro
     """The windows as [groups, batch, *output, *taps, run], in memory."""
     padding = window_padding(x.shape[2:], window)
     is_padded = not all(is_static(amount, 0) for amounts in padding for amount in amounts)
-    if is_padded or (tile.group > 1 and fix(x.shape[1] // groups) % tile.group):
+    if is_padded or (not same(x.shape[1] // groups % tile.group, 0)):
         x = padded_copy(lowering, x, padding, fill, channels_last(x.rank), slack=tile.group - 1)
     else:
         x = lowering.stored(x, 1)

@@ -8,7 +8,7 @@ from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.indexing import checked_positions
 from onnxjit.compiler.loops.tensor import Moves, Tensor, dense_strides
 from onnxjit.compiler.loops.terms import Load
-from onnxjit.graph.dims import fix
+from onnxjit.graph.dims import fix_structure
 from onnxjit.graph.dtypes import BOOL, INT64
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index
@@ -27,7 +27,7 @@ def scatter_elements(lowering: CpuLowering, node: Node) -> Tensor | None:
 @lowers("ScatterND", fusible=False)
 def scatter_nd(lowering: CpuLowering, node: Node) -> Tensor | None:
     indices = _operand(lowering, node, 1)
-    depth, listed = fix(indices.shape[-1]), indices.rank - 1
+    depth, listed = fix_structure(indices.shape[-1]), indices.rank - 1
     trailing = range(depth, node.output.rank)
     column = [*indices.shape[:-1], *[1] * len(trailing)]
     coordinates = {axis: indices.narrowed(listed, axis, 1).split(column) for axis in range(depth)}

@@ -2,7 +2,7 @@
 
 from onnxjit.compiler.loops.lowering import Lowering, lowers
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.graph.dims import Dim, fix, provably_at_most
+from onnxjit.graph.dims import Dim, fix_structure, provably_at_most
 from onnxjit.graph.dtypes import INT64
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index
@@ -46,7 +46,7 @@ def gather_elements(lowering: Lowering, node: Node) -> Tensor:
 @lowers("GatherND")
 def gather_nd(lowering: Lowering, node: Node) -> Tensor:
     x, indices = lowering.stored(lowering.read(node.input(0))), lowering.stored(lowering.read(node.input(1)))
-    batch, depth, listed = node.attributes["batch_dims"], fix(indices.shape[-1]), indices.rank - 1
+    batch, depth, listed = node.attributes["batch_dims"], fix_structure(indices.shape[-1]), indices.rank - 1
     trailing = range(batch + depth, x.rank)
     positions = {}
     for part in range(depth):

@@ -13,7 +13,7 @@ from onnxjit.graph.dims import Dim
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index, zero
 from onnxjit.ops.creation import progression
-from onnxjit.ops.pad import pad_amounts
+from onnxjit.ops.pad import may_crop, pad_amounts
 from onnxjit.ops.shapes import permutation
 from onnxjit.ops.slicing import slice_ranges
 
@@ -139,6 +139,8 @@ def pad(lowering: Lowering, node: Node) -> Tensor:
     if mode == "constant":
         value = node.optional(2)
         fill = lowering.table(zero(x.dtype)) if value is None else lowering.read(value).split([])
+        if any(may_crop(amount) for amounts in padding for amount in amounts):
+            return lazily_padded(lowering, x, padding, fill)
         return padded(lowering, x, padding, fill)
     shape = node.output.shape
     axes = _padded_axes(padding)
