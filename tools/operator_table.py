@@ -55,7 +55,7 @@ _NOTES = """\
 |---|---|
 | Integer products and convolutions | They are exact. onnxruntime's can saturate on x86 processors without VNNI. |
 | float16 and bfloat16 | On the CPU, what is computed stays in float32. It is rounded at a Cast that the model \
-has, in a key or value that is an output, and at the outputs. |
+has, in a key or value that is an output, in what a Loop or Scan carries or collects, and at the outputs. |
 | Sums | Long reductions and products add blocks with compensation, and CumSum keeps its total in float64. |
 | AveragePool | Unless the window is dilated, a tap that `ceil_mode` puts beyond the pads does not count as \
 padding, as in onnxruntime. |

@@ -173,9 +173,8 @@ def test_a_loop_carries_strings_and_lists():
         "at = NonZero(x) last = ReduceMax<keepdims=0>(at) picked = Gather(squares, last)",
         "total = ReduceSum<keepdims=0>(x) c = Equal(total, total) "
         + branch("c", "(p) { p = Add(squares, squares) }", "(q) { q = Identity(squares) }", "picked"),
-        loop(f"(int64 i, bool go, h) => (again, g) {{ {GOES_ON} g = Add(h, squares) }}", "picked", "squares"),
     ],
-    ids=["size from data", "branch", "loop"],
+    ids=["size from data", "branch"],
 )
 def test_narrow_floats_are_not_rounded_between_regions(between):
     text = f"(float16[n] x, int64 count) => (y, squares) {{ squares = Mul(x, x) {between} y = Sqrt(picked) }}"
@@ -183,6 +182,46 @@ def test_narrow_floats_are_not_rounded_between_regions(between):
     y, squares = session(parse(text)).run(None, {"x": x, "count": count})
     wide = session(parse(text.replace("float16", "float"))).run(None, {"x": x.astype(np.float32), "count": count})[0]
     assert_same([y, squares], [wide.astype(np.float16), np.float16([4, np.inf, np.inf])])
+
+
+STEP_IN_BRANCH = "c = Less(i, count) " + branch("c", "(p) { p = Add(h, x) }", "(q) { q = Neg(h) }", "chosen")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "g = Add(h, x)",
+        f"{STEP_IN_BRANCH} g = Identity(chosen)",
+        "g = Add(h, x) at = NonZero(g) n = Size(at) goes = Greater(n, zero)",
+        branch("go", "(p) { p = Identity(third) }", "(q) { q = Neg(h) }", "g"),
+    ],
+    ids=["computed", "in a branch", "before a size from data", "passed through"],
+)
+def test_a_loop_rounds_the_narrow_floats_that_it_carries(step, monkeypatch):
+    again = "again = Identity(goes)" if "goes" in step else GOES_ON
+    body = f"(int64 i, bool go, h) => (again, g, row) {{ {step} {again} row = Identity(h) }}"
+    text = f"third = Div(x, three) first = Div(x, three) {loop(body, 'last, rows', 'first')} y = Mul(last, three)"
+    model = parse(f"(float16[n] x, int64 count) => (y, rows) {{ {text} }}", zero=np.int64(0), three=np.float16(3))
+    feed = {"x": np.float16([0.1, 10]), "count": np.array(1000)}
+    third = h = feed["x"] / np.float16(3)
+    rows = []
+    for _ in range(1000):
+        rows.append(h)
+        h = third if "third" in step else h + feed["x"]
+    monkeypatch.setattr(Workspace, "_do", lambda *_: pytest.fail("a step went to Python"))
+    assert_same(session(model).run(None, feed), [h * np.float16(3), np.stack(rows)], rtol=0, atol=0)
+
+
+def test_a_sequence_that_cannot_be_joined_fails_only_where_it_is():
+    text = "none = SequenceEmpty() "
+    text += loop(APPENDING.replace("{}", "end = Unsqueeze(i, front) item = Slice(x, front, end)"), "all", "none")
+    text += " c = Less(count, eos) " + branch(
+        "c", "(p) { [join] p = ConcatFromSequence<axis=0, new_axis=1>(all) }", "(q) { q = Neg(x) }"
+    )
+    compiled, feed = session(model_of(text)), request(0)
+    assert_same(compiled.run(None, feed | {"count": np.array(5)}), [-feed["x"]])
+    with pytest.raises(onnxjit.Fail, match=r"ConcatFromSequence node 'join'.*one shape"):
+        compiled.run(None, feed | {"count": np.array(2)})
 
 
 def test_each_kernel_in_a_loop_is_observed():

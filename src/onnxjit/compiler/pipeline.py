@@ -61,8 +61,9 @@ def plan(
         steps, outputs = pieces.lower(partition, inputs)
     else:
         wide = {value for value, is_wide in zip(graph.inputs, unrounded, strict=False) if is_wide}
-        rounds = source.is_last and region.rest is None
-        graph = widen_narrow_floats(graph, fold=settings.allows("fold_constants"), wide_inputs=wide, rounds=rounds)
+        wide_outputs = range(len(graph.outputs)) if region.rest else source.unrounded
+        fold = settings.allows("fold_constants")
+        graph = widen_narrow_floats(graph, fold=fold, wide_inputs=wide, wide_outputs=wide_outputs)
         inputs = [*map(Buffer.holding, graph.inputs)]
         (steps, outputs), refusals = cpu.lower_widened(graph, inputs), []
     return Planner(region, inputs, steps, outputs, target, weights).plan(source, refusals, has_devices=bool(others))

@@ -19,7 +19,7 @@ class Excerpt(NamedTuple):
     known: list[tuple[int, str, list[int], str]]  # small constants: the value, dtype, shape and bytes in hexadecimal
     origins: list[tuple[list[int], list[int] | None] | None]
     carried: int | None
-    is_last: bool
+    unrounded: list[int]
 
 
 class Numbering:
@@ -46,9 +46,9 @@ class Numbering:
             for value, constant in part.bound.items()
             if value not in self._whole.bound
         ]
-        origins = [_plain(part.origins[value]) for value in part.inputs]
+        origins = [_plain(part.origins.get(value)) for value in part.inputs]
         inputs, outputs = [*map(number, part.inputs)], [*map(number, part.outputs)]
-        return Excerpt(inputs, outputs, nodes, inherited, known, origins, part.carried, part.is_last)
+        return Excerpt(inputs, outputs, nodes, inherited, known, origins, part.carried, sorted(part.unrounded))
 
     def graph(self, excerpt: Excerpt) -> Graph:
         values, makers = self._values, {value: node for node in self._nodes for value in node.outputs}
@@ -63,8 +63,8 @@ class Numbering:
             array = np.frombuffer(bytes.fromhex(content), dtypes.from_name(dtype)).reshape(shape)
             bound[values[number]] = Value.of(array, values[number].name)
         inputs, outputs = [values[n] for n in excerpt.inputs], [values[n] for n in excerpt.outputs]
-        origins = {value: _origins(plain) for value, plain in zip(inputs, excerpt.origins, strict=True)}
-        return Graph(inputs, outputs, nodes, bound, origins, excerpt.carried, excerpt.is_last)
+        origins = {value: _origins(*plain) for value, plain in zip(inputs, excerpt.origins, strict=True) if plain}
+        return Graph(inputs, outputs, nodes, bound, False, origins, excerpt.carried, frozenset(excerpt.unrounded))
 
 
 def _plain(origins: Origins | None) -> tuple[list[int], list[int] | None] | None:
@@ -73,8 +73,5 @@ def _plain(origins: Origins | None) -> tuple[list[int], list[int] | None] | None
     return [*map(int, origins.axes)], None if origins.elements is None else [*map(int, origins.elements)]
 
 
-def _origins(plain: tuple[list[int], list[int] | None] | None) -> Origins | None:
-    if plain is None:
-        return None
-    axes, elements = plain
+def _origins(axes: list[int], elements: list[int] | None) -> Origins:
     return Origins([*map(Origin, axes)], None if elements is None else [*map(Origin, elements)])

@@ -157,12 +157,14 @@ class Graph:
     nodes: list[Node]  # each after those it reads from
     # Values that stand for a constant in this graph alone, as an overridable initializer does when it is not fed.
     bound: dict[Value, Value] = field(default_factory=dict)
-    # For the inputs that come from another region, and not from the user. None where only the run can tell.
-    origins: dict[Value, Origins | None] = field(default_factory=dict)
+    # Whether its inputs are the user's, and must be as they are declared. Otherwise another region hands them over.
+    is_fed: bool = True
+    # Of the inputs that are handed over, but for those of which only the run can tell.
+    origins: dict[Value, Origins] = field(default_factory=dict)
     # Of a loop's body: how many values it carries. They follow the iteration number and the condition.
     carried: int | None = None
-    # Whether its outputs go straight to the user, and not to another region.
-    is_last: bool = True
+    # The positions of the outputs that may leave as float32 in place of narrow floats, as a branch's do.
+    unrounded: frozenset[int] = frozenset()
 
     def uses(self) -> dict[Value, list[Node | None]]:
         """Each value's readers, once for each reading. `None` stands for being an output."""

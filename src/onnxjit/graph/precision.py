@@ -1,7 +1,8 @@
 """Where float16 and bfloat16 values are rounded, for the CPU, constant folding and plain evaluation alike.
 
 A value that is computed keeps the range and precision of float32, whatever its type says. It is rounded only by a
-Cast from another type that the model itself has, in a cache that attention reads, and where it leaves the graph.
+Cast from another type that the model itself has, in a cache that attention reads, where a loop carries or collects it,
+and where it leaves the graph.
 """
 
 from collections.abc import Mapping

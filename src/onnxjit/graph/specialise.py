@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.errors import Fail, InvalidArgument
-from onnxjit.graph import dtypes
+from onnxjit.graph import dtypes, precision
 from onnxjit.graph.builder import DIMS, Builder, holds_dims, refresh
 from onnxjit.graph.dims import MAX_SIZE, Dim, Scope, bounds, depends_on_data, fix_structure, same
 from onnxjit.graph.dtypes import Array
@@ -23,13 +23,15 @@ from onnxjit.graph.operator import OPERATORS, REJECTIONS, follows_from, require
 from onnxjit.limits import MAX_SYMBOLIC_ELEMENTS
 
 _MAX_INT64 = (1 << 63) - 1
+# The subgraphs of these leave narrow floats unrounded. A loop's body rounds, or its error would differ without bound.
+_HANDS_ON = ("If", "onnxjit.Call")
 
 
 @dataclass
 class InputSymbols:
     """Where one input's symbols come from."""
 
-    type: TensorType | None  # as first given, before any equality was applied; None for what is not an array
+    type: TensorType | None  # as it came, before any equality was applied; None for what is not an array
     elements: Array | None = None  # dims, if they decide a shape
 
 
@@ -45,7 +47,7 @@ class Region:
 def specialise(graph: Graph, examples: Sequence[Any], *, fold: bool = True, fixed_axes: Sequence[int] = ()) -> Region:
     """`fixed_axes` has a bit for each axis of each example that is a constant. The graph's origins outrank it."""
     origins = [
-        _given_origins(graph, value, example, mask)
+        _fed_origins(value, example) if graph.is_fed else _handed_origins(graph.origins.get(value), example, mask)
         for value, example, mask in zip(graph.inputs, examples, fixed_axes or [0] * len(examples), strict=True)
     ]
     while True:
@@ -57,30 +59,41 @@ def specialise(graph: Graph, examples: Sequence[Any], *, fold: bool = True, fixe
         origins = widened
 
 
-def _given_origins(graph: Graph, value: Value, example: Any, fixed_axes: int) -> Origins:
-    rank = example.ndim if isinstance(example, np.ndarray) else 0
-    if value not in graph.origins:
-        _check(value.name, example, value.declared)
-        stated = value.declared.shape or (None,) * rank
-        return Origins([Origin.SHAPES if size is None else Origin.FIXED for size in stated])
-    planned = graph.origins[value]
+def _fed_origins(value: Value, example: Any) -> Origins:
+    _check(value.name, example, value.declared)
+    stated = value.declared.shape or (None,) * len(_shape_of(example))
+    return Origins([Origin.SHAPES if size is None else Origin.FIXED for size in stated])
+
+
+def _handed_origins(planned: Origins | None, example: Any, fixed_axes: int) -> Origins:
+    rank = len(_shape_of(example))
     if planned is not None and len(planned.axes) == rank:
         return planned
     return Origins([Origin.FIXED if fixed_axes >> axis & 1 else Origin.DATA for axis in range(rank)])
 
 
+def _shape_of(example: Any) -> tuple[int, ...]:
+    return example.shape if isinstance(example, np.ndarray) else ()
+
+
 def _widened(
     graph: Graph, origins: list[Origins], examples: Sequence[Any], results: Sequence[TensorType | None]
 ) -> list[Origins]:
-    """A size of a carried value stays fixed only if the body gives it back, so one plan serves every iteration."""
+    """A loop's body takes [number, condition, *carried, ...] and gives [condition, *carried, ...]."""
+    count = graph.carried or 0
+    taken, returned = slice(2, 2 + count), slice(1, 1 + count)
     widened = list(origins)
-    for position in range(2, 2 + (graph.carried or 0)):
-        axes, result = origins[position].axes, results[position - 1]
-        returned = result.shape if result and len(result.shape) == len(axes) else [-1] * len(axes)
-        sizes = zip(axes, getattr(examples[position], "shape", ()), returned, strict=True)
-        repeats = (origin == Origin.FIXED and same(size, after) for origin, size, after in sizes)
-        widened[position] = Origins([Origin.FIXED if does else Origin.DATA for does in repeats])
+    widened[taken] = map(_carried_origins, origins[taken], examples[taken], results[returned])
     return widened
+
+
+def _carried_origins(before: Origins, example: Any, result: TensorType | None) -> Origins:
+    """A size stays fixed only if the body gives it back, so that one plan serves every iteration."""
+    if result is None or len(result.shape) != len(before.axes):
+        return Origins([Origin.DATA] * len(before.axes))
+    sizes = zip(before.axes, _shape_of(example), result.shape, strict=True)
+    repeats = (origin == Origin.FIXED and same(size, after) for origin, size, after in sizes)
+    return Origins([Origin.FIXED if does else Origin.DATA for does in repeats])
 
 
 class _Tracer:
@@ -89,16 +102,13 @@ class _Tracer:
         self.scope = Scope()
         self.builder = Builder(fold=fold, scope=self.scope)
         self.symbols: dict[Value, InputSymbols] = {}
-        inputs = [
-            self._input(value.name, *given) for value, *given in zip(source.inputs, examples, origins, strict=True)
-        ]
-        self.traced: dict[Value, Value] = source.bound | dict(zip(source.inputs, inputs, strict=True))
-        # The inputs from another region whose types nothing has asked for yet, with what is known of them.
-        self.opaque = {
-            self.traced[value]: source.origins[value] and given
-            for value, given in zip(source.inputs, origins, strict=True)
-            if value in source.origins
-        }
+        self.traced: dict[Value, Value] = dict(source.bound)
+        # The inputs from another region whose types nothing has asked for yet, with what that region planned of them.
+        self.opaque: dict[Value, Origins | None] = {}
+        for value, example, origin in zip(source.inputs, examples, origins, strict=True):
+            self.traced[value] = self._input(value.name, example, origin)
+            if not source.is_fed:
+                self.opaque[self.traced[value]] = origin if value in source.origins else None
         self.queue = deque(source.nodes)
         self.deferred: list[Node] = []
         # The nodes that constants alone decide. Whatever graph needs their results repeats them.
@@ -134,15 +144,30 @@ class _Tracer:
             for row in filter(self.traced.__contains__, self.source.outputs[1 + self.source.carried :]):
                 self.opaque.pop(self.traced[row], None)
         rest = self._close([], self.source.outputs, self.deferred) if self.deferred else None
+        if rest:
+            rest.unrounded = self.source.unrounded
         outputs = [self._read(value) for value in (rest.inputs if rest else self.source.outputs)]
+        if rest is None:
+            for position, output in enumerate(outputs):
+                if position not in self.source.unrounded:
+                    self._have_rounded(output)
         graph = Graph(list(self.symbols), outputs, self.builder.nodes)
         self.scope.frozen = True
         for value in (*graph.inputs, *(output for node in graph.nodes for output in node.outputs)):
             refresh(value)
         for value in self.opaque:
             value.type = None
-        symbols = [None if value in self.opaque else given for value, given in self.symbols.items()]
+        symbols = [None if value in self.opaque else known for value, known in self.symbols.items()]
         return Region(graph, self.scope, symbols, rest, self.output_types())
+
+    def _have_rounded(self, value: Value) -> None:
+        """See to it that a value which this region only passes on is not float32 in place of narrow floats."""
+        node = value.producer
+        if node and node.op in _HANDS_ON:
+            for subgraph in node.subgraphs().values():
+                subgraph.unrounded -= {node.outputs.index(value)}
+        elif value.type and precision.is_narrow(value.dtype):
+            self.opaque.pop(value, None)
 
     def _read(self, value: Value) -> Value:
         return value if value.is_constant else self.traced[value]
@@ -174,14 +199,14 @@ class _Tracer:
         return True
 
     def _emit(self, node: Node, inputs: list[Value | None]) -> list[Value]:
-        operator, given = OPERATORS[node.op], [value for value in inputs if value is not None]
+        operator, operands = OPERATORS[node.op], [value for value in inputs if value is not None]
         if node.op == "Identity":
-            return given
+            return operands
         if node.subgraphs() or not (operator.rule or operator.expansion):
             raise NeedsData
-        for value in given:
+        for value in operands:
             self.opaque.pop(value, None)
-        if any(value.type is None or value.dtype == dtypes.STRING for value in given):
+        if any(value.type is None or value.dtype == dtypes.STRING for value in operands):
             raise NeedsData
         return self.builder.emit(node.op, inputs, node.attributes, len(node.outputs))
 
@@ -202,14 +227,17 @@ class _Tracer:
         captures = [value for value in node.captures if not self._needs_no_input(value)]
         for name, subgraph in node.subgraphs().items():
             attributes[name] = self._close([*subgraph.inputs, *captures], subgraph.outputs, subgraph.nodes)
-            attributes[name].is_last &= node.op == "If" and set(node.outputs) <= set(self.source.outputs)
+            if node.op in _HANDS_ON:
+                attributes[name].unrounded = frozenset(range(len(subgraph.outputs)))
         if node.op == "Loop":
             body, initial = attributes["body"], inputs[2:]
             body.carried = len(initial)
             body.origins[body.inputs[0]] = Origins([], [Origin.DATA | Origin.SIZE])
             for carried, first in zip(body.inputs[2:], initial, strict=False):
-                origins = first and self._origins(first)
-                body.origins[carried] = origins and Origins(origins.axes)
+                if first is not None:
+                    self._have_rounded(first)
+                    if origins := self._origins(first):
+                        body.origins[carried] = Origins(origins.axes)
         outputs = [Value(output.name) for output in node.outputs]
         self.builder.nodes.append(Node(node.op, inputs, outputs, attributes, node.label, [*map(self._read, captures)]))
         return outputs
@@ -221,29 +249,36 @@ class _Tracer:
 
     def _close(self, inputs: list[Value], outputs: list[Value], nodes: list[Node]) -> Graph:
         """A graph that stands alone: what it reads from this region is a constant there, or a further input."""
-        graph = Graph(list(inputs), outputs, [], origins=dict.fromkeys(inputs), is_last=self.source.is_last)
-        repeated: set[Node] = set()
+        graph, own_inputs, repeated = Graph(list(inputs), outputs, [], is_fed=False), set(inputs), set[Node]()
         needed, seen = [*outputs, *(value for node in nodes for value in node.reads()), *inputs][::-1], set[Value]()
         while needed:
             source = needed.pop()
             if source in seen or source not in self.traced:
                 continue
             seen.add(source)
-            value = self.traced[source]
-            refresh(value)
-            if source in graph.origins or not self._needs_no_input(source):
-                if source not in graph.origins:
-                    graph.inputs.append(source)
-                graph.origins[source] = self._origins(value)
-            elif source in self.source.bound:
-                graph.bound[source] = value
-            elif _is_small_and_known(value):
-                graph.bound[source] = Value.of(value.known(), source.name)
-            else:
-                repeated.add(self.repeatable[source])
-                needed.extend(self.repeatable[source].reads())
+            refresh(self.traced[source])
+            if node := self._provide(graph, source, is_input=source in own_inputs):
+                repeated.add(node)
+                needed.extend(node.reads())
         in_order = dict.fromkeys(node for node in self.repeatable.values() if node in repeated)
         return replace(graph, nodes=[*in_order, *nodes])
+
+    def _provide(self, graph: Graph, source: Value, *, is_input: bool) -> Node | None:
+        """Let a graph have one of this region's values, or return the node with which it must rematerialise it."""
+        value = self.traced[source]
+        if is_input or not self._needs_no_input(source):
+            if not is_input:
+                graph.inputs.append(source)
+            if origins := self._origins(value):
+                graph.origins[source] = origins
+            return None
+        if source in self.source.bound:  # an inherited constant
+            graph.bound[source] = value
+            return None
+        if _is_small_and_known(value):
+            graph.bound[source] = Value.of(value.known(), source.name)
+            return None
+        return self.repeatable[source]
 
     def _origins(self, value: Value) -> Origins | None:
         if value in self.opaque:
@@ -293,7 +328,7 @@ def _read_elements(scope: Scope, symbols: InputSymbols, example: Array, origins:
     # No comparison of fed integers could be answered, so reading them would only add guards.
     if (scope.refuses_data and Origin.DATA in origins) or max(numbers, default=0) > _MAX_INT64:
         raise NeedsData
-    shape = tuple(map(fix_structure, symbols.type.shape))
+    shape = tuple(map(fix_structure, symbols.type.shape))  # the length of a shape is a rank
 
     def element(number: int, origin: Origin) -> Dim:
         low, high = dtypes.integer_range(example.dtype)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -55,12 +56,30 @@ def nothing() -> None:
     """Rows, of which there is none yet."""
 
 
+@dataclass
+class Misfit:
+    """Stands for a sequence whose items cannot be joined. That is an error only if the join comes to run."""
+
+    cause: str
+
+
 @operator("onnxjit.Append")
-def append(rows: Array | None, item: Array, *, is_row: int) -> Array:
+def append(rows: Array | Misfit | None, item: Array, *, is_row: int, is_sequence: int = 0) -> Array | Misfit:
+    if isinstance(rows, Misfit):
+        return rows
+    try:
+        return _appended(rows, item, is_row)
+    except ValueError as error:
+        if is_sequence:
+            return Misfit(str(error))
+        raise
+
+
+def _appended(rows: Array | None, item: Array, is_row: int) -> Array:
     added = as_value(item).known()[np.newaxis] if is_row else item
     if rows is None:
         return added
-    require(not is_row or rows.shape[1:] == item.shape, "the items must have one shape in every iteration")
+    require(not is_row or rows.shape[1:] == item.shape, "the items must have one shape")
     return concat(rows, added, axis=0)
 
 
@@ -73,9 +92,11 @@ def axis_length(b: Builder, *scanned: Value, axes: list[int]) -> Value:
 
 
 @operator("onnxjit.MoveAxis")
-def move_axis(x: Array | None, *, source: int, destination: int) -> Array:
+def move_axis(x: Array | Misfit | None, *, source: int, destination: int) -> Array:
     if x is None:
         raise ValueError("the sequence is empty")
+    if isinstance(x, Misfit):
+        raise ValueError(x.cause)
     return transpose(x, perm=_moved(as_value(x).rank, source, destination))
 
 

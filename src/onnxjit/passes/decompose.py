@@ -78,7 +78,7 @@ def _as_rows(spell: Spelling, node: Node, joining: Joining) -> None:
     def append(rows: Value, item: Value, output: Value) -> Value:
         if joining.axis and not joining.is_new_axis:
             item = spell("onnxjit.MoveAxis", item, source=joining.axis, destination=0)
-        return spell("onnxjit.Append", rows, item, outputs=[output], is_row=int(joining.is_new_axis))
+        return spell("onnxjit.Append", rows, item, outputs=[output], is_row=int(joining.is_new_axis), is_sequence=1)
 
     match node.op:
         case "SequenceEmpty":

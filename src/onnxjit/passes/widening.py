@@ -24,12 +24,12 @@ _READ_AS_STORED = {("GroupedMatMul", 1)}
 
 
 def widen_narrow_floats(
-    graph: Graph, *, fold: bool = True, wide_inputs: Collection[Value] | None = None, rounds: bool = True
+    graph: Graph, *, fold: bool = True, wide_inputs: Collection[Value] | None = None, wide_outputs: Collection[int] = ()
 ) -> Graph:
     """A graph with the same inputs and types of output. `graph` is left as it is.
 
-    Given `wide_inputs`, which come as float32, nothing is rounded between regions either: what the graph computes
-    goes to its subgraphs as float32, and so do its outputs unless it `rounds`. Those values say what they stand for.
+    With `wide_inputs`, which come as float32, nothing is rounded between regions either: subgraphs capture what the
+    graph computes as float32, and the outputs at `wide_outputs` leave so. Those values say what they stand for.
     """
     values = (*graph.inputs, *(value for node in graph.nodes for value in (*node.reads(), *node.outputs)))
     if not any(map(_is_narrow, values)):
@@ -39,7 +39,7 @@ def widen_narrow_floats(
     inputs = [widener.wide_input(x) if x in (wide_inputs or ()) and _is_narrow(x) else x for x in graph.inputs]
     for node in graph.nodes:
         widener.add(node)
-    outputs = [*map(widener.narrow if rounds else widener.handed_on, graph.outputs)]
+    outputs = [widener.handed_on(x) if n in wide_outputs else widener.narrow(x) for n, x in enumerate(graph.outputs)]
     return replace(graph, inputs=inputs, nodes=_needed(widener.b.nodes, outputs), outputs=outputs)
 
 
@@ -75,14 +75,14 @@ class _Widener:
         return self._wide[value]
 
     def wide_input(self, value: Value) -> Value:
-        given = self._handed_on[value] = Value(value.name, TensorType(FLOAT32, value.shape), stands_for=value.dtype)
-        self._wide[value] = self._renamed(given, None)
+        handed = self._handed_on[value] = Value(value.name, TensorType(FLOAT32, value.shape), stands_for=value.dtype)
+        self._wide[value] = self._renamed(handed, None)
         self._narrow[value] = self._cast(self._wide[value], value.dtype)
         if value in self._caches:
             del self._wide[value]
         else:
             self._computed.add(value)
-        return given
+        return handed
 
     def handed_on(self, value: Value) -> Value:
         """The form in which another region gets it."""
@@ -117,7 +117,7 @@ class _Widener:
     def _add_as_it_is(self, node: Node) -> None:
         outputs = [replace(value) for value in node.outputs]
         form = self.handed_on if node.subgraphs() and self.hands_on else self.narrow
-        inputs, captures = [value and form(value) for value in node.inputs], [*map(form, node.captures)]
+        inputs, captures = [value and self.narrow(value) for value in node.inputs], [*map(form, node.captures)]
         self.b.nodes.append(replace(node, inputs=inputs, outputs=outputs, captures=captures))
         self._narrow.update(zip(node.outputs, outputs, strict=True))
 

@@ -18,7 +18,8 @@ from onnxjit.runtime.plan import Call, Check, Evaluation, Operation, Result, Slo
 if TYPE_CHECKING:
     from onnxjit.compiler.plan.planner import Planner
 
-# A branch of up to this many nodes is compiled when the other one is, so that no later request has to.
+# The first region of a branch of up to this many nodes is compiled with the other branch. Any other program is
+# compiled when a run first reaches it.
 _SMALL_BRANCH = 48
 
 
@@ -95,10 +96,10 @@ def _loop(planner: Planner, step: NodeCall) -> None:
     sequence.release(state[:1])
 
 
-def _append_to(planner: Planner, label: str, rows: Slot, item: Slot, *, is_row: bool) -> None:
+def _append_to(planner: Planner, label: str, rows: Slot, item: Slot, **attributes: int) -> None:
     reason = "its items are not tensors of numbers with one shape"
-    unusual = _fallback("onnxjit.Append", label, reason, {"is_row": is_row}, [rows, item], [rows])
-    planner.sequence.add(steps.append, rows, item, is_row, detail=unusual)
+    unusual = _fallback("onnxjit.Append", label, reason, attributes, [rows, item], [rows])
+    planner.sequence.add(steps.append, rows, item, attributes["is_row"], detail=unusual)
 
 
 def _fallback(
@@ -120,7 +121,7 @@ def _fallback(
 def _append(planner: Planner, step: NodeCall) -> None:
     rows, item = step.inputs
     (result,) = planner.hand_over([rows], planner.receive(step.outputs), keeping=[item])
-    _append_to(planner, step.node.label, result, planner.slot(item), is_row=bool(step.node.attributes["is_row"]))
+    _append_to(planner, step.node.label, result, planner.slot(item), **step.node.attributes)
 
 
 def _nothing(planner: Planner, step: NodeCall) -> None:
