@@ -1,5 +1,7 @@
 """A session owns its weights: it packs each once, holds one copy while it compiles, and outlasts its files."""
 
+import tempfile
+
 import numpy as np
 import onnx
 import pytest
@@ -31,6 +33,23 @@ def test_saving_over_the_files_changes_nothing(empty_cache, tmp_path, is_warm, o
     for path in (tmp_path / "model.onnx", tmp_path / "weights"):
         path.write_bytes(b"something else")
     assert first_output(compiled, 2, 1) == SIZE
+
+
+@pytest.mark.parametrize("lacking", ["a cache", "a cache that can be written", "any folder that can be written"])
+def test_saving_over_the_file_changes_nothing_without_a_cache(tmp_path, monkeypatch, lacking):
+    path, folder = tmp_path / "model.onnx", tmp_path / "temporary"
+    save(path, 1)
+    folder.mkdir()
+    monkeypatch.setenv("ONNXJIT_CACHE_DIR", str(path / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(path if lacking.startswith("any") else folder))
+    if lacking == "a cache":
+        monkeypatch.setenv("ONNXJIT_CACHE", "0")
+        monkeypatch.setattr(tempfile, "TemporaryFile", lambda: pytest.fail("the disk was written to"))
+    compiled = onnxjit.InferenceSession(path)
+    assert first_output(compiled, 2, 2) == SIZE
+    save(path, 0)
+    assert first_output(compiled, 2, 1) == SIZE
+    assert not any(folder.iterdir())
 
 
 def test_a_damaged_copy_of_the_file_is_made_again(empty_cache, tmp_path):

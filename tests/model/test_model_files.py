@@ -51,7 +51,7 @@ def test_a_replaced_file_does_not_leak_in(tmp_path, weight):
 
 @pytest.mark.parametrize("is_external", [False, True])
 @pytest.mark.parametrize("change", [lambda file: file.write(b"x"), lambda file: file.truncate()])
-def test_a_file_changed_in_place_is_refused(tmp_path, is_external, change):
+def test_a_file_changed_in_place_does_not_leak_in(tmp_path, is_external, change):
     path = tmp_path / "model.onnx"
     onnx.save(returning(LARGE), path, save_as_external_data=is_external, location="data")
     source = ModelSource(path)
@@ -59,8 +59,7 @@ def test_a_file_changed_in_place_is_refused(tmp_path, is_external, change):
     with open(tmp_path / "data" if is_external else path, "r+b") as file:
         file.seek(100_000)
         change(file)
-    with pytest.raises(errors.Fail, match="was changed"):
-        load(source)
+    np.testing.assert_array_equal(weight_of(source), LARGE)
 
 
 def test_the_file_is_closed_with_its_source(tmp_path):
@@ -93,7 +92,7 @@ def test_a_large_weight_is_held_once(tmp_path, raw, in_node):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.2 * LARGE.nbytes
-    assert weight.flags.aligned
+    assert not weight.flags.owndata
     np.testing.assert_array_equal(weight, LARGE)
 
 

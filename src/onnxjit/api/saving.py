@@ -10,27 +10,22 @@ from typing import Any
 
 from onnxjit import errors
 from onnxjit.files import write_atomically
-from onnxjit.model.source import Content, ModelSource, pieces
+from onnxjit.model.source import ModelSource
 
 
 def save_model(source: ModelSource, external_files: Sequence[str], path: Path) -> None:
     if path.suffix.lower() == ".ort":
         raise errors.NotImplemented(f"cannot save {path}: onnxjit does not write the ORT format; use a .onnx name")
     if not external_files:
-        write_atomically(path, _pieces(source.main))
+        write_atomically(path, source.main.pieces())
         return
     # Weights are named by their content and written first, so no model ever lies beside the wrong ones.
     renamed = {}
     for location in external_files:
         weights = source.external(location)
         renamed[location] = f"{path.name}.{weights.digest[:16]}.data"
-        write_atomically(path.with_name(renamed[location]), _pieces(weights))
+        write_atomically(path.with_name(renamed[location]), weights.pieces())
     write_atomically(path, [_with_locations(source.read(), renamed)])
-
-
-def _pieces(content: Content) -> Iterator[memoryview]:
-    yield from pieces(content)
-    content.verify()
 
 
 def _with_locations(serialised: bytes, renamed: Mapping[str, str]) -> bytes:

@@ -41,9 +41,6 @@ def load(
         # A name that is not UTF-8 would otherwise make the message unprintable.
         message = f"cannot load {source.name}: {error}".encode(errors="backslashreplace").decode()
         raise type(error)(message) from error.__cause__
-    finally:
-        # A file that changed explains any other error too.
-        source.verify()
     model = Model(graph, functools.partial(ports.describe, proto, graph, list(tensors.external_files), fixed_dims))
     return model if logits is None else _for_generation(model, logits)
 

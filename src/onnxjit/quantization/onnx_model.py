@@ -52,7 +52,6 @@ class ONNXModel:
         for tensor in _tensors(self.proto):
             if tensor.external_data:
                 tensor.CopyFrom(self._inlined(tensor))
-        self._source.verify()
         return self.proto
 
     def read(self, tensor: TensorProto) -> Array:
@@ -127,7 +126,6 @@ class ONNXModel:
             padding = bytes(-len(data) % _ALIGNMENT)
             yield from (data, padding)
             offset += len(data) + len(padding)
-        self._source.verify()
 
     def _inlined(self, tensor: TensorProto) -> TensorProto:
         return numpy_helper.from_array(self.read(tensor), tensor.name) if tensor.external_data else tensor
