@@ -18,6 +18,7 @@ from onnxjit.providers.interface import DeviceArray
 _NUMPY_NAMES = {element.onnx_name: element.numpy_name for element in dtypes.ELEMENTS}
 _NO_OVERRIDES: Mapping[str, Any] = {}
 _STRING = dtypes.STRING
+_FEATURE_MAPS = {"map(string,tensor(float))": dtypes.FLOAT32, "map(string,tensor(double))": dtypes.FLOAT64}
 # Each tests the types of some objects.
 _are_strings, _are_numbers = frozenset([str]).issuperset, frozenset([int, float]).issuperset
 
@@ -29,6 +30,7 @@ class FeedReader:
         self._inputs = manifest.inputs
         self._overridable = manifest.overridable
         self._usual = [(port.name, _tensor_dtype(port)) for port in manifest.inputs]
+        self._feature_types = {port.name: _FEATURE_MAPS.get(port.type) for port in manifest.inputs}
 
     def read(self, feed: Mapping[str, Any]) -> tuple[list[Any], Mapping[str, Any]]:
         """The inputs in the model's order, and the overridden initializers."""
@@ -39,13 +41,22 @@ class FeedReader:
             if type(value) is not ndarray or value.dtype is not dtype:
                 if type(value) is not dict:
                     return self._convert_all(feed)
-                value = _convert(self.ports[name], value)
+                value = self._read_map(name, value)
             elif dtype is _STRING and not _are_strings(map(type, value.flat)):
                 return self._convert_all(feed)
             inputs.append(value)
         if len(feed) != len(inputs):
             return self._convert_all(feed)
         return inputs, _NO_OVERRIDES
+
+    def _read_map(self, name: str, mapping: dict[Any, Any]) -> Any:
+        """The usual map, from strings to plain numbers, is only copied. Whatever reads it rounds its values."""
+        dtype = self._feature_types.get(name)
+        if dtype is None or not (_are_strings(map(type, mapping)) and _are_numbers(map(type, mapping.values()))):
+            return _convert(self.ports[name], mapping)
+        typed = dtypes.Map(mapping)
+        typed.dtype = dtype
+        return typed
 
     def missing(self, given: Mapping[str, Any]) -> list[str]:
         return [port.name for port in self._inputs if port.name not in given and not port.type.startswith("optional")]

@@ -33,23 +33,26 @@ class Evaluator:
         self._prepared: list[_Prepared] = []
         # The positions of the values that share no memory, once it has run.
         self.fresh: frozenset[int] = frozenset()
-        self.results = list(zip(step.results, step.positions, strict=True))
+        # Known once it has run too: whether all results are fresh, and for another region to find the types of.
+        self.is_simple = False
+        self.inputs, self.results = step.inputs, list(zip(step.results, step.positions, strict=True))
         makers = (operation for operation in step.operations for _ in range(operation.outputs))
         self.makers = dict(enumerate(makers, len(step.inputs)))  # by the position of each value
         # If the step can end its program: each output's slot, with its position if the step computes it.
         computed = {result.slot: position for result, position in self.results}
         self.ending = [(slot, computed.get(slot)) for slot in step.ending or ()]
-        self.read_only = [slot for slot in step.inputs if slot not in (step.ending or ())]
+        self.last_reads = [(slot, slot in (step.ending or ())) for slot in step.inputs]
 
     def run(self, values: list[Any], prepared: Sequence[_Prepared] = ()) -> None:
         """Extend the step's inputs by what it computes."""
         for function, operands, outputs, spent, label, _ in prepared or self._prepared or self._prepare():
             try:
-                result = (
-                    function(values[operands[0]]) if len(operands) == 1 else function(*[values[n] for n in operands])
-                )
+                if len(operands) == 1:
+                    result = function(values[operands[0]])
+                else:
+                    result = function(*map(values.__getitem__, operands))
             except Exception as error:
-                blame(label, [values[n] for n in operands], error)
+                blame(label, [*map(values.__getitem__, operands)], error)
             if type(result) is tuple:
                 values += result[:outputs]
             else:
@@ -78,6 +81,7 @@ class Evaluator:
         prepared = [_prepared(operation, attributes) for operation, attributes in pairs]
         fresh = {id(x) for x, of in zip(self.step.operations, prepared, strict=True) if of.is_fresh}
         self.fresh = frozenset(position for position, maker in self.makers.items() if id(maker) in fresh)
+        self.is_simple = all(at in self.fresh and not x.type for x, at in self.results) and not self.step.replaces
         self._prepared = prepared
         return prepared
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.engine.heap import PINNED, Heap
+from onnxjit.engine.heap import PINNED, Heap, Loan
 from onnxjit.engine.program import Program, Variant
 from onnxjit.runtime import layout
 from onnxjit.runtime.memory import WORDS, address_of
@@ -22,6 +22,7 @@ class Frame:
         self.variant, self.depth, self.address, self.words = variant, depth, address_of(words), words.data
         self._word = self.words.__getitem__
         self.sites: dict[int, Site] = {}
+        self.loans: dict[int, Loan] = {}  # by slot
         for slot, constant in variant.constants:
             self.words[slot] = heap.lend(constant, PINNED)
             WORDS[(self.words[slot] >> 3) + layout.Descriptor.FIXED_AXES] = -1
@@ -72,4 +73,4 @@ class Root:
         # Of the arrays that the inputs last described, so that another of the same kind needs only its address.
         self.types: list[Any] = [None] * inputs
         self.mark: object = None  # left by the offers of the latest run, to know their inputs' descriptors again
-        self.entry: Callable[[int], int] | None = None
+        self.entry: Callable[[Any], int] | None = None

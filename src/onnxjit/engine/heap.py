@@ -9,6 +9,7 @@ import functools
 import math
 import struct
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,10 +42,19 @@ _RETURNED = int(Run.RETURNED)
 _ndarray, _asarray, _dtype_of = np.ndarray, np.asarray, functools.cache(dtypes.from_code)
 
 
+@dataclass(slots=True)
+class Loan:
+    """A pinned descriptor, through which each run lends one value."""
+
+    descriptor: int
+    kind: object = None
+
+
 class Heap:
     def __init__(self) -> None:
         run = np.zeros(Run.SIZE, np.int64)
-        self.address, self.run = address_of(run), run.data
+        # What the entry point is called with. ctypes passes a reference as it is, and converts any other argument.
+        self.pointer, self.run = ctypes.byref(ctypes.c_int64.from_buffer(run)), run.data
         self.run[Run.ALLOCATE] = memory.function_address(memory.allocate)
         self.run[Run.FREE] = memory.function_address(memory.free)
         self.run[Run.ADVISE] = memory.ADVISE
@@ -76,6 +86,16 @@ class Heap:
         descriptor = self.new(references)
         self.put(descriptor, value)
         return descriptor
+
+    def lend_again(self, loan: Loan, value: dtypes.Array) -> None:
+        """Lend a dense array in the machine's byte order. One that is like the last needs only its address."""
+        descriptor, kind = loan.descriptor, (value.dtype, value.shape)
+        if kind == loan.kind:
+            WORDS[(descriptor >> 3) + _DATA] = WORDS[(id(value) >> 3) + DATA_POINTER]
+        else:
+            describe(descriptor, *kind, address_of(value))
+            loan.kind = kind
+        self.objects[descriptor] = value
 
     def put(self, descriptor: int, value: Any) -> None:
         if isinstance(value, _ndarray):
@@ -127,6 +147,16 @@ class Heap:
         else:
             value = self._detached(descriptor)
         WORDS[at + _NEXT], run[_FREE_LIST] = run[_FREE_LIST], descriptor
+        return value
+
+    def spend(self, descriptor: int) -> Any:
+        """Give up a reference, for a value that may be a view, and is then good only until the next run."""
+        if (view := self._views.get(_key_of(descriptor))) is not None:
+            run = self.run
+            WORDS[(descriptor >> 3) + _NEXT], run[_FREE_LIST] = run[_FREE_LIST], descriptor
+            return view
+        value = self.get(descriptor) if WORDS[(descriptor >> 3) + _CAPACITY] > KEPT_BLOCK_BYTES else self.peek(descriptor)
+        self.release(descriptor)
         return value
 
     def _detached(self, descriptor: int) -> dtypes.Array:

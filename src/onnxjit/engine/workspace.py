@@ -16,7 +16,7 @@ from onnxjit import limits
 from onnxjit.codegen import OUT_OF_BOUNDS
 from onnxjit.engine.evaluator import Evaluator
 from onnxjit.engine.frames import Frame, Root, Site
-from onnxjit.engine.heap import Heap, copy_of
+from onnxjit.engine.heap import PINNED, Heap, Loan, copy_of
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import MAX_VARIANTS, Arguments, Program, Variant
 from onnxjit.errors import Error, Fail
@@ -24,7 +24,7 @@ from onnxjit.graph import dtypes, ir
 from onnxjit.graph.ir import Declared
 from onnxjit.providers.registry import CPU
 from onnxjit.runtime import layout
-from onnxjit.runtime.layout import Descriptor, Run, Status
+from onnxjit.runtime.layout import KEPT_BLOCK_BYTES, Descriptor, Run, Status
 from onnxjit.runtime.memory import DATA_POINTER, WORDS, address_of
 from onnxjit.runtime.plan import Call, Check, Detail, KernelLaunch, Plan, Result, Subgraph, Type
 from onnxjit.settings import Control, StepEvent
@@ -34,7 +34,7 @@ _MAX_RUNS_MISSED = 64
 _DONE, _DATA, _HAS_LARGE_ARENA = int(Status.DONE), int(Descriptor.DATA), int(Run.HAS_LARGE_ARENA)
 _HOST, _FRAME, _RETURNED = int(Status.HOST), int(Run.FRAME), int(Run.RETURNED)
 _NEXT_STEP = int(layout.Frame.NEXT_STEP)
-_ndarray, _asarray = np.ndarray, np.asarray
+_ndarray, _asarray, _STRING = np.ndarray, np.asarray, dtypes.STRING
 
 
 class Workspace:
@@ -78,13 +78,17 @@ class Workspace:
     def _run_plainly(self, root: Root, control: Control) -> list[Any]:
         heap, entry = self.heap, root.entry
         assert entry is not None
-        while (status := entry(heap.address)) != _DONE:
+        while (status := entry(heap.pointer)) != _DONE:
             if status == _HOST and self.holds_only_host_values:
                 frame = self._frames[heap.run[_FRAME]]
                 evaluator = frame.variant.evaluators[frame.words[_NEXT_STEP] - 1]
+                # A frame that was called may run many times, and its results go to its caller.
                 if evaluator.ending and not frame.depth:
                     return self._end(frame, evaluator)
-                self._evaluate(frame, evaluator, control)
+                if evaluator.is_simple and not frame.depth:
+                    self._evaluate_once(frame, evaluator)
+                else:
+                    self._evaluate(frame, evaluator, control)
                 if control.terminate:
                     raise terminated()
             else:
@@ -99,7 +103,7 @@ class Workspace:
         if control.observe:
             self._watch(root.entry, control)
         else:
-            while (status := root.entry(self.heap.address)) != _DONE:
+            while (status := root.entry(self.heap.pointer)) != _DONE:
                 self._serve(status, control)
         self._offers = None
         return self._outputs(root) if offers is None else offers.withdraw(self.heap, root.results.tolist())
@@ -131,7 +135,7 @@ class Workspace:
         for position, descriptor in changed:
             x = inputs[position]
             if type(x) is _ndarray and types[position] == (x.dtype, x.shape):
-                objects[descriptor] = x = _asarray(x, order="C")
+                objects[descriptor] = x = _asarray(x, None, "C")
                 WORDS[(descriptor >> 3) + _DATA] = WORDS[(id(x) >> 3) + DATA_POINTER]
             else:
                 self._put(descriptor, x)
@@ -163,12 +167,12 @@ class Workspace:
 
     # What a run asks for
 
-    def _watch(self, entry: Callable[[int], int], control: Control) -> None:
+    def _watch(self, entry: Callable[[Any], int], control: Control) -> None:
         """Run, reporting each kernel. The little that generated code does between two counts towards the second."""
         assert control.observe is not None
         self.heap.run[Run.IS_WATCHED] = True
         start = time.perf_counter()
-        while (status := entry(self.heap.address)) != Status.DONE:
+        while (status := entry(self.heap.pointer)) != Status.DONE:
             if status == Status.STEPPED:
                 seconds, frame = time.perf_counter() - start, self._frames[self.heap.run[Run.FRAME]]
                 kernel = frame.last_detail
@@ -264,10 +268,28 @@ class Workspace:
                 self.heap.release(words[result.slot])
             self._store(frame, result, value)
 
+    def _evaluate_once(self, frame: Frame, evaluator: Evaluator) -> None:
+        """Do a simple step that a run comes to only once, so that its small results can keep their descriptors."""
+        heap, words, values = self.heap, frame.words, []
+        if heap.run[_RETURNED]:
+            heap.take_back()
+        for slot in evaluator.inputs:
+            values.append(heap.get(words[slot]))
+        evaluator.run(values)
+        for result, position in evaluator.results:
+            value, slot = values[position], result.slot
+            if type(value) is _ndarray and value.nbytes <= KEPT_BLOCK_BYTES and value.dtype is not _STRING:
+                loan = frame.loans.get(slot) or frame.loans.setdefault(slot, Loan(heap.new(PINNED)))
+                heap.lend_again(loan, _asarray(value, None, "C"))
+                words[slot] = loan.descriptor
+            else:
+                self._store(frame, result, value)
+
     def _end(self, frame: Frame, evaluator: Evaluator) -> list[Any]:
         """Do the last step of a run. Its results need no descriptors, and its operands no copies."""
-        heap, words = self.heap, frame.words
-        values = [heap.peek(words[slot]) for slot in evaluator.step.inputs]
+        heap, words, values = self.heap, frame.words, []
+        for slot, is_output in evaluator.last_reads:
+            values.append(heap.peek(words[slot]) if is_output else heap.spend(words[slot]))
         evaluator.run(values)
         outputs = []
         for slot, position in evaluator.ending:
@@ -275,8 +297,6 @@ class Workspace:
                 outputs.append(heap.take(words[slot]))
             else:
                 outputs.append(values[position] if position in evaluator.fresh else copy_of(values[position]))
-        for slot in evaluator.read_only:
-            heap.release(words[slot])
         heap.run[_FRAME] = 0
         return outputs
 

@@ -20,7 +20,9 @@ from onnxjit.graph.ir import Graph, Node, Value
 from onnxjit.graph.operator import REJECTIONS
 from onnxjit.ops.ml.categories import CategoryMapper, LabelEncoder, Translation
 
-_LABEL_ENCODER, _ONE_HOT_ENCODER = "ai.onnx.ml.LabelEncoder", "ai.onnx.ml.OneHotEncoder"
+_LABEL_ENCODER = "ai.onnx.ml.LabelEncoder"
+# The attribute that lists what each operator looks for, in its forms for strings and for integers.
+_POOLS = {"ai.onnx.ml.OneHotEncoder": ("cats_strings", "cats_int64s"), "TfIdfVectorizer": ("pool_strings", "pool_int64s")}
 _MOVE_FIRST = (
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split"),
     *("Gather", "GatherElements", "GatherND", "ai.onnx.ml.ArrayFeatureExtractor"),
@@ -91,8 +93,9 @@ class _Survey:
         return None
 
     def _reads_codes(self, node: Node, inputs: list[Value]) -> bool:
-        if node.op == _ONE_HOT_ENCODER:
-            return bool(node.attributes.get("cats_strings")) and not node.attributes.get("cats_int64s")
+        if node.op in _POOLS:
+            strings, integers = map(node.attributes.get, _POOLS[node.op])
+            return bool(strings) and not integers
         # Two unknown strings have one code, so one side of a comparison must be the model's own.
         is_comparison = node.op == "Equal" and not self.closed.isdisjoint(inputs)
         return (is_comparison or node.op in ("Shape", "Size")) and self.strings.issuperset(inputs)
@@ -151,9 +154,10 @@ class _Coder:
         if node in self._survey.translations:
             keys, values = (self._numbered(x) if x.dtype == STRING else x for x in self._survey.translations[node])
             return _LABEL_ENCODER, {"keys_tensor": keys, "values_tensor": values[:-1], "default_tensor": values[-1:]}
-        if node.op == _ONE_HOT_ENCODER:
-            categories = self._numbered(np.array(node.attributes["cats_strings"], STRING))
-            return node.op, node.attributes | {"cats_strings": None, "cats_int64s": categories.tolist()}
+        if node.op in _POOLS:
+            strings, integers = _POOLS[node.op]
+            pool = self._numbered(np.array(node.attributes[strings], STRING))
+            return node.op, node.attributes | {strings: None, integers: pool.tolist()}
         return node.op, node.attributes
 
     def _coded(self, value: Value, label: str) -> Value:

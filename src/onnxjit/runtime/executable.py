@@ -15,7 +15,7 @@ from onnxjit.runtime.memory import Bytes, address_of
 from onnxjit.runtime.plan import KernelLaunch, Plan
 
 _Bind = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int)  # takes a reference to a run; declaring that would slow every call
 # Plans with the same routines share their code, for as long as any of them lives.
 _loaded_code: weakref.WeakValueDictionary[tuple[bytes, ...], host.Code] = weakref.WeakValueDictionary()
 

@@ -14,6 +14,8 @@ from onnxjit.ops.ml import scores
 LEAST_PROBABILITY = 1e-7
 COUPLING_TOLERANCE = 0.005
 COUPLING_ROUNDS = 100
+# So many distances are summed side by side, which keeps several vector registers busy.
+_VECTORS_IN_TILE = 32
 
 
 def _matrix(values: list[float] | None, rows: int, x: Value, name: str) -> Array:
@@ -83,15 +85,25 @@ def linear_classifier(
     return scores.labelled(b, scores.class_above(b, margins, 0), labels), result
 
 
+def _squared_distances(b: Builder, x: Value, vectors: Array) -> Value:
+    """From each row to each vector, and then to those that fill up the last tile.
+
+    Expanding the square into a matrix product would cancel badly on features that are not centred.
+    """
+    padded = np.pad(vectors, [(0, -len(vectors) % _VECTORS_IN_TILE), (0, 0)])
+    tiles = padded.reshape(len(padded) // _VECTORS_IN_TILE, _VECTORS_IN_TILE, -1).transpose(0, 2, 1).copy()
+    differences = b.Sub(b.Unsqueeze(x, [1, 3]), tiles)
+    squares = b.ReduceSum(b.Mul(differences, differences), [2], keepdims=0)
+    return b.Reshape(squares, [x.shape[0], len(padded)], allowzero=1)
+
+
 def _kernel(b: Builder, x: Value, vectors: Array, kind: str, parameters: list[float] | None) -> Value:
     """The kernel of each row with each support vector."""
     require(kind in ("LINEAR", "POLY", "RBF", "SIGMOID"), f"there is no kernel_type {kind!r}")
     require(not parameters or len(parameters) == 3, "kernel_params must be gamma, coef0 and degree")
     gamma, offset, degree = parameters or (0.0, 0.0, 0.0)
     if kind == "RBF":
-        # Expanding the square into a matrix product would cancel badly on features that are not centred.
-        differences = b.Sub(b.Unsqueeze(x, [1]), vectors)
-        return b.Exp(b.Mul(b.ReduceSum(b.Mul(differences, differences), [2], keepdims=0), -gamma))
+        return b.Slice(b.Exp(b.Mul(_squared_distances(b, x, vectors), -gamma)), [0], [len(vectors)], [1])
     products = b.MatMul(x, vectors.T.copy())
     if kind == "LINEAR":
         return products

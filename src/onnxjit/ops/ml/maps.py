@@ -27,16 +27,17 @@ class ZipMap:
         if x.shape[1:] != self._row_shape:
             require(x.shape == self._row_shape, f"expected rows of {len(self._keys)} scores")
             x = x[None]
-        rows = (x if self._order is None else x.take(self._order, 1)).tolist()
-        # Here, any keyword to `zip` would take as long as the rest.
-        return [dict(zip(self._keys, row)) for row in rows]  # noqa: B905
+        maps = []
+        for row in (x if self._order is None else x.take(self._order, 1)).tolist():
+            maps.append(dict(zip(self._keys, row)))  # noqa: B905 (any keyword makes `zip` much slower to call)
+        return maps
 
 
 def _map_value_type(mapping: dict[Any, Any]) -> DType:
     """That which the model declares, or else that of the values. Python's floats are taken for float32."""
-    require(isinstance(mapping, dict), "the input must be a map")
     if isinstance(mapping, dtypes.Map):
         return mapping.dtype
+    require(isinstance(mapping, dict), "the input must be a map")
     example = next(iter(mapping.values()), 0.0)
     if isinstance(example, str):
         return dtypes.STRING

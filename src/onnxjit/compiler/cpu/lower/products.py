@@ -22,6 +22,8 @@ from onnxjit.graph.ir import Node
 
 # With no more columns than this, a panel would be mostly padding, and dot products are quicker.
 FEW_COLUMNS = 2
+# In columns this long the last step of a dot product costs nothing, so they win until panels are half full.
+_LONG_COLUMN = 1024
 # Few layers are deeper than this, so few need a second tile routine. Products over pixels or samples are.
 _MAX_PLAIN_DEPTH = 8192
 
@@ -83,6 +85,12 @@ def tiled(lowering: CpuLowering, tile: Tile, x: Tensor, y: Tensor, right: Tensor
     ).untransposed(order)
 
 
+def _suits_dot_products(lowering: CpuLowering, y: Tensor) -> bool:
+    depth, columns = y.shape[-2:]
+    is_long = isinstance(depth, int) and depth >= _LONG_COLUMN
+    return isinstance(columns, int) and columns <= (lowering.target.lanes // 2 if is_long else FEW_COLUMNS)
+
+
 @lowers("MatMul", fusible=False)
 def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
     x, y = lowering.read(node.input(0)), lowering.read(node.input(1))
@@ -91,7 +99,7 @@ def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
     x, y = as_matrices(x, y)
     if result := lower_spelt_out(lowering, node, Attention):
         return result
-    if not dtypes.is_float(x.dtype) or (isinstance(y.shape[-1], int) and y.shape[-1] <= FEW_COLUMNS):
+    if not dtypes.is_float(x.dtype) or _suits_dot_products(lowering, y):
         result = dot_products(lowering, x, lowering.stored(y, y.rank - 2))
     else:
         known = lowering.constant(node.input(1))
