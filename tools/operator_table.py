@@ -44,6 +44,10 @@ Each is defined in its newest form, and nodes of older opsets are upgraded to th
 `Constant` nodes become weights. NumPy also takes over from a kernel for strings and complex128, for casts of floats
 narrower than 16 bits, and for some rare forms, such as MaxPool's indices and the scatters' `mean`.
 DFT and STFT are expanded for a real signal and a fixed length of up to 512.
+
+A fed string is looked up once, in Python, among those that the model names. Generated code then works on its number:
+in CategoryMapper, LabelEncoder, OneHotEncoder and TfIdfVectorizer, in Equal with the model's own strings, and in the
+operators that move strings to those, such as Gather, Concat and Where. Inside a subgraph, Python does all of this.
 """
 
 _NOTES = """\

@@ -5,7 +5,7 @@ import types
 import numpy as np
 import pytest
 from api_models import errors_of, save_scaling, start
-from support import assert_same
+from support import assert_same, parse
 
 import onnxjit
 from onnxjit.transformers.io_binding_helper import TypeHelper
@@ -20,6 +20,22 @@ def test_importing_loads_nothing_slow(new_process):
         assert not slow & (set(sys.modules) - before), slow & set(sys.modules)
         assert onnxjit.capi.onnxruntime_pybind11_state.Fail is onnxjit.Fail
         assert onnxjit.backend.supports_device("CPU")
+    """)
+
+
+def test_a_warm_start_imports_only_the_operators_that_python_runs(new_process, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXJIT_CACHE_DIR", str(tmp_path / "cache"))
+    model = parse("""(string[1] x) => (seq(map(int64, float)) y) {
+        n = ai.onnx.ml.OneHotEncoder<cats_strings = ["a", "b"]>(x)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(n)
+    }""")
+    (tmp_path / "classes.onnx").write_bytes(model.SerializeToString())
+    assert onnxjit.InferenceSession(tmp_path / "classes.onnx").run(None, {"x": ["a"]}) == [[{0: 1, 1: 0}]]
+    new_process("""
+        import sys, onnxjit
+        assert onnxjit.InferenceSession("classes.onnx").run(None, {"x": ["b"]}) == [[{0: 0, 1: 1}]]
+        slow = {"onnx", "ml_dtypes", "onnxjit.compiler", "onnxjit.ops.catalogue", "onnxjit.graph.builder"}
+        assert not slow & set(sys.modules), slow & set(sys.modules)
     """)
 
 

@@ -37,6 +37,32 @@ def test_explain_names_what_numpy_runs(cli):
     assert "Through NumPy: 1 StringConcat." in cli("explain text.onnx").out
 
 
+def test_explain_gives_each_step_that_leaves_native_code_its_reason(cli):
+    text = """(string[1] x) => (seq(map(int64, float)) y, seq(float) z) {
+        n = ai.onnx.ml.OneHotEncoder<cats_strings = ["a", "b"]>(x)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(n)
+        items = SequenceConstruct(n, n)
+        z = SequenceMap<body = g (float[1, 2] item) => (float[1, 2] out) { out = Exp(item) }>(items)
+    }"""
+    onnx.save(parse(text), "classes.onnx")
+    steps = cli.report("explain classes.onnx")["steps"]
+    assert all((step["kernel"] == "numpy") == bool(step["reason"]) for step in steps)
+    leaving = cli.report("explain classes.onnx --top 1")["leaves_native_code"]
+    assert {node: entry["reason"] for entry in leaving for node in entry["nodes"]} == {
+        "OneHotEncoder node 'n'": "it looks strings up, so that generated code can work on their codes",
+        "ZipMap node 'y'": "it gives a sequence of maps",
+        "SequenceConstruct node 'items'": "it gives a sequence",
+        "SequenceMap node 'z'": "it reads a sequence",
+    }
+    shown = cli("explain classes.onnx").out
+    assert "numpy *" in shown
+    assert "it gives a sequence of maps" in shown
+
+
+def test_explain_totals_kernels_by_kind(cli, layer):
+    assert [entry["kernel"] for entry in cli.report("explain layer.onnx -i x.npy")["kinds"]] == ["product"]
+
+
 def test_verify_passes_a_right_model(cli, layer):
     assert cli.report("verify layer.onnx -i x.npy")["agrees"]
 

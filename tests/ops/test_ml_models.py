@@ -20,6 +20,7 @@ def check(op, x, outputs=1, **attributes):
     feeds = x if isinstance(x, dict) else {"x": x}
     model = single_node(f"ai.onnx.ml.{op}", feeds, outputs, **attributes)
     assert_same(plain(model, feeds), peer(model, feeds), atol=1e-5)
+    assert_same(compiled(model, feeds), peer(model, feeds), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,8 @@ def test_zip_map():
     ("op", "attributes"),
     [
         ("DictVectorizer", {"int64_vocabulary": [3, 2, 0]}),
+        ("DictVectorizer", {"int64_vocabulary": [9, 8, 7, 6, 5, 3]}),
+        ("DictVectorizer", {"int64_vocabulary": [3, 8, 7, 6, 5, 4, 3]}),
         ("CastMap", {"cast_to": "TO_INT64"}),
         ("CastMap", {"cast_to": "TO_STRING"}),
         ("CastMap", {"map_form": "SPARSE", "max_map": 3}),
@@ -70,6 +73,7 @@ def test_maps(op, attributes):
     model.graph.input[0].type.CopyFrom(helper.make_map_type_proto(TensorProto.INT64, scalar))
     feeds = {"x": {3: -1.5, 0: 2.25}}
     assert_same(plain(model, feeds), peer(model, feeds))
+    assert_same(compiled(model, feeds), peer(model, feeds))
 
 
 @pytest.mark.parametrize(("columns", "post_transform"), [(1, "NONE"), (2, "LOGISTIC"), (3, "SOFTMAX")])

@@ -1,15 +1,19 @@
 import numpy as np
 import pytest
 from support import assert_same, peer, plain, single_node
+from tracing import compiled
 
 from onnxjit.errors import Fail
+from onnxjit.ops import patterns
 
 TEXTS = np.array(["The café, a  bar;x", "", " ab abc  ", "żółw_9 日本語"], object)
 
 
 def check(op, x, outputs=1, **attributes):
     model = single_node(op, {"x": x}, outputs, **attributes)
-    assert_same(plain(model, {"x": x}), peer(model, {"x": x}))
+    expected = peer(model, {"x": x})
+    assert_same(plain(model, {"x": x}), expected)
+    assert_same(compiled(model, {"x": x}), expected)
 
 
 @pytest.mark.parametrize("mark", [0, 1])
@@ -71,6 +75,21 @@ def test_concat_of_scalars_is_an_array():
 def test_nested_repetition_does_not_backtrack():
     feeds = {"x": np.array(["a" * 200 + "b", "aaa"], object)}
     assert_same(plain(single_node("RegexFullMatch", feeds, pattern="(a+)+"), feeds), [np.array([False, True])])
+
+
+def test_patterns_that_do_without_re2_match_as_it_does():
+    random = np.random.default_rng(0)
+    parts = [*"ab_-^]. +é&", "a-c", r"\w", r"\W", r"\d", r"\s", r"\b", r"\.", r"\-", r"\n", "[", "[^", "]+", "]"]
+    texts = ["".join(random.choice([*"aabbc_-^]. +&9\n\v\x1c", "é" * (n % 2)], 30)) for n in range(6)]
+    drawn = {"".join(random.choice(parts, random.integers(1, 5))) for _ in range(4000)}
+    usual = {"[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\w+", "[^ ]+"}
+    quick = {pattern for pattern in drawn | usual if patterns._SIMPLE.fullmatch(pattern)}
+    assert usual < quick
+    for pattern in quick:
+        ours, general = patterns.compiled(pattern), patterns._General(pattern)
+        for text in texts:
+            assert (ours.findall(text), ours.split(text)) == (general.findall(text), general.split(text)), pattern
+            assert bool(ours.fullmatch(text[:2])) == bool(general.fullmatch(text[:2])), pattern
 
 
 def test_a_broken_pattern_is_named():

@@ -18,7 +18,10 @@ from onnxjit.providers.interface import DeviceArray
 _NUMPY_NAMES = {element.onnx_name: element.numpy_name for element in dtypes.ELEMENTS}
 _NO_OVERRIDES: Mapping[str, Any] = {}
 _STRING = dtypes.STRING
-_FEATURE_MAPS = {"map(string,tensor(float))": dtypes.FLOAT32, "map(string,tensor(double))": dtypes.FLOAT64}
+_FEATURE_MAPS: dict[str, DType] = {
+    "map(string,tensor(float))": dtypes.FLOAT32,
+    "map(string,tensor(double))": dtypes.FLOAT64,
+}
 # Each tests the types of some objects.
 _are_strings, _are_numbers = frozenset([str]).issuperset, frozenset([int, float]).issuperset
 

@@ -20,6 +20,7 @@ from onnxjit.runtime import threads
 from onnxjit.settings import StepEvent
 
 _NUMPY = "numpy"
+_MAX_NUMBERS = 6
 
 
 @click.command()
@@ -41,8 +42,8 @@ def explain(
 ) -> None:
     """Show which nodes became which kernel, and where the time goes.
 
-    A step is a generated kernel, or a node that NumPy evaluates. Its share of peak is its multiply-adds
-    per second over the most that these threads can do in float32.
+    A step is a generated kernel, or a node that leaves native code, which is marked with a *. Its share of peak is
+    its multiply-adds per second over the most that these threads can do in float32.
 
     \b
     onnxjit explain model.onnx --top 10 --trace trace.json
@@ -81,6 +82,7 @@ def explain(
         "declined": _declined(pieces),
         "kinds": _kinds(median, peak_rate),
         "numpy_operators": Counter(_operator(step["nodes"][0]) for step in steps if step["kernel"] == _NUMPY),
+        "leaves_native_code": _leaving(steps),
         "steps": _slowest_first(steps)[:top] if top else steps,
     }
     display.publish(report, as_json, functools.partial(_show, all_nodes=all_nodes))
@@ -101,11 +103,31 @@ def _steps(events: Sequence[StepEvent], peak_rate: float) -> list[Report]:
     """In the order of their first calls. A step in a loop has many."""
     calls: dict[tuple[str, ...], list[StepEvent]] = {}
     for event in events:
-        calls.setdefault((event.kernel, event.provider, *event.nodes), []).append(event)
+        calls.setdefault((event.kernel, event.provider, event.reason, *event.nodes), []).append(event)
     return [
-        {"step": number, "kernel": kernel, "provider": provider, "nodes": nodes, **_totals(group, peak_rate)}
-        for number, ((kernel, provider, *nodes), group) in enumerate(calls.items(), 1)
+        {"step": number, "kernel": kernel, "provider": provider, "nodes": nodes, "reason": reason or None}
+        | _totals(group, peak_rate)
+        for number, ((kernel, provider, reason, *nodes), group) in enumerate(calls.items(), 1)
     ]
+
+
+def _leaving(steps: Sequence[Report]) -> list[Report]:
+    """The steps that Python runs, by reason. All are here, however few `--top` lists."""
+    groups: dict[str, list[Report]] = {}
+    for step in steps:
+        if step["reason"]:
+            groups.setdefault(step["reason"], []).append(step)
+    return _slowest_first(
+        [
+            {
+                "reason": reason,
+                "steps": [step["step"] for step in group],
+                "nodes": [node for step in group for node in step["nodes"]],
+                "seconds": sum(step["seconds"] for step in group),
+            }
+            for reason, group in groups.items()
+        ]
+    )
 
 
 def _kinds(events: Sequence[StepEvent], peak_rate: float) -> list[Report]:
@@ -138,7 +160,7 @@ def _slowest_first(entries: list[Report]) -> list[Report]:
 
 def _kind(kernel: str) -> str:
     """A kernel's name without the hash of its code."""
-    return re.sub(r"_[0-9a-f]{16}$", "", kernel)
+    return re.sub(r"_[0-9a-f]{32}$", "", kernel)
 
 
 def _operator(label: str) -> str:
@@ -151,10 +173,14 @@ def _brief(labels: Sequence[str]) -> str:
     return " + ".join([*labels[:1], *(op if count == 1 else f"{count} {op}" for op, count in others.items())])
 
 
+def _numbers(steps: Sequence[int]) -> str:
+    return ", ".join(map(str, steps[:_MAX_NUMBERS])) + (", ..." if len(steps) > _MAX_NUMBERS else "")
+
+
 def _show(report: Report, all_nodes: bool) -> None:
     def cells(entry: Report) -> list[object]:
         return [
-            _kind(entry["kernel"]),
+            _kind(entry["kernel"]) + (" *" if entry["kernel"] == _NUMPY else ""),
             entry["provider"].removesuffix("ExecutionProvider"),
             entry["calls"],
             display.duration(entry["seconds"]),
@@ -168,6 +194,11 @@ def _show(report: Report, all_nodes: bool) -> None:
     display.table(headings, map(cells, report["kinds"]))
     if report["declined"] or any(entry["provider"] != CPU for entry in report["providers"]):
         _show_placement(report, name)
+    if leaving := report["leaves_native_code"]:
+        display.table(
+            ["* Leaves native code because", "Steps", ">Time", "Nodes"],
+            ([x["reason"], _numbers(x["steps"]), display.duration(x["seconds"]), name(x["nodes"])] for x in leaving),
+        )
     through_numpy = ", ".join(f"{count} {op}" for op, count in report["numpy_operators"].items())
     display.line(f"Through NumPy: {through_numpy or 'nothing'}.")
     display.line(

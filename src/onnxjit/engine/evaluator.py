@@ -5,6 +5,7 @@ import functools
 import importlib
 import time
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,7 @@ class Evaluator:
             operands, known, start = [values[n] for n in operation.operands], len(values), time.perf_counter()
             self.run(values, [prepared._replace(spent=[])])
             seconds = time.perf_counter() - start
-            reason = _objects("reads", operands) or _objects("gives", values[known:]) or operation.reason
+            reason = reason_for(operation, operands, values[known:])
             observe(StepEvent("numpy", self.step.provider, [operation.label], start, seconds, 0, reason))
             for position in operation.spent:
                 values[position] = None
@@ -88,29 +89,39 @@ class Evaluator:
 
 def _prepared(operation: Operation, attributes: Mapping[str, Any]) -> _Prepared:
     op, count = operation.op, operation.outputs
-    evaluate = _import(operation.module)
+    _import(operation.module)
     operator = OPERATORS[op]
     complete = operator.complete(attributes, count)
+    prepared = functools.partial(
+        _Prepared, operands=operation.operands, outputs=count, spent=operation.spent, label=operation.label
+    )
+    if operator.preparation:
+        # Attributes that do not fit are refused by the plain evaluation, which can name the operands.
+        with contextlib.suppress(*REJECTIONS):
+            return prepared(operator.preparation(**complete).run, is_fresh=True)
+    evaluate = _import("onnxjit.graph.builder").evaluate
 
     def plainly(*operands: Any) -> tuple[Any, ...]:
         if op in CUSTOM:  # its function may be replaced at any time
             return tuple(evaluate(OPERATORS[op], operands, OPERATORS[op].complete(attributes, count), count))
         return tuple(evaluate(operator, operands, complete, count))
 
-    function, is_fresh = plainly, False
-    if operator.preparation:
-        # Attributes that do not fit are refused by the plain evaluation, which can name the operands.
-        with contextlib.suppress(*REJECTIONS):
-            function, is_fresh = operator.preparation(**complete).run, True
-    return _Prepared(function, operation.operands, count, operation.spent, operation.label, is_fresh)
+    return prepared(plainly, is_fresh=False)
 
 
 @functools.cache
 @forking.postponed()
-def _import(family: str) -> Callable[..., list[Any]]:
-    """Define a family of operators, and give what evaluates them. A plan of kernels alone does without either."""
-    importlib.import_module(family)
-    return importlib.import_module("onnxjit.graph.builder").evaluate
+def _import(module: str) -> ModuleType:
+    """Operators are slow to import, so a plan brings only those that Python runs."""
+    return importlib.import_module(module)
+
+
+def reason_for(operation: Operation, operands: Sequence[Any], results: Sequence[Any]) -> str:
+    """Why an operation that has just run is not generated code."""
+    if operation.op in CUSTOM:
+        return "it is a Python function that was registered"
+    stated = OPERATORS[operation.op].reason
+    return stated or _objects("reads", operands) or _objects("gives", results) or operation.reason
 
 
 def _objects(verb: str, values: Sequence[Any]) -> str | None:

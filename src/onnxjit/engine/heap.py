@@ -54,7 +54,7 @@ class Heap:
     def __init__(self) -> None:
         run = np.zeros(Run.SIZE, np.int64)
         # What the entry point is called with. ctypes passes a reference as it is, and converts any other argument.
-        self.pointer, self.run = ctypes.byref(ctypes.c_int64.from_buffer(run)), run.data
+        self.pointer, self.run = ctypes.byref(ctypes.c_int64.from_buffer(run.data)), run.data
         self.run[Run.ALLOCATE] = memory.function_address(memory.allocate)
         self.run[Run.FREE] = memory.function_address(memory.free)
         self.run[Run.ADVISE] = memory.ADVISE
@@ -155,7 +155,9 @@ class Heap:
             run = self.run
             WORDS[(descriptor >> 3) + _NEXT], run[_FREE_LIST] = run[_FREE_LIST], descriptor
             return view
-        value = self.get(descriptor) if WORDS[(descriptor >> 3) + _CAPACITY] > KEPT_BLOCK_BYTES else self.peek(descriptor)
+        value = (
+            self.get(descriptor) if WORDS[(descriptor >> 3) + _CAPACITY] > KEPT_BLOCK_BYTES else self.peek(descriptor)
+        )
         self.release(descriptor)
         return value
 

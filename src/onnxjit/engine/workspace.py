@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxjit import limits
 from onnxjit.codegen import OUT_OF_BOUNDS
-from onnxjit.engine.evaluator import Evaluator
+from onnxjit.engine.evaluator import Evaluator, reason_for
 from onnxjit.engine.frames import Frame, Root, Site
 from onnxjit.engine.heap import PINNED, Heap, Loan, copy_of
 from onnxjit.engine.offers import Offers
@@ -255,7 +255,7 @@ class Workspace:
             self.heap.take_back()
         values = [self._value(words[slot]) for slot in step.inputs]
         if evaluator.subgraphs:
-            evaluator.run_with(values, self._bodies(frame, evaluator, control))
+            self._drive(frame, evaluator, values, control)
         elif control.observe:
             evaluator.watch(values, control.observe)
         else:
@@ -299,6 +299,16 @@ class Workspace:
                 outputs.append(values[position] if position in evaluator.fresh else copy_of(values[position]))
         heap.run[_FRAME] = 0
         return outputs
+
+    def _drive(self, frame: Frame, evaluator: Evaluator, values: list[Any], control: Control) -> None:
+        """Run an operation that has subgraphs. They report their own steps, so their time is not its own."""
+        bodies, operands, start = self._bodies(frame, evaluator, control), len(values), time.perf_counter()
+        evaluator.run_with(values, bodies)
+        if control.observe:
+            seconds = time.perf_counter() - start - sum(body.seconds for body in bodies.values())
+            (operation,) = evaluator.step.operations
+            reason = reason_for(operation, values[:operands], values[operands:])
+            control.observe(StepEvent("numpy", evaluator.step.provider, [operation.label], start, seconds, 0, reason))
 
     def _bodies(self, frame: Frame, evaluator: Evaluator, control: Control) -> dict[str, _Body]:
         if self._inner is None or self._inner.is_crowded:
@@ -349,6 +359,7 @@ class _Body:
     control: Control
     subgraph: Subgraph
     offers: Offers | None = None
+    seconds: float = 0  # that its runs have taken
 
     @property
     def declared_inputs(self) -> list[tuple[str, Declared]]:
@@ -367,7 +378,10 @@ class _Body:
         self.offers = Offers(len(self.subgraph.declared_outputs), buffers)
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        return self.workspace.run(self.program, [*inputs, *self.captured], self.control, self.offers)
+        start = time.perf_counter()
+        outputs = self.workspace.run(self.program, [*inputs, *self.captured], self.control, self.offers)
+        self.seconds += time.perf_counter() - start
+        return outputs
 
 
 def _declared(dtype: str | None, shape: Sequence[int | None] | None) -> Declared:

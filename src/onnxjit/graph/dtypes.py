@@ -14,7 +14,7 @@ Kind: TypeAlias = Literal["float", "int", "uint", "bool", "complex", "string"]
 
 
 class Map(dict[Any, Any]):
-    """A map that knows the element type of its values, even when it has none."""
+    """A map that knows the element type of its values, even when it has none. They may be Python's numbers."""
 
     dtype: DType
 

@@ -70,6 +70,8 @@ class Operator:
     pure: bool = True
     # False where kernels want the operands more than the result, as with quantised weights.
     foldable: bool = True
+    # Why Python runs it, where its operands and results do not show that.
+    reason: str = ""
 
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
         assert self.evaluation is not None
@@ -132,7 +134,7 @@ def prepared(name: str, **traits: Any) -> Callable[[Class], Class]:
             return kind(**attributes).run(*inputs)
 
         _, *operands = inspect.signature(kind.run).parameters.values()
-        keywords = inspect.signature(kind).parameters.values()
+        keywords = inspect.signature(kind).parameters.values() if "__init__" in vars(kind) else ()
         vars(evaluation)["__signature__"] = inspect.Signature([*operands, *keywords])
         define(name, evaluation=evaluation, preparation=kind, **traits)
         return kind

@@ -11,7 +11,7 @@ from onnxjit.graph.operator import prepared
 _UNKNOWN = itertools.repeat(-1)
 
 
-@prepared("onnxjit.Encode")
+@prepared("onnxjit.Encode", reason="it looks strings up, so that generated code can work on their codes")
 class Encode:
     """For each input, the position of each of its strings in a vocabulary, or -1."""
 

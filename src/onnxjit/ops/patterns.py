@@ -14,6 +14,8 @@ _CLASS = rf"\[\^?(?:{_MEMBER}-{_MEMBER}|{_MEMBER}(?!-[^\]])|{_ESCAPE}(?!-[^\]]))
 _CHARACTER = rf"(?:{_CLASS}|{_ESCAPE}|[^\\\[\]^$.|?*+(){{}}])"
 # Single characters of which only the last repeats, or a whole word of some least length.
 _SIMPLE = re.compile(rf"{_CHARACTER}+\+?|\\b(?:\\w)+\+\\b")
+_RUNS = re.compile(rf"{_CHARACTER}\+")
+_BLANKS = "".join(filter(str.isspace, map(chr, range(128))))
 
 
 class Pattern(Protocol):
@@ -50,8 +52,20 @@ class _General:
         return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
+class _Runs:
+    """One class, repeated. In ASCII text, blanking all else and splitting finds its runs three times as fast."""
+
+    def __init__(self, regex: re.Pattern[str]) -> None:
+        self._findall, self.fullmatch, self.split = regex.findall, regex.fullmatch, regex.split
+        self._blanking = "".join(c if regex.match(c) else " " for c in map(chr, range(128)))
+
+    def findall(self, text: str) -> list[str]:
+        return text.translate(self._blanking).split() if text.isascii() else self._findall(text)
+
+
 def compiled(pattern: str) -> Pattern:
     if _SIMPLE.fullmatch(pattern):
         with contextlib.suppress(re.error):  # RE2 says what is wrong
-            return re.compile(pattern, re.ASCII)
+            regex = re.compile(pattern, re.ASCII)
+            return _Runs(regex) if _RUNS.fullmatch(pattern) and not regex.search(_BLANKS) else regex
     return _General(pattern)

@@ -1,7 +1,6 @@
 """Operators on strings, which are object arrays of `str`."""
 
 import itertools
-import struct
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,8 +11,6 @@ from onnxjit.graph.operator import prepared, require
 from onnxjit.ops.patterns import compiled
 
 _START_MARK, _END_MARK = "\x02", "\x03"
-_WORD = 0xFFFFFFFF
-_blocks = struct.Struct("<I").iter_unpack
 
 
 def strings(x: Array) -> list[str]:
@@ -120,31 +117,3 @@ class Tokenizer:
         if self._mark and any(rows):
             rows = [[_START_MARK, *row, _END_MARK] for row in rows]
         return _padded(rows, x.shape, self._padding)
-
-
-@prepared("com.microsoft.MurmurHash3")
-class MurmurHash3:
-    """The 32-bit hash of each element's bytes: UTF-8 for a string, and little-endian for a number."""
-
-    def __init__(self, *, positive: int = 1, seed: int = 0) -> None:
-        self._dtype, self._seed = np.uint32 if positive else np.int32, seed & _WORD
-
-    def run(self, x: Array) -> Array:
-        if x.dtype == STRING:
-            keys = [*map(str.encode, strings(x))]
-        else:
-            require(x.itemsize in (4, 8), f"it cannot hash {x.dtype}")
-            keys = [number.tobytes() for number in x.flat]
-        return shaped(map(self._hash, keys), np.uint32, x).view(self._dtype)
-
-    def _hash(self, key: bytes) -> int:
-        state, rest = self._seed, len(key)
-        for (block,) in _blocks(key + b"\0" * (-rest % 4)):
-            block = block * 0xCC9E2D51 & _WORD
-            state ^= (block << 15 | block >> 17) * 0x1B873593 & _WORD
-            if (rest := rest - 4) >= 0:
-                state = ((state << 13 | state >> 19) * 5 + 0xE6546B64) & _WORD
-        state ^= len(key) & _WORD
-        state = (state ^ state >> 16) * 0x85EBCA6B & _WORD
-        state = (state ^ state >> 13) * 0xC2B2AE35 & _WORD
-        return state ^ state >> 16

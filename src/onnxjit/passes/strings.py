@@ -22,7 +22,10 @@ from onnxjit.ops.ml.categories import CategoryMapper, LabelEncoder, Translation
 
 _LABEL_ENCODER = "ai.onnx.ml.LabelEncoder"
 # The attribute that lists what each operator looks for, in its forms for strings and for integers.
-_POOLS = {"ai.onnx.ml.OneHotEncoder": ("cats_strings", "cats_int64s"), "TfIdfVectorizer": ("pool_strings", "pool_int64s")}
+_POOLS = {
+    "ai.onnx.ml.OneHotEncoder": ("cats_strings", "cats_int64s"),
+    "TfIdfVectorizer": ("pool_strings", "pool_int64s"),
+}
 _MOVE_FIRST = (
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split"),
     *("Gather", "GatherElements", "GatherND", "ai.onnx.ml.ArrayFeatureExtractor"),
@@ -36,7 +39,7 @@ _TEXT_OPERATORS = frozenset({"StringConcat", "StringNormalizer", "StringSplit", 
 def encode_strings(graph: Graph) -> Graph:
     """`graph` keeps its meaning, and shares its values with the result."""
     survey = _Survey(graph)
-    return replace(graph, nodes=_Coder(graph, survey).nodes) if survey.operands else graph
+    return replace(graph, nodes=_Coder(graph, survey).nodes) if survey.strings or survey.operands else graph
 
 
 class _Survey:
@@ -134,6 +137,10 @@ class _Coder:
 
     def _add(self, node: Node) -> None:
         survey = self._survey
+        if node.op == "com.microsoft.MurmurHash3" and node.input(0) in survey.strings:
+            self.nodes.append(utf8 := Node("onnxjit.Utf8", node.inputs, [Value(), Value()], {}, node.label))
+            self.nodes.append(Node("onnxjit.HashBytes", [*utf8.outputs], node.outputs, node.attributes, node.label))
+            return
         if node not in survey.operands:
             self.nodes.append(node)
             return

@@ -56,7 +56,7 @@ class DictVectorizer:
 
     def run(self, mapping: dict[Any, Any]) -> Array:
         dtype, columns, width = _map_value_type(mapping), self._columns, len(self._vocabulary)
-        absent = "" if dtype == dtypes.STRING else 0
+        absent = "" if dtype.hasobject else 0
         # Walk whichever is much shorter. A key that the vocabulary repeats has several columns.
         if 2 * len(mapping) < len(columns) == width:
             row = np.zeros(width, dtype) if absent == 0 else np.full(width, absent, dtype)
@@ -78,8 +78,8 @@ class CastMap:
         self._width = max_map if map_form == "SPARSE" else None
 
     def run(self, mapping: dict[int, Any]) -> Array:
-        is_text = _map_value_type(mapping) == dtypes.STRING
-        if self._gives_text and not is_text:
+        dtype = _map_value_type(mapping)
+        if self._gives_text and dtype != dtypes.STRING:
             mapping = {key: f"{value:f}" for key, value in mapping.items()}
         if self._width is None:
             return np.array([*map(mapping.__getitem__, sorted(mapping))], self._dtype)[None]

@@ -1,6 +1,7 @@
-"""What look-ups and support vector machines expand to, besides ordinary operators."""
+"""What look-ups, hashing and support vector machines need, besides ordinary operators."""
 
 from onnxjit.compiler.cpu.kernels.coupling import Coupling
+from onnxjit.compiler.cpu.kernels.murmur import Murmur
 from onnxjit.compiler.cpu.kernels.search import Search
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
 from onnxjit.compiler.loops.tensor import Tensor
@@ -21,6 +22,14 @@ def search(lowering: CpuLowering, node: Node) -> Tensor:
 def known_category(lowering: CpuLowering, node: Node) -> Tensor:
     positions = lowering.read(node.input(0))
     return positions.checked(positions < 0, lowering.failure(node, UNKNOWN_CATEGORY), positions.to(INT64))
+
+
+@lowers("com.microsoft.MurmurHash3", "onnxjit.HashBytes", fusible=False)
+def murmur_hash3(lowering: CpuLowering, node: Node) -> Tensor:
+    data, *ends = (lowering.dense(lowering.read(value)) for value in node.reads())
+    result = lowering.allocate(node.output.dtype, node.output.shape)
+    lowering.add(Murmur(data, ends[0] if ends else None, node.attributes["seed"], result))
+    return result
 
 
 @lowers("onnxjit.CouplePairs", fusible=False)

@@ -100,6 +100,8 @@ def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
     if result := lower_spelt_out(lowering, node, Attention):
         return result
     if not dtypes.is_float(x.dtype) or _suits_dot_products(lowering, y):
+        if (matrix := node.input(1).constant) is not None and matrix.ndim == 2:
+            y = lowering.table(matrix.T.copy()).transposed([1, 0]).split(y.shape)  # or each run would transpose it
         result = dot_products(lowering, x, lowering.stored(y, y.rank - 2))
     else:
         known = lowering.constant(node.input(1))
