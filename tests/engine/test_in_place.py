@@ -17,6 +17,7 @@ PORTS = "(float[n,8] cache, int64[1,1] at, float[1,8] row, bool c)"
 FEED = {"cache": normal(5, 8), "at": np.int64([[2]]), "row": normal(1, 8), "c": np.array(True)}
 IN_BRANCH = """new = If(c) <
     then_branch = t () => (p) { p = ScatterND(cache, at, row) }, else_branch = e () => (q) { q = Neg(cache) }>"""
+OF_SAME = IN_BRANCH.replace("cache", "same")
 
 
 def run_bound(compiled, feed, buffers):
@@ -61,9 +62,10 @@ def test_a_cache_that_is_bound_twice_is_updated_without_a_copy(text):
         f"{UPDATE} other = Identity(cache)",
         f"{IN_BRANCH} other = Sub(new, cache)",
         f"items = SequenceConstruct(cache) {UPDATE} other = SequenceAt(items, zero)",
+        f"items = SequenceConstruct(cache) same = SequenceAt(items, zero) {OF_SAME} other = Sub(new, same)",
         "t = Transpose(cache) g = MatMul(cache, t) new = MatMul(g, cache) other = Neg(row)",
     ],
-    ids=["read later", "an output", "read after the branch", "held by NumPy", "not a copy"],
+    ids=["read later", "an output", "read after the branch", "held by NumPy", "returned by NumPy", "not a copy"],
 )
 def test_an_input_that_is_still_needed_is_not_written_over(text):
     model, cache = parse(f"{PORTS} => (new, other) {{ {text} }}", zero=np.int64(0)), FEED["cache"].copy()

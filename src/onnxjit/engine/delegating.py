@@ -17,11 +17,8 @@ from onnxjit.graph.dtypes import Array
 from onnxjit.providers.interface import Device, DeviceArray, failures_of
 from onnxjit.runtime.layout import Descriptor
 from onnxjit.runtime.memory import WORDS, address_of
-from onnxjit.runtime.plan import Delegation, Detail, Download
+from onnxjit.runtime.plan import Delegation, Destination, Detail, Download
 from onnxjit.settings import Control, StepEvent
-
-# The elements of an integer tensor up to this size may decide a shape or a branch, so generated code has to see them.
-_MAX_READ_ELEMENTS = 2 * limits.MAX_RANK
 
 
 class DelegatingWorkspace(Workspace):
@@ -50,7 +47,8 @@ class DelegatingWorkspace(Workspace):
             super()._put(descriptor, value)
             return
         self._leave_on_device(descriptor, value)
-        if value.dtype.kind in "iub" and np.prod(value.shape) <= _MAX_READ_ELEMENTS:
+        # These may decide a shape or a branch, so generated code has to see them.
+        if value.dtype.kind in "iub" and np.prod(value.shape) <= limits.MAX_SYMBOLIC_ELEMENTS:
             self._value(descriptor)
 
     def _leave_on_device(self, descriptor: int, array: DeviceArray) -> None:
@@ -82,8 +80,8 @@ class DelegatingWorkspace(Workspace):
         )
         if is_kept and on_device is not None:
             value = on_device if is_own else _device_copy(on_device)
-        elif value is on_device is not None:
-            value = _downloaded(on_device)
+        elif isinstance(value, DeviceArray):
+            value = _downloaded(value)
         elif not is_own:
             return self.heap.take(descriptor)
         self.heap.release(descriptor)
@@ -106,7 +104,7 @@ class DelegatingWorkspace(Workspace):
         words, start = frame.words, time.perf_counter()
         leaves = [self._leaves(frame, destination) for destination in step.destinations]
         keep = [
-            result.slot in step.read_again or (does and result.slot not in step.read_on_host)
+            result.slot in step.read_again or (does and result.slot not in step.read_on_cpu)
             for result, does in zip(step.results, leaves, strict=True)
         ]
         with failures_of(step.provider):
@@ -119,23 +117,25 @@ class DelegatingWorkspace(Workspace):
         for result, value, destination in zip(step.results, values, step.destinations, strict=True):
             descriptor = words[result.slot] = self.heap.new()
             self._fresh[descriptor] = None
-            if isinstance(value, DeviceArray) and destination != -1 and not frame.depth:
+            if isinstance(value, DeviceArray) and destination != Destination.PROGRAM and not frame.depth:
                 self._leave_on_device(descriptor, value)
             else:
                 self._put(descriptor, value)
-            if result.slot in step.read_on_host:
-                on_host = self._value(descriptor)
+            if result.slot in step.read_on_cpu:
+                array = self._value(descriptor)
                 if result.address is not None:
-                    words[result.address] = address_of(on_host)
+                    words[result.address] = address_of(array)
         if control.observe:
             seconds = time.perf_counter() - start
             control.observe(
                 StepEvent(step.kernel, step.provider, step.labels, start, seconds, words[step.multiply_adds])
             )
 
-    def _leaves(self, frame: Frame, destination: int | None) -> bool:
+    def _leaves(self, frame: Frame, destination: int) -> bool:
         """Whether a result goes where it may be wanted on the device: to another program, or to a kept output."""
-        return destination is not None and (destination == -1 or frame.depth > 0 or destination in self.kept)
+        return destination != Destination.NONE and (
+            destination == Destination.PROGRAM or frame.depth > 0 or destination in self.kept
+        )
 
     def _operand(self, descriptor: int, device: Device | None, is_read_again: bool) -> Any:
         value = self._copies.get(descriptor, {}).get(device) or self.heap.get(descriptor)
@@ -150,9 +150,9 @@ class DelegatingWorkspace(Workspace):
 def _check(frame: Frame, step: Delegation, values: Sequence[Any]) -> None:
     """Kernels read the results on trust."""
     planned = [f"{x.type.dtype}{list(frame.shape(x.type))}" for x in step.results if x.type]
-    given = [f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray | DeviceArray) else repr(type(x)) for x in values]
-    if given != planned:
-        raise EPFail(f"{step.provider} gave ({', '.join(given)}) where ({', '.join(planned)}) was planned")
+    actual = [f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray | DeviceArray) else repr(type(x)) for x in values]
+    if actual != planned:
+        raise EPFail(f"{step.provider} gave ({', '.join(actual)}) where ({', '.join(planned)}) was planned")
 
 
 def _downloaded(array: DeviceArray) -> Array:

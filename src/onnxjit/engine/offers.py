@@ -16,7 +16,7 @@ from onnxjit.engine.frames import Root
 from onnxjit.engine.heap import PINNED, Heap, describe, extent
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
-from onnxjit.runtime.layout import Descriptor, Run
+from onnxjit.runtime.layout import PYTHON_AND_ONE_SLOT, Descriptor, Run
 from onnxjit.runtime.memory import WORDS, address_of
 
 _REFERENCES, _OFFERS = int(Descriptor.REFERENCES), int(Run.OFFERS)
@@ -75,8 +75,7 @@ class Offers:
         self._mark = root.mark = object()
         heap.objects.update(self._buffers)
         heap.run[_OFFERS] = self._table_address
-        # Generated code writes over an input only while nothing but the host and the writer refers to it.
-        _set_references(self._overwritable, 2)
+        _set_references(self._overwritable, PYTHON_AND_ONE_SLOT)
 
     def spare(self, descriptor: int) -> None:
         """If this is an input, have nothing written over it."""
@@ -112,7 +111,7 @@ class Offers:
             is_input = len(inputs) == 1 and self._overlapped[inputs[0]][0] == self._extents[offer]
             if is_input:
                 self._overwritable.append(inputs[0])
-            WORDS[(offer >> 3) + Descriptor.IS_INPUT] = is_input
+            WORDS[(offer >> 3) + Descriptor.INPUT] = inputs[0] if is_input else 0
             self._table[self._positions[offer]] = offer if is_input or not inputs else 0
 
 

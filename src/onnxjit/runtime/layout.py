@@ -15,6 +15,8 @@ MAX_RANK = 64
 KEPT_BLOCK_BYTES = 32 << 10
 # A smaller arena is not worth giving back.
 LARGE_ARENA_BYTES = 256 << 10
+# The references to an input that may be written over, since nothing but its writer can still read it.
+PYTHON_AND_ONE_SLOT = 2
 
 
 class Status(IntEnum):
@@ -106,7 +108,7 @@ class Descriptor(IntEnum):
     BLOCK = 7  # memory from `allocate`, or null
     CAPACITY = 8  # of the block, in bytes from its first aligned address
     PEAK = 9  # of an arena: the most bytes that this run has needed
-    IS_INPUT = 10  # of an offer: whether its memory is also one of the run's inputs
+    INPUT = 10  # of an offer: the descriptor of the run's input that has the same memory, or null
     NEXT = 11  # in the free or the returned list
     NEXT_OF_ALL = 12
     SHAPE = 13

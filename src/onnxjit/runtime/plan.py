@@ -5,6 +5,7 @@ A `Word` is an index into the frame, and a `Slot` is a word that points to a des
 """
 
 import json
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
 from onnxjit.labels import Label
@@ -95,6 +96,13 @@ class Evaluation(NamedTuple):
     ending: list[Slot] | None = None  # the program's outputs, if all that is left after this step is to return them
 
 
+class Destination(IntEnum):
+    """Where a result goes if it is no output of its program. An output is known by its position."""
+
+    NONE = -1
+    PROGRAM = -2  # on to another program
+
+
 class Delegation(NamedTuple):
     """A step that another provider runs."""
 
@@ -107,9 +115,8 @@ class Delegation(NamedTuple):
     dims: list[Word]
     multiply_adds: Word
     read_again: list[Slot]  # the inputs and results that a later step of this provider reads
-    read_on_host: list[Slot]  # the results that a kernel or an evaluation reads
-    # For each result, which of the program's outputs it is; -1 if it goes on to another program, and otherwise None.
-    destinations: list[int | None]
+    read_on_cpu: list[Slot]  # the results that a kernel or an evaluation reads
+    destinations: list[int]  # for each result, which of the program's outputs it is, or a `Destination`
 
 
 class Download(NamedTuple):

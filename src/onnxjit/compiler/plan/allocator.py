@@ -5,7 +5,7 @@ import functools
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I32, I64, U8, Index, Vector
+from onnxjit.codegen.vectors import I32, I64, U8, Index, Vector, where
 from onnxjit.runtime.layout import ALIGNMENT, KEPT_BLOCK_BYTES, Descriptor, Run, Status
 
 _PAGE_BYTES, _HUGE_PAGE_BYTES = 4096, 2 << 20
@@ -86,7 +86,7 @@ def _releasing(target: Target) -> Routine:
     with f.when(descriptor[Descriptor.REFERENCES] == 0):
         with f.when(descriptor[Descriptor.CAPACITY] > KEPT_BLOCK_BYTES):
             _free_block(run, descriptor)
-        head = run + (descriptor[Descriptor.IS_LENT] * (Run.RETURNED - Run.FREE_LIST) + Run.FREE_LIST)
+        head = run + where(descriptor[Descriptor.IS_LENT] != 0, f.constant(Run.RETURNED), Run.FREE_LIST)
         descriptor[Descriptor.NEXT] = head[0]
         head.store_pointer(0, descriptor)
     return f.finish()

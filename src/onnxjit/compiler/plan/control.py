@@ -13,7 +13,7 @@ from onnxjit.compiler.plan.steps import Transfer
 from onnxjit.providers.interface import NodeCall
 from onnxjit.providers.registry import CPU
 from onnxjit.runtime.layout import Site
-from onnxjit.runtime.plan import Call, Check, Evaluation, Operation, Result, Slot
+from onnxjit.runtime.plan import Call, Check, Destination, Evaluation, Operation, Result, Slot
 
 if TYPE_CHECKING:
     from onnxjit.compiler.plan.planner import Planner
@@ -32,12 +32,10 @@ def _call(
     companion: int | None = None,
 ) -> None:
     """`outputs` says which output of the caller's program each result is, so that it can be written in place."""
-    outputs = outputs if max(outputs, default=-1) >= 0 else ()
+    outputs = outputs if any(output != Destination.NONE for output in outputs) else ()
     site, offers = planner.frame.area(Site.SIZE).start, planner.frame.area(len(outputs)).start
-    detail = Call(program, site, arguments, companion=companion)
-    planner.sequence.add(
-        steps.call, site, arguments.start, results.start, offers, len(outputs), *outputs, detail=detail
-    )
+    operands = steps.Call(site, arguments.start, results.start, offers, offer_count=len(outputs))
+    planner.sequence.add(steps.call, *operands, *outputs, detail=Call(program, site, arguments, companion=companion))
 
 
 def _subroutine(planner: Planner, step: NodeCall) -> None:
@@ -64,42 +62,78 @@ def _branch(planner: Planner, step: NodeCall) -> None:
     land_at_end()
 
 
+class _LoopWriter:
+    """The body is called with one row of slots, and leaves its results in another, where the loop keeps its state:
+
+        arguments   number | condition | carried ... | captures ...
+        results              condition | carried ... | items ...
+                             `-------- state ------'
+
+        state = the first condition and values;  rows = nothing
+        while the condition holds and the counter is under the trip count:
+            number = counter++;  move the state to the arguments;  share the captures
+            call the body
+            append each item to its rows
+        if there was no iteration, have Python shape the rows
+
+    The body is offered no buffers, since it would write its results over what it carries.
+    """
+
+    def __init__(self, planner: Planner, step: NodeCall) -> None:
+        self._planner, self._sequence, self._step, self._label = planner, planner.sequence, step, step.node.label
+        self._trip_count, self._condition = [*step.inputs, None, None][:2]
+        self._initial, self._captures = step.inputs[2:], [*map(planner.slot, step.captures)]
+        self._body = planner.sequence.program(step.node.attributes["body"])
+
+        frame, state_size = planner.frame, 1 + len(self._initial)
+        self._arguments = frame.area(1 + state_size + len(self._captures))
+        self._results = frame.area(1 + len(step.outputs))
+        self._state, self._items = self._results[:state_size], self._results[state_size:]
+        self._rows, self._counter = frame.area(len(self._items)), frame.new()
+
+    def before(self) -> None:
+        planner = self._planner
+        planner.receive_in([*self._state[1:], *self._rows], self._step.outputs)
+        first = [planner.constant(np.array(True)) if self._condition is None else self._condition, *self._initial]
+        planner.hand_over(first, self._state, keeping=[self._trip_count, *self._step.captures])
+        planner.hand_over([None] * len(self._rows), self._rows)
+
+    def iteration(self) -> None:
+        sequence, condition, number = self._sequence, self._state[0], self._arguments[0]
+        trip_count = 0 if self._trip_count is None else self._planner.slot(self._trip_count)
+        checked = [trip_count, condition] if trip_count else [condition]
+        check = Check(self._label, checked, "the trip count and the condition must have one element each")
+
+        top, operands = sequence.target_here(), steps.Iterate(condition, trip_count, self._counter, number)
+        land_after = sequence.jump_ahead(steps.iterate, *operands, detail=check)
+        moved = [(Transfer.MOVE, slot) for slot in self._state]
+        shared = [(Transfer.SHARE, slot) for slot in self._captures]
+        sequence.transfer((*source, slot) for source, slot in zip(moved + shared, self._arguments[1:], strict=True))
+        _call(self._planner, self._body, self._arguments, self._results)
+        for rows, item in zip(self._rows, self._items, strict=True):
+            _append_to(self._planner, self._label, rows, item, is_row=1)
+        sequence.release(self._items)
+        sequence.add(steps.jump, top)
+        land_after()
+
+    def after(self) -> None:
+        attributes, reason = {"body": self._sequence.subgraph(self._body)}, "it has no iterations"
+        shaping = _fallback("onnxjit.NoRows", self._label, reason, attributes, self._state, self._rows, self._captures)
+        self._sequence.add(steps.end_loop, self._counter, bool(self._rows), detail=shaping)
+        self._sequence.release(self._state[:1])
+
+
 def _loop(planner: Planner, step: NodeCall) -> None:
-    """The body takes [number, condition, *carried, *captures] and gives [condition, *carried, *a row of each]."""
-    frame, sequence, label = planner.frame, planner.sequence, step.node.label
-    (trip_count, condition), initial = [*step.inputs, None, None][:2], step.inputs[2:]
-    body, captures = sequence.program(step.node.attributes["body"]), [*map(planner.slot, step.captures)]
-    arguments, results = frame.area(2 + len(initial) + len(captures)), frame.area(1 + len(step.outputs))
-    state, items = results[: 1 + len(initial)], results[1 + len(initial) :]
-    rows, counter = frame.area(len(items)), frame.new()
-    planner.receive(step.outputs, [*state[1:], *rows])
-
-    first = [planner.constant(np.array(True)) if condition is None else condition, *initial]
-    planner.hand_over(first, state, keeping=[trip_count, *step.captures])
-    planner.hand_over([None] * len(rows), rows)
-    top = sequence.target_here()
-    limit = [] if trip_count is None else [planner.slot(trip_count)]
-    check = Check(label, [*limit, state[0]], "the trip count and the condition must have one element each")
-    land_after = sequence.jump_ahead(steps.iterate, state[0], *limit or [0], counter, arguments[0], detail=check)
-    sequence.transfer(zip([Transfer.MOVE] * len(state), state, arguments[1:], strict=False))
-    sequence.transfer(zip([Transfer.SHARE] * len(captures), captures, arguments[1 + len(state) :], strict=True))
-    _call(planner, body, arguments, results)
-    for collected, item in zip(rows, items, strict=True):
-        _append_to(planner, label, collected, item, is_row=True)
-    sequence.release(items)
-    sequence.add(steps.jump, top)
-    land_after()
-
-    attributes = {"body": sequence.subgraph(body)}
-    shaping = _fallback("onnxjit.NoRows", label, "it has no iterations", attributes, state, rows, captures)
-    sequence.add(steps.end_loop, counter, bool(rows), detail=shaping)
-    sequence.release(state[:1])
+    loop = _LoopWriter(planner, step)
+    loop.before()
+    loop.iteration()
+    loop.after()
 
 
 def _append_to(planner: Planner, label: str, rows: Slot, item: Slot, **attributes: int) -> None:
     reason = "its items are not tensors of numbers with one shape"
     unusual = _fallback("onnxjit.Append", label, reason, attributes, [rows, item], [rows])
-    planner.sequence.add(steps.append, rows, item, attributes["is_row"], detail=unusual)
+    planner.sequence.add(steps.append, *steps.Append(rows, item, attributes["is_row"]), detail=unusual)
 
 
 def _fallback(

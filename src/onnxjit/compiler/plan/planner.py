@@ -14,6 +14,7 @@ from onnxjit.codegen.targets import Target
 from onnxjit.compiler.plan import arena, pool, steps
 from onnxjit.compiler.plan.binder import binder
 from onnxjit.compiler.plan.control import CONTROL
+from onnxjit.compiler.plan.delegation import Delegations
 from onnxjit.compiler.plan.frame import FrameLayout
 from onnxjit.compiler.plan.hosted import HostCall, gathered, module_of
 from onnxjit.compiler.plan.sequence import StepSequence
@@ -24,11 +25,11 @@ from onnxjit.graph.dtypes import STRING, Array
 from onnxjit.graph.excerpts import Numbering
 from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import Region
-from onnxjit.providers.interface import Buffer, DelegateCall, KernelCall, NodeCall, Step
+from onnxjit.providers.interface import Buffer, DelegateCall, KernelCall, Step
 from onnxjit.runtime.layout import UNROUNDED, Frame, Site
 from onnxjit.runtime.plan import (
     Call,
-    Delegation,
+    Destination,
     Download,
     Evaluation,
     Failure,
@@ -64,15 +65,8 @@ class Planner:
         self._destinations = _destinations(region, outputs)
 
         kernels = [call for call in calls if isinstance(call, KernelCall)]
+        self._delegations = Delegations(calls, outputs if region.rest else ())
         self._read_by_kernels = {buffer for call in kernels for buffer in call.buffers()}
-        self._read_on_host = {b for call in calls if isinstance(call, KernelCall | HostCall) for b in call.buffers()}
-        self._read_by_programs = {b for call in calls if isinstance(call, NodeCall) for b in call.buffers()}
-        self._last_delegated = {
-            (call.provider, buffer): index
-            for index, call in enumerate(calls)
-            if isinstance(call, DelegateCall)
-            for buffer in call.inputs
-        }
 
         described = {
             *inputs,
@@ -129,7 +123,7 @@ class Planner:
         if isinstance(call, KernelCall):
             self._launch(call)
         elif isinstance(call, DelegateCall):
-            self.sequence.add(steps.host, detail=self._delegation(call))
+            self.sequence.add(steps.host, detail=self._delegations.step(self, call, self._index))
         elif isinstance(call, HostCall):
             self.sequence.add(steps.host, detail=self._evaluation(call))
         else:
@@ -159,15 +153,18 @@ class Planner:
         return Buffer(contents.dtype, contents.size, contents, contents.shape)
 
     def output_of(self, buffer: Buffer) -> int:
-        """Which of the program's outputs a buffer is, or -1."""
-        return self._destinations.get(buffer, -1)
+        """Which of the program's outputs a buffer is, or `Destination.NONE`."""
+        return self._destinations.get(buffer, Destination.NONE)
 
-    def receive(self, buffers: Sequence[Buffer], slots: Sequence[Slot] | None = None) -> range:
-        """Slots for the results of a step, new and in a row unless they are given."""
-        area = self.frame.area(0 if slots is not None else len(buffers))
-        self._slots.update(zip(buffers, area if slots is None else slots, strict=True))
+    def receive(self, buffers: Sequence[Buffer]) -> range:
+        """A row of new slots for the results of a step."""
+        slots = self.frame.area(len(buffers))
+        self.receive_in(slots, buffers)
+        return slots
+
+    def receive_in(self, slots: Sequence[Slot], buffers: Sequence[Buffer]) -> None:
+        self._slots.update(zip(buffers, slots, strict=True))
         self._held.update(buffers)
-        return area
 
     def hand_over(
         self, buffers: Sequence[Buffer | None], area: range | None = None, keeping: Collection[Buffer | None] = ()
@@ -197,10 +194,18 @@ class Planner:
         assert buffer.shape is not None
         (slot,), number = self.receive([buffer]), self.frame.number
         fixed_axes = sum(1 << axis for axis, size in enumerate(buffer.shape) if isinstance(simplify(size), int))
-        kind = _type_code(buffer), buffer.dtype.itemsize, number(fixed_axes)
-        memory = number(buffer.size * buffer.dtype.itemsize), self.output_of(buffer), donor
-        shape = len(buffer.shape), *map(number, buffer.shape)
-        self.sequence.add(steps.allocate, slot, self._address(buffer), *kind, *memory, *shape)
+        operands = steps.Allocate(
+            slot=slot,
+            address=self._address(buffer),
+            element_type=_type_code(buffer),
+            item_bytes=buffer.dtype.itemsize,
+            fixed_axes=number(fixed_axes),
+            byte_count=number(buffer.size * buffer.dtype.itemsize),
+            output=self.output_of(buffer),
+            donor=donor,
+            rank=len(buffer.shape),
+        )
+        self.sequence.add(steps.allocate, *operands, *map(number, buffer.shape))
 
     # Calls
 
@@ -224,6 +229,7 @@ class Planner:
         kernel = KernelLaunch(self.sequence.need(call.routine), call.labels, failures, number(call.multiply_adds))
         self.sequence.add(pool.launch, number(call.tasks), number(call.work), *arguments, detail=kernel)
         if may_skip:
+            # The skip lands here. A release that follows must be a step of its own, and run either way.
             self.sequence.target_here()
 
     def _location(self, buffer: Buffer) -> list[Word]:
@@ -235,7 +241,7 @@ class Planner:
             self._addresses[buffer] = self.frame.address(weight)
         return [self._address(buffer), self.frame.number(0)]
 
-    def _results(self, buffers: Sequence[Buffer]) -> list[Result]:
+    def results(self, buffers: Sequence[Buffer]) -> list[Result]:
         return [
             Result(
                 slot,
@@ -260,7 +266,7 @@ class Planner:
             operations.append(Operation(*described, attributes, operands, len(call.outputs), spent))
 
         inputs, captures = [*map(self.slot, step.inputs)], [*map(self.slot, step.calls[0].captures)]
-        results, produced_at = self._results(step.outputs), [positions[buffer] for buffer in step.outputs]
+        results, produced_at = self.results(step.outputs), [positions[buffer] for buffer in step.outputs]
         return Evaluation(
             operations, step.calls[0].provider, inputs, captures, results, produced_at, ending=self._ending(step)
         )
@@ -276,24 +282,6 @@ class Planner:
         are_distinct = len(set(self._outputs)) == len(self._outputs)
         are_written = all(buffer in self._slots for buffer in self._outputs)
         return [*map(self.slot, self._outputs)] if is_last and are_distinct and are_written else None
-
-    def _delegation(self, call: DelegateCall) -> Delegation:
-        inputs, results = [*map(self.slot, call.inputs)], self._results(call.outputs)
-        read_again = (b for b in call.buffers() if self._last_delegated.get((call.provider, b), 0) > self._index)
-        goes_on = {*self._read_by_programs, *(self._outputs if self._region.rest else ())}
-        return Delegation(
-            provider=call.provider,
-            kernel=call.kernel,
-            labels=call.labels,
-            attributes=self.frame.plain(dict(call.attributes)),
-            inputs=inputs,
-            results=results,
-            dims=[*map(self.frame.number, call.dims)],
-            multiply_adds=self.frame.number(call.multiply_adds),
-            read_again=[*map(self.slot, read_again)],
-            read_on_host=[self.slot(buffer) for buffer in call.outputs if buffer in self._read_on_host],
-            destinations=[-1 if buffer in goes_on else self._destinations.get(buffer) for buffer in call.outputs],
-        )
 
 
 def _destinations(region: Region, outputs: Sequence[Buffer]) -> dict[Buffer, int]:

@@ -1,13 +1,14 @@
 """The generated code of the entry point, and of each kind of step but a kernel's launch.
 
-Every plan uses the same few routines. What a step does in particular is in its operands, which each docstring lists.
+Every plan uses the same few routines. What a step does in particular is in its operands. A record declares them for
+the planner, which writes numbers, and for the routine, which reads vectors. One or two are only listed in a docstring.
 A slot holds one reference to its descriptor, which a step either passes on or releases.
 """
 
 import functools
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
@@ -17,15 +18,18 @@ from onnxjit.compiler.plan.allocator import acquire, is_changeable, release, res
 from onnxjit.graph import dtypes
 from onnxjit.runtime import layout
 from onnxjit.runtime.layout import Descriptor, Frame, Row, Run, Site, Status
+from onnxjit.runtime.plan import Destination
 
 # The entry point returns after this many operations for each thread, about a fifth of a second, so that Ctrl-C and
 # `terminate` are noticed. A task or an iteration that has few or none counts as the least work.
 WORK_BETWEEN_PAUSES = 1 << 32
 LEAST_WORK = 1 << 18
 
+Number = TypeVar("Number", int, Vector)
+
 
 class Here(NamedTuple):
-    """What a step's routine is given."""
+    """What a step's routine gets."""
 
     f: Function
     run: Pointer
@@ -116,22 +120,31 @@ def _entering(target: Target) -> Routine:
 
 
 def _offer(here: Here, output: Vector) -> Vector:
-    """The descriptor that is offered for one of the program's outputs, or null. -1 stands for no output."""
+    """The descriptor that is offered for one of the program's outputs, or null."""
     offer = here.f.variable(0)
-    with here.f.when((output >= 0) & (here.frame[Frame.OFFERS] != 0)):
+    with here.f.when((output != Destination.NONE) & (here.frame[Frame.OFFERS] != 0)):
         offer.value = here.frame.pointer(Frame.OFFERS, I64)[output]
     return offer.value
 
 
+class Call(NamedTuple, Generic[Number]):
+    """For each offer, the output of this program that the result becomes follows."""
+
+    site: Number
+    arguments: Number  # the first word of each of these three arrays
+    results: Number
+    offers: Number
+    offer_count: Number  # that of the results, or 0
+
+
 @step
 def call(here: Here) -> None:
-    """site, arguments, results, offers, their count or 0, and for each result the output that it becomes"""
     f, run, frame, _ = here
-    site, arguments, results, offers, count = here.operands(5)
-    for position in f.range(count):
-        frame[offers + position] = _offer(here, here.operand(position + 5))
-    offered = where(count > 0, (frame + offers).address(), 0)
-    callee = frame + site, frame + arguments, frame.address(), (frame + results).address(), offered
+    its = Call(*here.operands(len(Call._fields)))
+    for position in f.range(its.offer_count):
+        frame[its.offers + position] = _offer(here, here.operand(position + len(its)))
+    offers = where(its.offer_count > 0, (frame + its.offers).address(), 0)
+    callee = frame + its.site, frame + its.arguments, frame.address(), (frame + its.results).address(), offers
     f.call(_entering(f.target), run, *callee, may_fail=True)
 
 
@@ -179,51 +192,76 @@ def transfer(here: Here) -> None:
             release(run, here.descriptor(source))
         with f.when(kind != Transfer.RELEASE):
             frame[target] = frame[source]
-            here.descriptor(source)[Descriptor.REFERENCES] += kind
+        with f.when(kind == Transfer.SHARE):
+            here.descriptor(source)[Descriptor.REFERENCES] += 1
+
+
+class Allocate(NamedTuple, Generic[Number]):
+    """The words that hold the sizes follow."""
+
+    slot: Number
+    address: Number  # the word by which kernels find the data
+    element_type: Number
+    item_bytes: Number
+    fixed_axes: Number  # a word, as is the next
+    byte_count: Number
+    output: Number  # which of the program's it is, or `Destination.NONE`
+    donor: Number  # 0, or a slot that is about to be copied here, or updated, and is not read again
+    rank: Number
 
 
 @step
 def allocate(here: Here) -> None:
-    """slot, address, type, item bytes, fixed axes, bytes, the output that it is, donor or 0, rank, and the sizes
-
-    The donor is a slot that is about to be copied here, or updated, and is not read again. Its memory is reused if
-    nothing else can see it change, and a copy is then skipped.
-    """
+    """Take the buffer on offer, or else the donor's memory, or else new memory."""
     f, run, frame, _ = here
-    slot, address, element_type, item_bytes, fixed_axes, size, output, donor_slot, rank = here.operands(9)
+    its = Allocate(*here.operands(len(Allocate._fields)))
+    _use_offer(here, its)
+    with f.when(frame[its.slot] == 0):
+        _reuse_donor(here, its)
+        with f.when(frame[its.slot] == 0):
+            acquire(run, frame[its.byte_count], frame + its.slot)
+        _describe(here, its)
+    result = here.descriptor(its.slot)
+    result[Descriptor.FIXED_AXES], frame[its.address] = frame[its.fixed_axes], result[Descriptor.DATA]
 
-    def sizes() -> Iterator[tuple[Vector, Vector]]:
-        for axis in f.range(rank):
-            yield axis + Descriptor.SHAPE, frame[here.operand(axis + 9)]
 
-    frame[slot] = _offer(here, output)
-    with f.when(frame[slot] != 0):
-        offer = here.descriptor(slot)
-        fits = f.variable((offer[Descriptor.TYPE] == element_type) & (offer[Descriptor.RANK] == rank))
-        for word, length in sizes():
-            fits.value &= offer[word] == length
-        is_safe = f.variable(offer[Descriptor.IS_INPUT] == 0)
-        with f.when(donor_slot != 0):
-            # Besides the donor's own reference, the host has one.
-            donor = here.descriptor(donor_slot)
-            is_safe.value |= (donor[Descriptor.DATA] == offer[Descriptor.DATA]) & (donor[Descriptor.REFERENCES] == 2)
-        with f.when(fits.value & is_safe.value):
-            offer[Descriptor.FIXED_AXES], frame[address] = frame[fixed_axes], offer[Descriptor.DATA]
-            f.leave()
+def _sizes(here: Here, its: Allocate[Vector]) -> Iterator[tuple[Vector, Vector]]:
+    """A loop over a descriptor's words for sizes, with what each should hold."""
+    for axis in here.f.range(its.rank):
+        yield axis + Descriptor.SHAPE, here.frame[here.operand(axis + len(its))]
 
-    is_donated = f.variable(donor_slot != 0)
-    with f.when(is_donated.value):
-        is_donated.value = is_changeable(here.descriptor(donor_slot))
-    with f.when(is_donated.value):
-        frame[slot] = frame[donor_slot]
-        here.descriptor(slot)[Descriptor.REFERENCES] += 1
-    with f.when(~is_donated.value):
-        acquire(run, frame[size], frame + slot)
-    result = here.descriptor(slot)
-    result[Descriptor.TYPE], result[Descriptor.ITEM_BYTES], result[Descriptor.RANK] = element_type, item_bytes, rank
-    result[Descriptor.FIXED_AXES], frame[address] = frame[fixed_axes], result[Descriptor.DATA]
-    for word, length in sizes():
-        result[word] = length
+
+def _use_offer(here: Here, its: Allocate[Vector]) -> None:
+    """Put the offer in the slot if it fits, and if it is an input only if that dies here. Otherwise put null there."""
+    f, frame = here.f, here.frame
+    frame[its.slot] = _offer(here, its.output)
+    with f.when(frame[its.slot] != 0):
+        offer = here.descriptor(its.slot)
+        fits = f.variable((offer[Descriptor.TYPE] == its.element_type) & (offer[Descriptor.RANK] == its.rank))
+        for word, size in _sizes(here, its):
+            fits.value &= offer[word] == size
+        is_safe = f.variable(offer[Descriptor.INPUT] == 0)
+        with f.when(its.donor != 0):
+            # By identity: another descriptor of the same memory, as NumPy may return, has a count of its own.
+            is_last_reader = here.descriptor(its.donor)[Descriptor.REFERENCES] == layout.PYTHON_AND_ONE_SLOT
+            is_safe.value |= (frame[its.donor] == offer[Descriptor.INPUT]) & is_last_reader
+        with f.when(~(fits.value & is_safe.value)):
+            frame[its.slot] = 0
+
+
+def _reuse_donor(here: Here, its: Allocate[Vector]) -> None:
+    """Put the donor in the slot, if nothing else can see it change."""
+    with here.f.when(its.donor != 0), here.f.when(is_changeable(here.descriptor(its.donor))):
+        here.frame[its.slot] = here.frame[its.donor]
+        here.descriptor(its.slot)[Descriptor.REFERENCES] += 1
+
+
+def _describe(here: Here, its: Allocate[Vector]) -> None:
+    result = here.descriptor(its.slot)
+    result[Descriptor.TYPE], result[Descriptor.ITEM_BYTES] = its.element_type, its.item_bytes
+    result[Descriptor.RANK] = its.rank
+    for word, size in _sizes(here, its):
+        result[word] = size
 
 
 @step
@@ -252,15 +290,18 @@ def _copy_bytes(target: Pointer, source: Pointer, size: Vector) -> None:
         target[position] = source.load(position, width)
 
 
+class Append(NamedTuple, Generic[Number]):
+    rows: Number
+    item: Number
+    is_row: Number  # whether the item is one row, or has an axis of rows itself
+
+
 @step
 def append(here: Here) -> None:
-    """rows, item, whether the item is one row or has an axis of rows itself
-
-    Rows that nothing else holds grow in place, into room that doubles. Whatever is unusual is left to the host.
-    """
+    """Rows that nothing else holds grow in place, into room that doubles. Whatever is unusual is left to Python."""
     f, run, frame, _ = here
-    rows_slot, item_slot, is_row = here.operands(3)
-    rows, item = here.descriptor(rows_slot), here.descriptor(item_slot)
+    its = Append(*here.operands(len(Append._fields)))
+    rows, item, is_row = here.descriptor(its.rows), here.descriptor(its.item), its.is_row
     rank, is_first = item[Descriptor.RANK] + is_row, rows[Descriptor.TYPE] == layout.ABSENT
     f.fail_if(~_is_native(item) | (rank < 1) | (rank > layout.MAX_RANK), Status.HOST)
 
@@ -274,7 +315,7 @@ def append(here: Here) -> None:
 
     added = _count(item) * item[Descriptor.ITEM_BYTES]
     with f.when(~is_changeable(rows) | (filled.value + added > rows[Descriptor.CAPACITY])):
-        grown = acquire(run, filled.value * 2 + added, frame + rows_slot)
+        grown = acquire(run, filled.value * 2 + added, frame + its.rows)
         _copy_bytes(grown.pointer(Descriptor.DATA, U8), rows.pointer(Descriptor.DATA, U8), filled.value)
         here.count_work(filled.value)
         release(run, rows)
@@ -282,10 +323,10 @@ def append(here: Here) -> None:
         grown[Descriptor.RANK], grown[Descriptor.FIXED_AXES] = rank, item[Descriptor.FIXED_AXES] << is_row
         for axis in f.range(1, rank):
             grown[axis + Descriptor.SHAPE] = item[axis - is_row + Descriptor.SHAPE]
-    rows = here.descriptor(rows_slot)
+    rows = here.descriptor(its.rows)
     _copy_bytes(rows.pointer(Descriptor.DATA, U8) + filled.value, item.pointer(Descriptor.DATA, U8), added)
     rows[Descriptor.SHAPE] = length.value + where(is_row != 0, 1, item[Descriptor.SHAPE])
-    rows[Descriptor.FIXED_AXES] &= -2
+    rows[Descriptor.FIXED_AXES] &= ~1  # the first axis grows
     here.count_work(added)
 
 
@@ -318,22 +359,30 @@ def jump_unless(here: Here) -> None:
         here.frame[Frame.NEXT_STEP] = target
 
 
+class Iterate(NamedTuple, Generic[Number]):
+    """These follow the step after the loop, to which it jumps in the end."""
+
+    condition: Number
+    trip_count: Number  # a slot, or 0 for none
+    counter: Number  # a word
+    number: Number  # the slot that gets the iteration's number
+
+
 @step
 def iterate(here: Here) -> None:
-    """the step after the loop, the condition, the trip count or 0, the counter, the slot for the iteration number"""
     f, run, frame, _ = here
-    after, condition, trip_count, counter, slot = here.operands(5)
-    goes_on = f.variable(_scalar(here.descriptor(condition)) != 0)
-    with f.when(trip_count != 0):
-        goes_on.value &= frame[counter] < _scalar(here.descriptor(trip_count))
+    after, its = here.operand(0), Iterate(*here.operands(len(Iterate._fields), first=1))
+    goes_on = f.variable(_scalar(here.descriptor(its.condition)) != 0)
+    with f.when(its.trip_count != 0):
+        goes_on.value &= frame[its.counter] < _scalar(here.descriptor(its.trip_count))
     with f.when(~goes_on.value):
         frame[Frame.NEXT_STEP] = after
         f.leave()
-    number = acquire(run, 8, frame + slot)
+    number = acquire(run, 8, frame + its.number)
     number[Descriptor.TYPE], number[Descriptor.ITEM_BYTES] = dtypes.element(dtypes.INT64).code, 8
     number[Descriptor.RANK] = 0
-    number.pointer(Descriptor.DATA, I64)[0] = frame[counter]
-    frame[counter] += 1
+    number.pointer(Descriptor.DATA, I64)[0] = frame[its.counter]
+    frame[its.counter] += 1
     here.count_work(LEAST_WORK)
     here.pause_if_due()
 
