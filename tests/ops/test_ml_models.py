@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from support import assert_same, parse, peer, plain, single_node
+from support import assert_same, parse, peer, plain, run_with_kernels, session, single_node
 from tracing import compiled
 
 from onnxjit.errors import Fail
@@ -123,3 +123,13 @@ def test_an_empty_map_is_vectorised_in_its_declared_type(element, dtype):
     node = 'y = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x)'
     model = parse(f"(map(string, {element}) x) => ({element}[1, 2] y) {{ {node} }}")
     assert_same(compiled(model, {"x": {}}), [np.zeros((1, 2), dtype)])
+
+
+def test_a_model_behind_a_map_is_native():
+    model = parse("""(map(string, float) x) => (float[1, 1] y) {
+        v = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x)
+        y = ai.onnx.ml.LinearRegressor<coefficients = [2.0, 3.0]>(v)
+    }""")
+    outputs, kinds = run_with_kernels(session(model), {"x": {"b": 0.5, "c": 1}})
+    assert_same(outputs, [np.float32([[1.5]])])
+    assert kinds.count("numpy") == 1

@@ -34,7 +34,7 @@ class Evaluator:
         self._prepared: list[_Prepared] = []
         # The positions of the values that share no memory, once it has run.
         self.fresh: frozenset[int] = frozenset()
-        # Known once it has run too: whether all results are fresh, and for another region to find the types of.
+        # Known once it has run too: whether its results are all fresh, and no kernel of this plan reads them.
         self.is_simple = False
         self.inputs, self.results = step.inputs, list(zip(step.results, step.positions, strict=True))
         makers = (operation for operation in step.operations for _ in range(operation.outputs))

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import concrete, fix
+from onnxjit.graph.dims import concrete, fix_structure
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
@@ -34,7 +34,7 @@ def _leading(values: list[float] | None, count: int, name: str) -> list[float]:
 
 
 def _affine(b: Builder, x: Value, coefficients: list[float] | None, intercepts: list[float] | None, rows: int) -> Value:
-    weights = _leading(coefficients, rows * fix(x.shape[1]), "coefficients")
+    weights = _leading(coefficients, rows * fix_structure(x.shape[1]), "coefficients")
     products = b.MatMul(x, _matrix(weights, rows, x, "coefficients").T.copy())
     if not intercepts:
         return products

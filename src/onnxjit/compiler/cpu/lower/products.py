@@ -22,8 +22,8 @@ from onnxjit.graph.ir import Node
 
 # With no more columns than this, a panel would be mostly padding, and dot products are quicker.
 FEW_COLUMNS = 2
-# In columns this long the last step of a dot product costs nothing, so they win until panels are half full.
-_LONG_COLUMN = 1024
+# In columns this long the last step of a dot product costs nothing, so a few more of them beat a half-empty panel.
+_LONG_COLUMN, _FEW_LONG_COLUMNS = 1024, 4
 # Few layers are deeper than this, so few need a second tile routine. Products over pixels or samples are.
 _MAX_PLAIN_DEPTH = 8192
 
@@ -88,7 +88,8 @@ def tiled(lowering: CpuLowering, tile: Tile, x: Tensor, y: Tensor, right: Tensor
 def _suits_dot_products(lowering: CpuLowering, y: Tensor) -> bool:
     depth, columns = y.shape[-2:]
     is_long = isinstance(depth, int) and depth >= _LONG_COLUMN
-    return isinstance(columns, int) and columns <= (lowering.target.lanes // 2 if is_long else FEW_COLUMNS)
+    most = min(_FEW_LONG_COLUMNS, lowering.target.lanes // 2) if is_long else FEW_COLUMNS
+    return isinstance(columns, int) and columns <= most
 
 
 @lowers("MatMul", fusible=False)
