@@ -6,7 +6,7 @@ from support import assert_same, parse, plain, run_with_kernels, session
 from tracing import normal
 
 import onnxjit
-from onnxjit.engine.workspace import Workspace
+from onnxjit.engine.evaluator import Evaluator
 
 CONSTANTS = {
     "w": normal(8, 8) / 4,
@@ -73,6 +73,11 @@ def model_of(text):
     return parse(f"(float[n,8] x, int64[m] ids, int64 count) => (y) {{ {text} }}", **CONSTANTS)
 
 
+def forbid_steps_in_python(monkeypatch):
+    for method in ("run", "run_with"):
+        monkeypatch.setattr(Evaluator, method, lambda *_: pytest.fail("a step went to Python"))
+
+
 def request(seed):
     rng = np.random.default_rng(seed)
     x, ids = rng.standard_normal((rng.integers(2, 12), 8), np.float32), rng.integers(5, size=rng.integers(9, 30))
@@ -87,7 +92,7 @@ def test_new_values_neither_compile_nor_leave_native_code(name, optimise, empty_
     for seed in range(2):
         assert_same(compiled.run(None, request(seed)), plain(model, request(seed)), atol=1e-5)
     compilations.clear()
-    monkeypatch.setattr(Workspace, "_do", lambda *_: pytest.fail("a step went to the host"))
+    forbid_steps_in_python(monkeypatch)
     for seed in range(2, 40):
         assert_same(compiled.run(None, request(seed)), plain(model, request(seed)), atol=1e-5)
     assert not compilations
@@ -208,7 +213,7 @@ def test_a_loop_rounds_the_narrow_floats_that_it_carries(step, monkeypatch):
     for _ in range(1000):
         rows.append(h)
         h = third if "third" in step else h + feed["x"]
-    monkeypatch.setattr(Workspace, "_do", lambda *_: pytest.fail("a step went to Python"))
+    forbid_steps_in_python(monkeypatch)
     assert_same(session(model).run(None, feed), [h * np.float16(3), np.stack(rows)], rtol=0, atol=0)
 
 

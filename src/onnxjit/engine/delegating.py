@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit import limits
-from onnxjit.engine.frames import Frame, Root
+from onnxjit.engine.frames import FrameHandle, Root
 from onnxjit.engine.heap import describe
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import Program
@@ -22,12 +22,12 @@ from onnxjit.settings import Control, StepEvent
 
 
 class DelegatingWorkspace(Workspace):
-    """A value moves to the host only if a step there reads it, and moves each way at most once in a region.
+    """A value moves to the CPU only if a step there reads it, and moves each way at most once in a region.
 
-    A descriptor's value is a device array until the host needs it. Copies on devices are then kept beside it.
+    A descriptor's value is a device array until the CPU needs it. Copies on devices are then kept beside it.
     """
 
-    holds_only_host_values = False
+    is_cpu_only = False
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
@@ -56,7 +56,7 @@ class DelegatingWorkspace(Workspace):
         self.heap.objects[descriptor] = array
 
     def _value(self, descriptor: int) -> Any:
-        value = self.heap.get(descriptor)
+        value = self.heap.share(descriptor)
         if isinstance(value, DeviceArray):
             self._copies.setdefault(descriptor, {})[value.device] = value
             value = self.heap.objects[descriptor] = _downloaded(value)
@@ -64,7 +64,7 @@ class DelegatingWorkspace(Workspace):
         return value
 
     def _example(self, descriptor: int) -> Any:
-        value = self.heap.peek(descriptor)
+        value = self.heap.view(descriptor)
         return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, DeviceArray) else value
 
     def _outputs(self, root: Root) -> list[Any]:
@@ -73,7 +73,7 @@ class DelegatingWorkspace(Workspace):
         ]
 
     def _output(self, descriptor: int, is_kept: bool) -> Any:
-        value = self.heap.peek(descriptor)
+        value = self.heap.view(descriptor)
         is_own = descriptor in self._fresh and WORDS[(descriptor >> 3) + Descriptor.REFERENCES] == 1
         on_device = (
             value if isinstance(value, DeviceArray) else next(iter(self._copies.get(descriptor, {}).values()), None)
@@ -87,7 +87,7 @@ class DelegatingWorkspace(Workspace):
         self.heap.release(descriptor)
         return value
 
-    def _do(self, frame: Frame, step: Detail, control: Control) -> None:
+    def _do(self, frame: FrameHandle, step: Detail, control: Control) -> None:
         if isinstance(step, Download):
             for slot, address in step.inputs:
                 if isinstance(self.heap.objects.get(frame.words[slot]), DeviceArray):
@@ -99,7 +99,7 @@ class DelegatingWorkspace(Workspace):
             self._fresh.clear()
             super()._do(frame, step, control)
 
-    def _delegate(self, frame: Frame, step: Delegation, control: Control) -> None:
+    def _delegate(self, frame: FrameHandle, step: Delegation, control: Control) -> None:
         delegate, device, turn = frame.variant.delegates[frame.last_step]
         words, start = frame.words, time.perf_counter()
         leaves = [self._leaves(frame, destination) for destination in step.destinations]
@@ -131,14 +131,14 @@ class DelegatingWorkspace(Workspace):
                 StepEvent(step.kernel, step.provider, step.labels, start, seconds, words[step.multiply_adds])
             )
 
-    def _leaves(self, frame: Frame, destination: int) -> bool:
+    def _leaves(self, frame: FrameHandle, destination: int) -> bool:
         """Whether a result goes where it may be wanted on the device: to another program, or to a kept output."""
         return destination != Destination.NONE and (
             destination == Destination.PROGRAM or frame.depth > 0 or destination in self.kept
         )
 
     def _operand(self, descriptor: int, device: Device | None, is_read_again: bool) -> Any:
-        value = self._copies.get(descriptor, {}).get(device) or self.heap.get(descriptor)
+        value = self._copies.get(descriptor, {}).get(device) or self.heap.share(descriptor)
         if isinstance(value, DeviceArray) and value.device is device:
             return value
         value = self._value(descriptor)
@@ -147,7 +147,7 @@ class DelegatingWorkspace(Workspace):
         return value
 
 
-def _check(frame: Frame, step: Delegation, values: Sequence[Any]) -> None:
+def _check(frame: FrameHandle, step: Delegation, values: Sequence[Any]) -> None:
     """Kernels read the results on trust."""
     planned = [f"{x.type.dtype}{list(frame.shape(x.type))}" for x in step.results if x.type]
     actual = [f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray | DeviceArray) else repr(type(x)) for x in values]

@@ -1,4 +1,4 @@
-"""Running the operations of a host step, each of which is prepared once."""
+"""Running the operations of one of Python's steps, each of which is prepared once."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 from onnxjit import forking
 from onnxjit.graph import dtypes
 from onnxjit.graph.operator import CUSTOM, OPERATORS, REJECTIONS, blame
-from onnxjit.runtime.plan import Evaluation, Operation, Subgraph
+from onnxjit.runtime.plan import Evaluation, Operation, ProgramReference
 from onnxjit.settings import StepEvent
 
 
@@ -30,7 +30,7 @@ class Evaluator:
     def __init__(self, step: Evaluation, attributes: Sequence[Mapping[str, Any]]) -> None:
         """`attributes` are each operation's, with their arrays."""
         self.step, self._attributes = step, attributes
-        self.subgraphs = {name: value for name, value in attributes[0].items() if type(value) is Subgraph}
+        self.subgraphs = {name: value for name, value in attributes[0].items() if type(value) is ProgramReference}
         self._prepared: list[_Prepared] = []
         # The positions of the values that share no memory, once it has run.
         self.fresh: frozenset[int] = frozenset()

@@ -1,4 +1,4 @@
-"""The host's handles on the frames and sites of one workspace. `runtime/layout.py` has their words."""
+"""Python's handles on the frames and sites of one workspace. `runtime/layout.py` has their words."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,14 +14,14 @@ from onnxjit.runtime.plan import Detail, Type
 _NEXT_STEP = int(layout.Frame.NEXT_STEP)
 
 
-class Frame:
+class FrameHandle:
     """A plan's words."""
 
     def __init__(self, variant: Variant, heap: Heap, threads: int, depth: int) -> None:
         words = variant.executable.new_frame(threads, heap.arena(depth))
         self.variant, self.depth, self.address, self.words = variant, depth, address_of(words), words.data
         self._word = self.words.__getitem__
-        self.sites: dict[int, Site] = {}
+        self.sites: dict[int, SiteHandle] = {}
         self.loans: dict[int, Loan] = {}  # by slot
         for slot, constant in variant.constants:
             self.words[slot] = heap.lend(constant, PINNED)
@@ -42,18 +42,18 @@ class Frame:
         return tuple(map(self._word, planned.shape))
 
 
-class Site:
+class SiteHandle:
     """The frames that one call may enter."""
 
     def __init__(self, words: memoryview, depth: int) -> None:
         self._words, self.depth = words, depth
-        self.frames: dict[int, Frame] = {}
+        self.frames: dict[int, FrameHandle] = {}
 
     @property
-    def latest(self) -> Frame | None:
+    def latest(self) -> FrameHandle | None:
         return self.frames.get(self._words[layout.Site.LATEST])
 
-    def add(self, frame: Frame) -> None:
+    def add(self, frame: FrameHandle) -> None:
         if self.frames:
             next(reversed(self.frames.values())).words[layout.Frame.SIBLING] = frame.address
         else:
@@ -62,11 +62,11 @@ class Site:
 
 
 class Root:
-    """How the host itself calls a program."""
+    """How Python itself calls a program."""
 
     def __init__(self, heap: Heap, program: Program, inputs: int) -> None:
         site = np.zeros(layout.Site.SIZE, np.int64)
-        self.program, self.site, self.site_address = program, Site(site.data, 0), address_of(site)
+        self.program, self.site, self.site_address = program, SiteHandle(site.data, 0), address_of(site)
         self.inputs = [heap.new(PINNED) for _ in range(inputs)]
         self.arguments = np.array(self.inputs, np.int64)
         self.results = np.zeros(0, np.int64)

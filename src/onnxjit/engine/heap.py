@@ -1,4 +1,4 @@
-"""The host's side of a run's descriptors: lending Python's values to generated code, and taking its results.
+"""Python's side of a run's descriptors: lending Python's values to generated code, and taking its results.
 
 A descriptor is known by its address. Generated code counts the references to each, and hands back those that were lent
 when it has none left. A heap that an exception has passed through is not used again, so nothing here is unwound.
@@ -36,7 +36,9 @@ _key_of = functools.partial(
 _FOREIGN = ">" if np.little_endian else "<"
 
 # Plain integers, since an enum's members are slow to look up.
-_REFERENCES, _TYPE, _ITEM_BYTES, _RANK, _FIXED_AXES, _DATA, _IS_LENT, _BLOCK, _CAPACITY = range(Descriptor.PEAK)
+_REFERENCES, _TYPE, _ITEM_BYTES = int(Descriptor.REFERENCES), int(Descriptor.TYPE), int(Descriptor.ITEM_BYTES)
+_RANK, _FIXED_AXES, _DATA = int(Descriptor.RANK), int(Descriptor.FIXED_AXES), int(Descriptor.DATA)
+_IS_LENT, _BLOCK, _CAPACITY = int(Descriptor.IS_LENT), int(Descriptor.BLOCK), int(Descriptor.CAPACITY)
 _NEXT, _SHAPE, _FREE_LIST = int(Descriptor.NEXT), int(Descriptor.SHAPE), int(Run.FREE_LIST)
 _RETURNED = int(Run.RETURNED)
 _ndarray, _asarray, _dtype_of = np.ndarray, np.asarray, functools.cache(dtypes.from_code)
@@ -109,7 +111,7 @@ class Heap:
             WORDS[at + _TYPE], WORDS[at + _RANK] = layout.ABSENT if value is None else layout.OBJECT, 0
         self.objects[descriptor] = value
 
-    def peek(self, descriptor: int) -> Any:
+    def view(self, descriptor: int) -> Any:
         """The value, perhaps as a view that is good only until the run goes on."""
         at = descriptor >> 3
         if WORDS[at + _IS_LENT]:
@@ -127,8 +129,8 @@ class Heap:
             self._views[key] = view
         return view
 
-    def get(self, descriptor: int) -> Any:
-        """The value, for Python to keep. It is the host's from now on, so nothing changes it in place."""
+    def share(self, descriptor: int) -> Any:
+        """The value, for Python to keep. It is Python's from now on, so nothing changes it in place."""
         at = descriptor >> 3
         if not WORDS[at + _IS_LENT]:
             self.objects[descriptor] = self._detached(descriptor)
@@ -141,7 +143,7 @@ class Heap:
         if (view := self._views.get(_key_of(descriptor))) is not None:
             value = view.copy()
         elif WORDS[at + _IS_LENT] or WORDS[at + _REFERENCES] > 1 or WORDS[at + _TYPE] > UNROUNDED:
-            value = copy_of(self.peek(descriptor))
+            value = copy_of(self.view(descriptor))
             self.release(descriptor)
             return value
         else:
@@ -156,14 +158,14 @@ class Heap:
             WORDS[(descriptor >> 3) + _NEXT], run[_FREE_LIST] = run[_FREE_LIST], descriptor
             return view
         value = (
-            self.get(descriptor) if WORDS[(descriptor >> 3) + _CAPACITY] > KEPT_BLOCK_BYTES else self.peek(descriptor)
+            self.share(descriptor) if WORDS[(descriptor >> 3) + _CAPACITY] > KEPT_BLOCK_BYTES else self.view(descriptor)
         )
         self.release(descriptor)
         return value
 
     def _detached(self, descriptor: int) -> dtypes.Array:
         """An array that does not depend on the descriptor: a copy if it is small, or else the block's new owner."""
-        at, view = descriptor >> 3, self.peek(descriptor)
+        at, view = descriptor >> 3, self.view(descriptor)
         if WORDS[at + _CAPACITY] <= KEPT_BLOCK_BYTES or WORDS[at + _TYPE] > UNROUNDED:
             return view.copy()
         block, WORDS[at + _BLOCK], WORDS[at + _CAPACITY] = WORDS[at + _BLOCK], 0, 0

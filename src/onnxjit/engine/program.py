@@ -104,21 +104,21 @@ class Program:
 
     def _load(self, arguments: Arguments) -> Variant:
         """A program's entries are numbered. A new plan takes the place of the first that is missing or of no use."""
-        context, useless = self._context, []
+        context, free_number = self._context, None
         context.loaders.add(threading.get_ident())
         for number in range(_MAX_CACHED_VARIANTS):
             if (data := context.cache.read(f"{self._name}-{number}")) is None:
-                useless.append(number)
-                break
+                return self._compile(arguments, number if free_number is None else free_number)
             plan = Plan.from_bytes(data)
             context.weights.learn(plan.weights)
             if (binder := Binder(plan))(arguments.address) is not None:
                 if (weights := context.weights.open(plan.weights)) is not None:
                     return self._add(data, Executable(plan, binder, weights))
-                useless.append(number)
-        return self._compile(
-            arguments, useless[0] if useless else random.SystemRandom().randrange(_MAX_CACHED_VARIANTS)
-        )
+                if free_number is None:
+                    free_number = number  # its weights are lost
+        if free_number is None:
+            free_number = random.SystemRandom().randrange(_MAX_CACHED_VARIANTS)
+        return self._compile(arguments, free_number)
 
     def _compile(self, arguments: Arguments, number: int) -> Variant:
         from onnxjit.compiler import pipeline
@@ -155,7 +155,7 @@ class LoadedDelegate(NamedTuple):
 
 
 class Variant:
-    """One plan of a program, with what the host needs for its steps and the programs that it leads to."""
+    """One plan of a program, with what Python needs for its steps and the programs that it leads to."""
 
     def __init__(
         self, context: Context, name: str, executable: Executable, graph: Callable[[], Graph], regions_before: int

@@ -1,4 +1,4 @@
-"""The host of generated code: it starts a run, and does what the run asks for until that is done.
+"""Python's side of generated code: it starts a run, and does what the run asks for until that is done.
 
 A workspace holds what one run in flight needs, and is reused by later runs, unless one ends in an exception.
 """
@@ -15,7 +15,7 @@ import numpy as np
 from onnxjit import limits
 from onnxjit.codegen import OUT_OF_BOUNDS
 from onnxjit.engine.evaluator import Evaluator, reason_for
-from onnxjit.engine.frames import Frame, Root, Site
+from onnxjit.engine.frames import FrameHandle, Root, SiteHandle
 from onnxjit.engine.heap import PINNED, Heap, Loan, copy_of
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import MAX_VARIANTS, Arguments, Program, Variant
@@ -26,26 +26,26 @@ from onnxjit.providers.registry import CPU
 from onnxjit.runtime import layout
 from onnxjit.runtime.layout import KEPT_BLOCK_BYTES, Descriptor, Run, Status
 from onnxjit.runtime.memory import DATA_POINTER, WORDS, address_of
-from onnxjit.runtime.plan import Call, Check, Detail, KernelLaunch, Plan, Result, Subgraph, Type
+from onnxjit.runtime.plan import Call, Check, Detail, KernelLaunch, Plan, ProgramReference, Result, Type
 from onnxjit.settings import Control, StepEvent
 
 _MAX_RUNS_MISSED = 64
 # Plain names, since these are on the path of every run.
 _DONE, _DATA, _HAS_LARGE_ARENA = int(Status.DONE), int(Descriptor.DATA), int(Run.HAS_LARGE_ARENA)
-_HOST, _FRAME, _RETURNED = int(Status.HOST), int(Run.FRAME), int(Run.RETURNED)
+_NEEDS_PYTHON, _FRAME, _RETURNED = int(Status.NEEDS_PYTHON), int(Run.FRAME), int(Run.RETURNED)
 _NEXT_STEP = int(layout.Frame.NEXT_STEP)
 _ndarray, _asarray, _STRING = np.ndarray, np.asarray, dtypes.STRING
 
 
 class Workspace:
-    holds_only_host_values = True
+    is_cpu_only = True
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self.heap = Heap()
         self._roots: dict[Program, Root] = {}
         self._root: Root | None = None
-        self._frames: dict[int, Frame] = {}
+        self._frames: dict[int, FrameHandle] = {}
         # For the subgraphs that Python drives, which run while this workspace's run is in flight.
         self._inner: Workspace | None = None
         self._runs_missed = 0
@@ -79,7 +79,7 @@ class Workspace:
         heap, entry = self.heap, root.entry
         assert entry is not None
         while (status := entry(heap.pointer)) != _DONE:
-            if status == _HOST and self.holds_only_host_values:
+            if status == _NEEDS_PYTHON and self.is_cpu_only:
                 frame = self._frames[heap.run[_FRAME]]
                 evaluator = frame.variant.evaluators[frame.words[_NEXT_STEP] - 1]
                 # A frame that was called may run many times, and its results go to its caller.
@@ -191,24 +191,24 @@ class Workspace:
             raise MemoryError(f"{heap.run[Run.WANTED_BYTES]:,} bytes cannot be allocated")
         if frame := self._frames.get(heap.run[Run.FRAME]):
             detail = frame.last_detail
-            if status == Status.HOST:
+            if status == Status.NEEDS_PYTHON:
                 self._do(frame, detail, control)
             elif status == Status.MISSED:
                 self._resolve(frame, detail)
             elif status == Status.FAILED:
                 raise Fail(self._explain(frame, detail))
-        else:
+        else:  # no frame is running, so it is the root's call that found no plan
             assert self._root is not None
             self._link(self._root.site, self._root.program, address_of(self._root.arguments), self._root.inputs)
         if control.terminate:
             raise terminated()
 
-    def _resolve(self, frame: Frame, call: Detail) -> None:
+    def _resolve(self, frame: FrameHandle, call: Detail) -> None:
         """Give a call that found no plan one, and have it tried again."""
         assert isinstance(call, Call)
         if call.site not in frame.sites:
             words = frame.words[call.site : call.site + layout.Site.SIZE]
-            frame.sites[call.site] = Site(words, frame.depth if call.is_tail else frame.depth + 1)
+            frame.sites[call.site] = SiteHandle(words, frame.depth if call.is_tail else frame.depth + 1)
         program = frame.variant.program(call.program, is_rest=call.is_tail)
         companion = None if call.companion is None else frame.variant.program(call.companion)
         descriptors = frame.words[call.arguments.start : call.arguments.stop].tolist()
@@ -216,10 +216,15 @@ class Workspace:
         frame.repeat_last_step()
 
     def _link(
-        self, site: Site, program: Program, address: int, descriptors: Sequence[int], companion: Program | None = None
+        self,
+        site: SiteHandle,
+        program: Program,
+        address: int,
+        descriptors: Sequence[int],
+        companion: Program | None = None,
     ) -> Variant:
         variant = program.select(self._arguments(address, descriptors), companion)
-        frame = Frame(variant, self.heap, self._threads, site.depth)
+        frame = FrameHandle(variant, self.heap, self._threads, site.depth)
         self._frames[frame.address] = frame
         site.add(frame)
         self.is_crowded |= len(site.frames) > MAX_VARIANTS
@@ -231,9 +236,9 @@ class Workspace:
         return Arguments(address, [*map(self._example, descriptors)], fixed_axes, unrounded)
 
     def _example(self, descriptor: int) -> Any:
-        return self.heap.peek(descriptor)
+        return self.heap.view(descriptor)
 
-    def _explain(self, frame: Frame, detail: Detail) -> str:
+    def _explain(self, frame: FrameHandle, detail: Detail) -> str:
         if isinstance(detail, Check):
             return ir.failure(
                 detail.label, [self._example(frame.words[slot]) for slot in detail.operands], detail.cause
@@ -246,10 +251,10 @@ class Workspace:
         types = (f"{operand.dtype}[{','.join(map(str, frame.shape(operand)))}]" for operand in operands)
         return f"{label} cannot run on ({', '.join(types)}): {cause.format(frame.words[layout.Frame.CULPRIT])}"
 
-    def _do(self, frame: Frame, step: Detail, control: Control) -> None:
+    def _do(self, frame: FrameHandle, step: Detail, control: Control) -> None:
         self._evaluate(frame, frame.variant.evaluators[frame.last_step], control)
 
-    def _evaluate(self, frame: Frame, evaluator: Evaluator, control: Control) -> None:
+    def _evaluate(self, frame: FrameHandle, evaluator: Evaluator, control: Control) -> None:
         step, words = evaluator.step, frame.words
         if self.heap.run[_RETURNED]:
             self.heap.take_back()
@@ -268,13 +273,13 @@ class Workspace:
                 self.heap.release(words[result.slot])
             self._store(frame, result, value)
 
-    def _evaluate_once(self, frame: Frame, evaluator: Evaluator) -> None:
+    def _evaluate_once(self, frame: FrameHandle, evaluator: Evaluator) -> None:
         """Do a simple step that a run comes to only once, so that its small results can keep their descriptors."""
         heap, words, values = self.heap, frame.words, []
         if heap.run[_RETURNED]:
             heap.take_back()
         for slot in evaluator.inputs:
-            values.append(heap.get(words[slot]))
+            values.append(heap.share(words[slot]))
         evaluator.run(values)
         for result, position in evaluator.results:
             value, slot = values[position], result.slot
@@ -285,11 +290,11 @@ class Workspace:
             else:
                 self._store(frame, result, value)
 
-    def _end(self, frame: Frame, evaluator: Evaluator) -> list[Any]:
+    def _end(self, frame: FrameHandle, evaluator: Evaluator) -> list[Any]:
         """Do the last step of a run. Its results need no descriptors, and its operands no copies."""
         heap, words, values = self.heap, frame.words, []
         for slot, is_output in evaluator.last_reads:
-            values.append(heap.peek(words[slot]) if is_output else heap.spend(words[slot]))
+            values.append(heap.view(words[slot]) if is_output else heap.spend(words[slot]))
         evaluator.run(values)
         outputs = []
         for slot, position in evaluator.ending:
@@ -300,7 +305,7 @@ class Workspace:
         heap.run[_FRAME] = 0
         return outputs
 
-    def _drive(self, frame: Frame, evaluator: Evaluator, values: list[Any], control: Control) -> None:
+    def _drive(self, frame: FrameHandle, evaluator: Evaluator, values: list[Any], control: Control) -> None:
         """Run an operation that has subgraphs. They report their own steps, so their time is not its own."""
         bodies, operands, start = self._bodies(frame, evaluator, control), len(values), time.perf_counter()
         evaluator.run_with(values, bodies)
@@ -310,7 +315,7 @@ class Workspace:
             reason = reason_for(operation, values[:operands], values[operands:])
             control.observe(StepEvent("numpy", evaluator.step.provider, [operation.label], start, seconds, 0, reason))
 
-    def _bodies(self, frame: Frame, evaluator: Evaluator, control: Control) -> dict[str, _Body]:
+    def _bodies(self, frame: FrameHandle, evaluator: Evaluator, control: Control) -> dict[str, _Body]:
         if self._inner is None or self._inner.is_crowded:
             self._inner = type(self)(self._threads)
         captured = [self._value(frame.words[slot]) for slot in evaluator.step.captures]
@@ -322,9 +327,9 @@ class Workspace:
     def _value(self, descriptor: int) -> Any:
         if self._offers:
             self._offers.spare(descriptor)  # NumPy may keep a view of it
-        return self.heap.get(descriptor)
+        return self.heap.share(descriptor)
 
-    def _store(self, frame: Frame, result: Result, value: Any) -> int:
+    def _store(self, frame: FrameHandle, result: Result, value: Any) -> int:
         descriptor = frame.words[result.slot] = self.heap.new()
         self._put(descriptor, value)
         if result.address is not None:
@@ -357,7 +362,7 @@ class _Body:
     program: Program
     captured: list[Any]
     control: Control
-    subgraph: Subgraph
+    subgraph: ProgramReference
     offers: Offers | None = None
     seconds: float = 0  # that its runs have taken
 
@@ -392,11 +397,11 @@ def _deciding_shapes(value: Any) -> object:
     """What specialisation may read of an input: its type, and its elements if they could be a shape or pads."""
     if not isinstance(value, _ndarray):
         return None
-    may_be_read = value.dtype.kind in "iub" and value.size <= 2 * limits.MAX_RANK
+    may_be_read = value.dtype.kind in "iub" and value.size <= limits.MAX_SYMBOLIC_ELEMENTS
     return value.dtype, value.shape, value.tobytes() if may_be_read else None
 
 
-def _check(frame: Frame, evaluator: Evaluator, position: int, value: Any, planned: Type) -> None:
+def _check(frame: FrameHandle, evaluator: Evaluator, position: int, value: Any, planned: Type) -> None:
     """Kernels read a result on trust."""
     shape = frame.shape(planned)
     if type(value) is not _ndarray or value.shape != shape or value.dtype != dtypes.from_name(planned.dtype):

@@ -401,6 +401,10 @@ def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
     return (dividend + divisor - 1) // divisor
 
 
+def round_up(size: Dim, multiple: int) -> Dim:
+    return ceil_div(size, multiple) * multiple
+
+
 def minimum(left: Dim, right: Dim) -> Dim:
     return _extreme("min", simplify(left), simplify(right))
 

@@ -196,8 +196,8 @@ def max_unpool(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Array:
-    given = None if output_shape is None else Value.of(output_shape)
-    dtype, shape = _max_unpool_type(x, indices, given, kernel_shape=kernel_shape, pads=pads, strides=strides)
+    stated = None if output_shape is None else Value.of(output_shape)
+    dtype, shape = _max_unpool_type(x, indices, stated, kernel_shape=kernel_shape, pads=pads, strides=strides)
     y = np.zeros([concrete(size) for size in shape], dtype)
     require(np.all((indices >= 0) & (indices < y.size)), f"an index is outside [0, {y.size})")
     y.put(indices, x)

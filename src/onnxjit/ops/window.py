@@ -72,9 +72,9 @@ def _plain(dims: Sequence[Dim]) -> list[int]:
     return [concrete(dim) for dim in dims]
 
 
-def per_axis(name: str, given: Sequence[int] | None, count: int, least: int) -> list[int]:
+def per_axis(name: str, stated: Sequence[int] | None, count: int, least: int) -> list[int]:
     """An attribute with one number for each axis, which defaults to the least that it may be."""
-    numbers = list(given or [least] * count)
+    numbers = list(stated or [least] * count)
     require(len(numbers) == count, f"{name} must have {count} elements, not {len(numbers)}")
     require(min(numbers) >= least, f"{name} must be at least {least}, not {numbers}")
     return numbers

@@ -98,7 +98,7 @@ def _declined(graph: Graph, provider: Provider) -> Mapping[Node, str]:
         declined = dict(provider.declined(graph))
     for node in graph.nodes:
         if node.subgraphs():
-            declined[node] = "the host drives subgraphs, whose own nodes are placed separately"
+            declined[node] = "the CPU drives subgraphs, whose own nodes are placed separately"
         elif any(value.type is None or value.dtype == STRING for value in (*node.reads(), *node.outputs)):
             declined[node] = "it works on strings, sequences, maps or tensors whose shape depends on data"
     return declined

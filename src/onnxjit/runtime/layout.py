@@ -1,16 +1,17 @@
-"""The records that generated code and its host share. Each is an array of 64-bit words, and these are their indices.
+"""The records that generated code and Python share. Each is an array of 64-bit words, and these are their indices.
 
     Run ── FRAME ──> Frame ── CALLER ──> Frame ...      the plans that are running, the innermost first
-                       ├─ a slot ──> Descriptor         a tensor that passes between plans, or to the host
+                       ├─ a slot ──> Descriptor         a tensor that passes between plans, or to Python
                        └─ a site ──> Frame ── SIBLING ──> Frame ...    the plans that a step can call
 
-The one entry point takes a run, works until it needs its host, and returns a `Status`. Calling it again goes on.
+The one entry point takes a run, works until it needs Python, and returns a `Status`. Calling it again goes on.
 """
 
 from enum import IntEnum
 
 ALIGNMENT = 64
-MAX_RANK = 64
+# A descriptor has room for any NumPy array, though a plan's own tensors keep to `limits.MAX_RANK`.
+DESCRIPTOR_AXES = 64
 # A descriptor that is let go keeps a block of up to this size, for its next use.
 KEPT_BLOCK_BYTES = 32 << 10
 # A smaller arena is not worth giving back.
@@ -22,10 +23,10 @@ PYTHON_AND_ONE_SLOT = 2
 class Status(IntEnum):
     GO_ON = 0  # what a step gives when the next may follow; the entry point never returns it
     DONE = 1
-    PAUSED = 2  # after a bounded amount of work, so that the host can look out for Ctrl-C
+    PAUSED = 2  # after a bounded amount of work, so that Python can look out for Ctrl-C
     STEPPED = 3  # a kernel has ended, and the run is being watched
     MISSED = 4  # no plan at a site accepts the arguments
-    HOST = 5  # the last step is the host's to do
+    NEEDS_PYTHON = 5  # to do the last step
     FAILED = 6  # the last step met bad data
     NO_MEMORY = 7
 
@@ -33,7 +34,7 @@ class Status(IntEnum):
 class Run(IntEnum):
     FRAME = 0  # null between runs
     POOL = 1
-    # The host's functions: `allocate(bytes)`, `free(block)`, and `madvise` or null.
+    # Functions that the caller provides: `allocate(bytes)`, `free(block)`, and `madvise` or null.
     ALLOCATE = 2
     FREE = 3
     ADVISE = 4
@@ -42,7 +43,7 @@ class Run(IntEnum):
     ARGUMENTS = 6
     RESULTS = 7
     OFFERS = 8
-    # Lists of descriptors: every one, those that are free, and those that the host has yet to take back.
+    # Lists of descriptors: every one, those that are free, and those that Python has yet to take back.
     ALL = 9
     FREE_LIST = 10
     RETURNED = 11
@@ -96,7 +97,7 @@ class Row(IntEnum):
 
 
 class Descriptor(IntEnum):
-    """A dense tensor, or one of the host's objects."""
+    """A dense tensor, or one of Python's objects."""
 
     REFERENCES = 0
     TYPE = 1  # ONNX's code for the element type, `ABSENT` or `OBJECT`
@@ -104,7 +105,7 @@ class Descriptor(IntEnum):
     RANK = 3
     FIXED_AXES = 4  # a bit for each axis whose size is a constant of the plan that made it
     DATA = 5  # null while the elements are on a device
-    IS_LENT = 6  # whether the data is the host's. It is then never changed in place.
+    IS_LENT = 6  # whether the data is Python's. It is then never changed in place.
     BLOCK = 7  # memory from `allocate`, or null
     CAPACITY = 8  # of the block, in bytes from its first aligned address
     PEAK = 9  # of an arena: the most bytes that this run has needed
@@ -112,7 +113,7 @@ class Descriptor(IntEnum):
     NEXT = 11  # in the free or the returned list
     NEXT_OF_ALL = 12
     SHAPE = 13
-    SIZE = SHAPE + MAX_RANK
+    SIZE = SHAPE + DESCRIPTOR_AXES
 
 
 # An optional without a value, or rows of which there is none yet; a sequence or a map; and ONNX's code for strings.
@@ -125,7 +126,7 @@ class Board(IntEnum):
     """The words that all threads share. Those written by different threads are two cache lines apart."""
 
     OWNED = 0
-    # The host's functions: `sleep(lock, microseconds or -1, 0)` takes a lock, and `wake(lock)` releases it.
+    # The caller's functions: `sleep(lock, microseconds or -1, 0)` takes a lock, and `wake(lock)` releases it.
     SLEEP = 8
     WAKE = 9
     FRAME = 16

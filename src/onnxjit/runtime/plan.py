@@ -1,6 +1,6 @@
 """A plan: everything that one region of a graph needs to run, as plain data.
 
-Generated code runs its steps. The rest tells the host how to set a frame up, and what to do when a step asks for it.
+Generated code runs its steps. The rest tells Python how to set a frame up, and what to do when a step asks for it.
 A `Word` is an index into the frame, and a `Slot` is a word that points to a descriptor. See `layout`.
 """
 
@@ -36,8 +36,8 @@ class Strings(NamedTuple):
     shape: list[int]
 
 
-class Subgraph(NamedTuple):
-    """A graph attribute of a node that the host evaluates."""
+class ProgramReference(NamedTuple):
+    """A graph attribute of a node that Python evaluates."""
 
     program: int
     declared_outputs: list[tuple[str | None, list[int | None] | None]]
@@ -49,7 +49,7 @@ class Type(NamedTuple):
     shape: list[Word]
 
 
-class Failure(NamedTuple):
+class KernelFailure(NamedTuple):
     label: str
     operands: list[Type]
     cause: str  # `{}` stands for the frame's culprit
@@ -58,12 +58,12 @@ class Failure(NamedTuple):
 class KernelLaunch(NamedTuple):
     name: str
     labels: list[str]
-    failures: list[Failure]
+    failures: list[KernelFailure]
     multiply_adds: Word
 
 
 class Result(NamedTuple):
-    """Where the host puts what it has computed."""
+    """Where Python puts what it has computed."""
 
     slot: Slot
     type: Type | None  # if the plan relies on it
@@ -71,20 +71,20 @@ class Result(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """A node that the host evaluates."""
+    """A node that Python evaluates."""
 
     op: str
     module: str  # what to import for the operator
     label: str
     reason: str  # why generated code does not run it
-    attributes: dict[str, Any]  # with `Stored`, `Strings` and `Subgraph` for arrays and graphs
+    attributes: dict[str, Any]  # with `Stored`, `Strings` and `ProgramReference` for arrays and graphs
     operands: list[int]  # positions among the values of its step
     outputs: int
     spent: list[int]  # the values that nothing reads afterwards
 
 
 class Evaluation(NamedTuple):
-    """A step of the host's. Its values are its inputs, and then the outputs of each operation in turn."""
+    """A step of Python's. Its values are its inputs, and then the outputs of each operation in turn."""
 
     operations: list[Operation]  # one that has subgraphs is alone
     provider: str
@@ -146,7 +146,7 @@ class Check(NamedTuple):
 Detail: TypeAlias = KernelLaunch | Evaluation | Delegation | Download | Call | Check | None
 
 
-class Step(NamedTuple):
+class PlanStep(NamedTuple):
     routine: str
     operands: list[int]
     detail: Detail = None
@@ -156,8 +156,8 @@ class Plan(NamedTuple):
     words: list[int]  # the frame, as far as it is the same in every process
     weights: list[Weight]
     addresses: list[tuple[Word, str]]  # the keys of the weights that kernels read
-    constants: list[tuple[Slot, Stored | Strings | None]]  # those that other programs or the host get
-    steps: list[Step]
+    constants: list[tuple[Slot, Stored | Strings | None]]  # those that other programs or Python get
+    steps: list[PlanStep]
     output_types: list[Type | None]  # of the program's outputs, where this region decides them
     programs: list[Any]  # the graph of each, as an `Excerpt` of this one's
     refusals: list[tuple[str, str, str]]  # a node's label, a provider that declined it, and why
@@ -187,9 +187,9 @@ _RECORDS = (
     Weight,
     Stored,
     Strings,
-    Subgraph,
+    ProgramReference,
     Type,
-    Failure,
+    KernelFailure,
     KernelLaunch,
     Result,
     Operation,
@@ -198,7 +198,7 @@ _RECORDS = (
     Download,
     Call,
     Check,
-    Step,
+    PlanStep,
 )
 _MAKERS: dict[str, Any] = {kind.__name__: kind for kind in (*_RECORDS, Label, range, dict)}
 

@@ -1,6 +1,7 @@
 """Turning jobs into kernel calls. A network repeats its layers, so code is written once for each code key."""
 
 import functools
+from dataclasses import replace
 
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.cpu.kernel import CpuKernel
@@ -8,7 +9,7 @@ from onnxjit.compiler.cpu.keys import Description, Key, Template
 from onnxjit.compiler.cpu.schedule import TiledJob
 from onnxjit.compiler.loops.jobs import Job
 from onnxjit.graph.dims import Dim
-from onnxjit.providers.interface import Buffer, KernelCall
+from onnxjit.providers.interface import KernelCall
 
 
 def _write(key: Key, target: Target, threads: Dim = 1) -> tuple[Template, KernelCall]:
@@ -31,9 +32,5 @@ class CallWriter:
     def call(self, job: Job, labels: list[str]) -> KernelCall:
         ours = Description(job.scheduled(self._target, self._threads) if isinstance(job, TiledJob) else job)
         template, call = (_write_generic if ours.is_generic else self._write)(ours.key, self._target)
-        stood_for = dict(zip(map(id, template.shared), ours.shared, strict=True))
-        numbers = [argument for argument in call.arguments if not isinstance(argument, Buffer)]
-        tasks, scratch, *numbers = template.evaluated([call.tasks, call.scratch_bytes, *numbers], ours.sizes)
-        arguments = [stood_for[id(item)] if isinstance(item, Buffer) else numbers.pop(0) for item in call.arguments]
-        failures = [stood_for[id(failure)] for failure in call.failures]
-        return KernelCall(call.routine, tasks, arguments, scratch, labels, failures, job.multiply_adds(), job.work())
+        call = template.instantiated(call, ours)
+        return replace(call, labels=labels, multiply_adds=job.multiply_adds(), work=job.work())

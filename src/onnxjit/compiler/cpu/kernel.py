@@ -9,11 +9,9 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I32, I64, U8, U16, DType, Index, Vector, where
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Term, register_dtype
-from onnxjit.graph.dims import Dim, simplify
+from onnxjit.graph.dims import Dim, round_up, simplify
 from onnxjit.providers.interface import Buffer, Failure
-from onnxjit.runtime.layout import Frame
-
-_ALIGNMENT = 64
+from onnxjit.runtime.layout import ALIGNMENT, Frame
 
 
 class CpuKernel(Function):
@@ -28,7 +26,7 @@ class CpuKernel(Function):
         self._scratch = self.pointer_parameter(U8, bounded=False)
         self.arguments: list[Dim | Buffer] = []
         self.failures: list[Failure] = []
-        self.scratch_bytes: Dim = _ALIGNMENT  # the first word is for `unless_repeated`
+        self.scratch_bytes: Dim = ALIGNMENT  # the first word is for `unless_repeated`
         self.invariants: dict[Term, Vector] = {}  # worked out before a task's first tile
         self._word_count = 0
         self._sizes: dict[Hashable, Vector] = {}
@@ -82,7 +80,7 @@ class CpuKernel(Function):
         with self.at_entry():
             pointer = (self._scratch + self.count(self.scratch_bytes)).view(dtype)
             pointer = pointer.limited(self.argument(count)) if self.target.checked else pointer
-        self.scratch_bytes += (count * dtype.itemsize + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+        self.scratch_bytes += round_up(count * dtype.itemsize, ALIGNMENT)
         return pointer
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ The values of the symbols reach the code as arguments.
 import dataclasses
 import enum
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,7 +27,7 @@ from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Constant, Index, Parameter, Term
 from onnxjit.graph.dims import Dim, Expr, Scope, maximum, minimum, simplify
 from onnxjit.graph.dtypes import FLOAT32
-from onnxjit.providers.interface import Buffer, Failure
+from onnxjit.providers.interface import Buffer, Failure, KernelCall
 
 # The job, its shared things, and the least value of each symbol.
 Key: TypeAlias = tuple[Hashable, tuple[Hashable, ...], tuple[int, ...]]
@@ -142,8 +142,21 @@ class Template:
                 return self.shared[number]
         return key[0](*map(self._build, key[1:]))
 
-    def evaluated(self, dims: list[Dim], sizes: list[Dim]) -> list[Dim]:
-        """With these values for the symbols."""
+    def instantiated(self, call: KernelCall, job: Description) -> KernelCall:
+        """This template's call, with a job's own sizes, buffers and failures."""
+        value = self._evaluator(job.sizes)
+        # By identity, since the template's failures are all equal.
+        own = dict(zip(map(id, self.shared), job.shared, strict=True))
+        return dataclasses.replace(
+            call,
+            tasks=value(call.tasks),
+            scratch_bytes=value(call.scratch_bytes),
+            arguments=[own[id(item)] if isinstance(item, Buffer) else value(item) for item in call.arguments],
+            failures=[own[id(failure)] for failure in call.failures],
+        )
+
+    def _evaluator(self, sizes: list[Dim]) -> Callable[[Dim], Dim]:
+        """What gives a dim with these values for the symbols."""
         atoms = list(sizes)
 
         def value(dim: Dim) -> Dim:
@@ -153,7 +166,7 @@ class Template:
 
         for atom in self.scope.atoms[len(sizes) :]:
             atoms.append(_OPERATIONS[atom.kind](*map(value, atom.operands)))
-        return [*map(value, dims)]
+        return value
 
 
 def _tuple(*items: Any) -> tuple[Any, ...]:

@@ -126,9 +126,11 @@ class Tensor:
 
     def broadcast(self, shape: Sequence[Dim]) -> Tensor:
         added = len(shape) - self.rank
-        pairs = list(zip(self.shape, shape[added:], strict=True))
-        # A size that is being stretched has been guarded as 1, even if it is not a plain 1.
-        repeats = [is_static(size, 1) or concrete(size) == 1 != concrete(wanted) for size, wanted in pairs]
+        repeats = []
+        for size, wanted in zip(self.shape, shape[added:], strict=True):
+            # Such a size has been guarded as 1, even if it is not a plain 1.
+            is_stretched = concrete(size) == 1 and concrete(wanted) != 1
+            repeats.append(is_static(size, 1) or is_stretched)
         if not added and repeats == [is_static(wanted, 1) for wanted in shape]:
             return replace(self, shape=tuple(shape))
         kept = [[] if is_repeated else [(axis, 1)] for axis, is_repeated in enumerate(repeats)]
@@ -140,7 +142,8 @@ class Tensor:
         shifts = [at * at.size_like(self.view.strides[axis]) for axis, at in positions.items()]
         shift = functools.reduce(Tensor.__add__, shifts)
         spread = self.reindexed(shift.shape, moves)
-        # The new axes take the place of those that are looked up, in their own order.
+        # The new axes take the place of those that are looked up, in their own order. They differ by 64ths, so
+        # that even at the highest rank they stay below the next axis, whose stride is at least twice theirs.
         place = min(self.stride_hints[axis] for axis in positions)
         stride_hints = [own or place * (1 + (shift.rank - axis) / 64) for axis, own in enumerate(spread.stride_hints)]
         term = Load(self.view.buffer, index_of(spread), shift.term)

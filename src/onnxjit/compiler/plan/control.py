@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxjit.compiler.plan import steps
-from onnxjit.compiler.plan.hosted import module_of
+from onnxjit.compiler.plan.evaluations import module_of
 from onnxjit.compiler.plan.steps import Transfer
 from onnxjit.providers.interface import NodeCall
 from onnxjit.providers.registry import CPU
@@ -35,28 +35,28 @@ def _call(
     outputs = outputs if any(output != Destination.NONE for output in outputs) else ()
     site, offers = planner.frame.area(Site.SIZE).start, planner.frame.area(len(outputs)).start
     operands = steps.Call(site, arguments.start, results.start, offers, offer_count=len(outputs))
-    planner.sequence.add(steps.call, *operands, *outputs, detail=Call(program, site, arguments, companion=companion))
+    planner.writer.add(steps.call, *operands, *outputs, detail=Call(program, site, arguments, companion=companion))
 
 
 def _subroutine(planner: Planner, step: NodeCall) -> None:
     arguments, results = planner.hand_over(step.captures), planner.receive(step.outputs)
-    program = planner.sequence.program(step.node.attributes["body"])
+    program = planner.writer.program(step.node.attributes["body"])
     _call(planner, program, arguments, results, [*map(planner.output_of, step.outputs)])
 
 
 def _branch(planner: Planner, step: NodeCall) -> None:
-    sequence, (condition,) = planner.sequence, map(planner.slot, step.inputs)
+    writer, (condition,) = planner.writer, map(planner.slot, step.inputs)
     arguments, results = planner.hand_over(step.captures, keeping=step.inputs), planner.receive(step.outputs)
-    programs = [sequence.program(step.node.attributes[name]) for name in ("then_branch", "else_branch")]
+    programs = [writer.program(step.node.attributes[name]) for name in ("then_branch", "else_branch")]
 
     def call(taken: int, other: int) -> None:
-        is_small = sum(1 for _ in sequence.programs[other].walk()) <= _SMALL_BRANCH
+        is_small = sum(1 for _ in writer.programs[other].walk()) <= _SMALL_BRANCH
         _call(planner, taken, arguments, results, [*map(planner.output_of, step.outputs)], other if is_small else None)
 
     check = Check(step.node.label, [condition], "the condition must have one element, and be boolean")
-    land_at_else = sequence.jump_ahead(steps.jump_unless, condition, detail=check)
+    land_at_else = writer.jump_ahead(steps.jump_unless, condition, detail=check)
     call(*programs)
-    land_at_end = sequence.jump_ahead(steps.jump)
+    land_at_end = writer.jump_ahead(steps.jump)
     land_at_else()
     call(*reversed(programs))
     land_at_end()
@@ -80,10 +80,10 @@ class _LoopWriter:
     """
 
     def __init__(self, planner: Planner, step: NodeCall) -> None:
-        self._planner, self._sequence, self._step, self._label = planner, planner.sequence, step, step.node.label
+        self._planner, self._writer, self._step, self._label = planner, planner.writer, step, step.node.label
         self._trip_count, self._condition = [*step.inputs, None, None][:2]
         self._initial, self._captures = step.inputs[2:], [*map(planner.slot, step.captures)]
-        self._body = planner.sequence.program(step.node.attributes["body"])
+        self._body = planner.writer.program(step.node.attributes["body"])
 
         frame, state_size = planner.frame, 1 + len(self._initial)
         self._arguments = frame.area(1 + state_size + len(self._captures))
@@ -99,28 +99,28 @@ class _LoopWriter:
         planner.hand_over([None] * len(self._rows), self._rows)
 
     def iteration(self) -> None:
-        sequence, condition, number = self._sequence, self._state[0], self._arguments[0]
+        writer, condition, number = self._writer, self._state[0], self._arguments[0]
         trip_count = 0 if self._trip_count is None else self._planner.slot(self._trip_count)
         checked = [trip_count, condition] if trip_count else [condition]
         check = Check(self._label, checked, "the trip count and the condition must have one element each")
 
-        top, operands = sequence.target_here(), steps.Iterate(condition, trip_count, self._counter, number)
-        land_after = sequence.jump_ahead(steps.iterate, *operands, detail=check)
+        top, operands = writer.target_here(), steps.Iterate(condition, trip_count, self._counter, number)
+        land_after = writer.jump_ahead(steps.iterate, *operands, detail=check)
         moved = [(Transfer.MOVE, slot) for slot in self._state]
         shared = [(Transfer.SHARE, slot) for slot in self._captures]
-        sequence.transfer((*source, slot) for source, slot in zip(moved + shared, self._arguments[1:], strict=True))
+        writer.transfer((*source, slot) for source, slot in zip(moved + shared, self._arguments[1:], strict=True))
         _call(self._planner, self._body, self._arguments, self._results)
         for rows, item in zip(self._rows, self._items, strict=True):
             _append_to(self._planner, self._label, rows, item, is_row=1)
-        sequence.release(self._items)
-        sequence.add(steps.jump, top)
+        writer.release(self._items)
+        writer.add(steps.jump, top)
         land_after()
 
     def after(self) -> None:
-        attributes, reason = {"body": self._sequence.subgraph(self._body)}, "it has no iterations"
+        attributes, reason = {"body": self._writer.subgraph(self._body)}, "it has no iterations"
         shaping = _fallback("onnxjit.NoRows", self._label, reason, attributes, self._state, self._rows, self._captures)
-        self._sequence.add(steps.end_loop, self._counter, bool(self._rows), detail=shaping)
-        self._sequence.release(self._state[:1])
+        self._writer.add(steps.end_loop, self._counter, bool(self._rows), detail=shaping)
+        self._writer.release(self._state[:1])
 
 
 def _loop(planner: Planner, step: NodeCall) -> None:
@@ -133,7 +133,7 @@ def _loop(planner: Planner, step: NodeCall) -> None:
 def _append_to(planner: Planner, label: str, rows: Slot, item: Slot, **attributes: int) -> None:
     reason = "its items are not tensors of numbers with one shape"
     unusual = _fallback("onnxjit.Append", label, reason, attributes, [rows, item], [rows])
-    planner.sequence.add(steps.append, *steps.Append(rows, item, attributes["is_row"]), detail=unusual)
+    planner.writer.add(steps.append, *steps.Append(rows, item, attributes["is_row"]), detail=unusual)
 
 
 def _fallback(
@@ -145,7 +145,7 @@ def _fallback(
     replaced: Sequence[Slot],
     captures: Sequence[Slot] = (),
 ) -> Evaluation:
-    """What the host does for a step that meets an unusual case."""
+    """What Python does for a step that meets an unusual case."""
     operands, positions = range(len(inputs)), range(len(inputs), len(inputs) + len(replaced))
     operation = Operation(op, module_of(op), label, reason, attributes, [*operands], len(replaced), [])
     results = [Result(slot, None, None) for slot in replaced]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from onnxjit.compiler.plan.hosted import HostCall
+from onnxjit.compiler.plan.evaluations import PythonCall
 from onnxjit.providers.interface import Buffer, DelegateCall, NodeCall, Step
 from onnxjit.runtime.plan import Delegation, Destination
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Delegations:
-    def __init__(self, calls: Sequence[Step | HostCall], read_by_rest: Sequence[Buffer]) -> None:
+    def __init__(self, calls: Sequence[Step | PythonCall], read_by_rest: Sequence[Buffer]) -> None:
         self._read_on_cpu: set[Buffer] = set()
         self._read_by_programs = set(read_by_rest)
         self._last_read: dict[tuple[str, Buffer], int] = {}  # by each provider

@@ -1,7 +1,7 @@
 """From a region's steps to a plan.
 
 A buffer that only kernels touch lies in the arena, or is a weight. Any other has a slot and a descriptor: the region's
-inputs and outputs, and what the host, another provider or another program reads or writes.
+inputs and outputs, and what Python, another provider or another program reads or writes.
 """
 
 import functools
@@ -15,24 +15,24 @@ from onnxjit.compiler.plan import arena, pool, steps
 from onnxjit.compiler.plan.binder import binder
 from onnxjit.compiler.plan.control import CONTROL
 from onnxjit.compiler.plan.delegation import Delegations
+from onnxjit.compiler.plan.evaluations import PythonCall, gathered, module_of
 from onnxjit.compiler.plan.frame import FrameLayout
-from onnxjit.compiler.plan.hosted import HostCall, gathered, module_of
-from onnxjit.compiler.plan.sequence import StepSequence
 from onnxjit.compiler.plan.steps import Transfer
+from onnxjit.compiler.plan.writer import StepWriter
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import maximum, simplify
+from onnxjit.graph.dims import maximum, round_up, simplify
 from onnxjit.graph.dtypes import STRING, Array
 from onnxjit.graph.excerpts import Numbering
 from onnxjit.graph.ir import Graph
 from onnxjit.graph.specialise import Region
 from onnxjit.providers.interface import Buffer, DelegateCall, KernelCall, Step
-from onnxjit.runtime.layout import UNROUNDED, Frame, Site
+from onnxjit.runtime.layout import ALIGNMENT, UNROUNDED, Frame, Site
 from onnxjit.runtime.plan import (
     Call,
     Destination,
     Download,
     Evaluation,
-    Failure,
+    KernelFailure,
     KernelLaunch,
     Operation,
     Plan,
@@ -56,7 +56,7 @@ class Planner:
         self._region, self._inputs, self._outputs, self._weights = region, inputs, outputs, weights
         calls = self._calls = gathered(lowered, inputs, outputs, CONTROL)
         # Bounds checks are for kernels.
-        self.frame, self.sequence = FrameLayout(len(inputs), weights), StepSequence(replace(target, checked=False))
+        self.frame, self.writer = FrameLayout(len(inputs), weights), StepWriter(replace(target, checked=False))
         self._last_use: dict[Any, int] = {
             buffer: index for index, call in enumerate(calls) for buffer in call.buffers()
         }
@@ -76,7 +76,7 @@ class Planner:
         in_arena = [[b for b in call.buffers() if b not in described and not b.is_constant] for call in calls]
         self._offsets, arena_bytes = arena.place(in_arena, self._last_use)
         self.frame.assign(Frame.ARENA_BYTES, arena_bytes)
-        scratch_bytes = [0, *(arena.round_up(call.scratch_bytes) for call in kernels)]
+        scratch_bytes = [0, *(round_up(call.scratch_bytes, ALIGNMENT) for call in kernels)]
         self.frame.assign(Frame.SCRATCH_BYTES, functools.reduce(maximum, scratch_bytes))
 
         self._slots: dict[Buffer | None, Slot] = {buffer: Frame.SIZE + n for n, buffer in enumerate(inputs)}
@@ -85,10 +85,10 @@ class Planner:
         self._held: set[Buffer | None] = set(inputs)
 
     def plan(self, source: Graph, refusals: list[tuple[str, str, str]], *, has_devices: bool) -> Plan:
-        frame, sequence, region = self.frame, self.sequence, self._region
+        frame, writer, region = self.frame, self.writer, self._region
         read = {n: self._address(buffer) for n, buffer in enumerate(self._inputs) if buffer in self._read_by_kernels}
         if has_devices and read:
-            sequence.add(steps.host, detail=Download([(Frame.SIZE + n, address) for n, address in read.items()]))
+            writer.add(steps.python, detail=Download([(Frame.SIZE + n, address) for n, address in read.items()]))
         self._release(buffer for buffer in self._inputs if buffer not in self._last_use)
         for index, call in enumerate(self._calls):
             self._index = index
@@ -99,43 +99,41 @@ class Planner:
 
         output_types = [result and frame.type(*result) for result in region.output_types]
         unrounded = [buffer.stands_for is not None for buffer in self._inputs]
-        bind = sequence.need(binder(sequence.target, region, unrounded, frame.varying, read, frame.new))
-        entry, worker = sequence.need(steps.entry(sequence.target)), sequence.need(pool.worker(sequence.target))
-        numbering = Numbering(source) if sequence.programs else None
+        bind = writer.need(binder(writer.target, region, unrounded, frame.varying, read, frame.new))
+        entry, worker = writer.need(steps.entry(writer.target)), writer.need(pool.worker(writer.target))
+        numbering = Numbering(source) if writer.programs else None
         return Plan(
             words=frame.words,
             weights=self._weights.locate(frame.weight_keys),
             addresses=[(word, key) for key, word in frame.addresses.items()],
             constants=frame.constants,
-            steps=sequence.steps,
+            steps=writer.steps,
             output_types=output_types,
-            programs=[*map(numbering.excerpt, sequence.programs)] if numbering else [],
+            programs=[*map(numbering.excerpt, writer.programs)] if numbering else [],
             refusals=refusals,
             binder=bind,
             entry=entry,
             worker=worker,
-            code={
-                name: llvm.compile_object(x.source, sequence.target.machine) for name, x in sequence.routines.items()
-            },
+            code={name: llvm.compile_object(x.source, writer.target.machine) for name, x in writer.routines.items()},
         )
 
-    def _add(self, call: Step | HostCall) -> None:
+    def _add(self, call: Step | PythonCall) -> None:
         if isinstance(call, KernelCall):
             self._launch(call)
         elif isinstance(call, DelegateCall):
-            self.sequence.add(steps.host, detail=self._delegations.step(self, call, self._index))
-        elif isinstance(call, HostCall):
-            self.sequence.add(steps.host, detail=self._evaluation(call))
+            self.writer.add(steps.python, detail=self._delegations.step(self, call, self._index))
+        elif isinstance(call, PythonCall):
+            self.writer.add(steps.python, detail=self._evaluation(call))
         else:
             CONTROL[call.node.op](self, call)
 
     def _finish(self) -> None:
         results = self.hand_over(self._outputs)
         if self._region.rest is None:
-            self.sequence.add(steps.finish, results.start, len(results))
+            self.writer.add(steps.finish, results.start, len(results))
         else:
-            rest, site = self.sequence.program(self._region.rest), self.frame.area(Site.SIZE).start
-            self.sequence.add(steps.tail_call, site, results.start, detail=Call(rest, site, results, is_tail=True))
+            rest, site = self.writer.program(self._region.rest), self.frame.area(Site.SIZE).start
+            self.writer.add(steps.tail_call, site, results.start, detail=Call(rest, site, results, is_tail=True))
 
     # Slots
 
@@ -177,13 +175,13 @@ class Planner:
             transfers.append((Transfer.MOVE if gives_up else Transfer.SHARE, source, target))
             if gives_up:
                 self._held.remove(buffer)
-        self.sequence.transfer(transfers)
+        self.writer.transfer(transfers)
         return area
 
     def _release(self, buffers: Iterable[Buffer]) -> None:
         held = [buffer for buffer in dict.fromkeys(buffers) if buffer in self._held]
         self._held.difference_update(held)
-        self.sequence.release(self._slots[buffer] for buffer in held)
+        self.writer.release(self._slots[buffer] for buffer in held)
 
     def _address(self, buffer: Buffer) -> Word:
         if buffer not in self._addresses:
@@ -205,7 +203,7 @@ class Planner:
             donor=donor,
             rank=len(buffer.shape),
         )
-        self.sequence.add(steps.allocate, *operands, *map(number, buffer.shape))
+        self.writer.add(steps.allocate, *operands, *map(number, buffer.shape))
 
     # Calls
 
@@ -217,20 +215,20 @@ class Planner:
         for buffer in new:
             self._allocate(buffer, self._slots[source] if may_donate and buffer is result else 0)
         if may_skip:
-            self.sequence.add(steps.skip_if_equal, *map(self._address, call.copies or ()))
+            self.writer.add(steps.skip_if_equal, *map(self._address, call.copies or ()))
 
         number, arguments = self.frame.number, []
         for argument in call.arguments:
             arguments += self._location(argument) if isinstance(argument, Buffer) else [number(argument)]
         failures = [
-            Failure(label, [self.frame.type(*operand) for operand in operands], cause)
+            KernelFailure(label, [self.frame.type(*operand) for operand in operands], cause)
             for label, operands, cause in call.failures
         ]
-        kernel = KernelLaunch(self.sequence.need(call.routine), call.labels, failures, number(call.multiply_adds))
-        self.sequence.add(pool.launch, number(call.tasks), number(call.work), *arguments, detail=kernel)
+        kernel = KernelLaunch(self.writer.need(call.routine), call.labels, failures, number(call.multiply_adds))
+        self.writer.add(pool.launch, number(call.tasks), number(call.work), *arguments, detail=kernel)
         if may_skip:
             # The skip lands here. A release that follows must be a step of its own, and run either way.
-            self.sequence.target_here()
+            self.writer.target_here()
 
     def _location(self, buffer: Buffer) -> list[Word]:
         """The words that hold an address, and an offset from it."""
@@ -251,7 +249,7 @@ class Planner:
             for buffer, slot in zip(buffers, self.receive(buffers), strict=True)
         ]
 
-    def _evaluation(self, step: HostCall) -> Evaluation:
+    def _evaluation(self, step: PythonCall) -> Evaluation:
         values = [*step.inputs, *(buffer for call in step.calls for buffer in call.outputs)]
         positions = {buffer: position for position, buffer in enumerate(values)}
         last_readers = {buffer: call for call in step.calls for buffer in (*call.inputs, *call.outputs)}
@@ -273,11 +271,11 @@ class Planner:
 
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, Graph):
-            return self.sequence.subgraph(self.sequence.program(value))
+            return self.writer.subgraph(self.writer.program(value))
         return self.frame.plain(value)
 
-    def _ending(self, step: HostCall) -> list[Slot] | None:
-        """The outputs' slots, if the host can return them after this step, without going back to generated code."""
+    def _ending(self, step: PythonCall) -> list[Slot] | None:
+        """The outputs' slots, if Python can return them after this step, without going back to generated code."""
         is_last = step is self._calls[-1] and self._region.rest is None and not step.calls[0].node.subgraphs()
         are_distinct = len(set(self._outputs)) == len(self._outputs)
         are_written = all(buffer in self._slots for buffer in self._outputs)

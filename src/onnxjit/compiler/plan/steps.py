@@ -169,8 +169,8 @@ def finish(here: Here) -> None:
 
 
 @step
-def host(here: Here) -> None:
-    here.f.leave(Status.HOST)
+def python(here: Here) -> None:
+    here.f.leave(Status.NEEDS_PYTHON)
 
 
 # Values
@@ -272,7 +272,7 @@ def skip_if_equal(here: Here) -> None:
 
 
 def _is_native(descriptor: Pointer) -> Vector:
-    """Whether it holds numbers in the host's memory."""
+    """Whether it holds numbers in the CPU's memory."""
     element_type = descriptor[Descriptor.TYPE]
     return (element_type > layout.ABSENT) & (element_type != layout.STRING) & (descriptor[Descriptor.DATA] != 0)
 
@@ -303,14 +303,14 @@ def append(here: Here) -> None:
     its = Append(*here.operands(len(Append._fields)))
     rows, item, is_row = here.descriptor(its.rows), here.descriptor(its.item), its.is_row
     rank, is_first = item[Descriptor.RANK] + is_row, rows[Descriptor.TYPE] == layout.ABSENT
-    f.fail_if(~_is_native(item) | (rank < 1) | (rank > layout.MAX_RANK), Status.HOST)
+    f.fail_if(~_is_native(item) | (rank < 1) | (rank > layout.DESCRIPTOR_AXES), Status.NEEDS_PYTHON)
 
     filled, length = f.variable(0), f.variable(0)
     with f.when(~is_first):
         fits = f.variable(_is_native(rows) & (rows[Descriptor.TYPE] == item[Descriptor.TYPE]))
         for axis in f.range(1, rank):
             fits.value &= rows[axis + Descriptor.SHAPE] == item[axis - is_row + Descriptor.SHAPE]
-        f.fail_if(~fits.value | (rows[Descriptor.RANK] != rank), Status.HOST)
+        f.fail_if(~fits.value | (rows[Descriptor.RANK] != rank), Status.NEEDS_PYTHON)
         filled.value, length.value = _count(rows) * rows[Descriptor.ITEM_BYTES], rows[Descriptor.SHAPE]
 
     added = _count(item) * item[Descriptor.ITEM_BYTES]
@@ -389,7 +389,7 @@ def iterate(here: Here) -> None:
 
 @step
 def end_loop(here: Here) -> None:
-    """the counter, and whether a loop that never ran needs the host, to shape the rows that it does not have"""
+    """the counter, and whether a loop that never ran needs Python, to shape the rows that it does not have"""
     counter, has_rows = here.operands(2)
     iterations, here.frame[counter] = here.frame[counter], 0
-    here.f.fail_if((iterations == 0) & (has_rows != 0), Status.HOST)
+    here.f.fail_if((iterations == 0) & (has_rows != 0), Status.NEEDS_PYTHON)

@@ -100,8 +100,8 @@ def fused_gemm(
     if not activation:
         return result
     names = _parameter_names(activation)
-    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    parameters = {name: value for name, value in given.items() if name in names and value is not None}
+    stated = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    parameters = {name: value for name, value in stated.items() if name in names and value is not None}
     return _activate(b, result, activation, parameters)
 
 

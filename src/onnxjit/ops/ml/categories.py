@@ -49,11 +49,11 @@ def _the_given(
 ) -> Array:
     """The one form in which a LabelEncoder's keys or values are given."""
     lists = ((floats, dtypes.FLOAT32), (integers, INT64), (strings, STRING))
-    given = [np.array(column, dtype) for column, dtype in lists if column]
+    stated = [np.array(column, dtype) for column, dtype in lists if column]
     if tensor is not None:
-        given.append(tensor)
-    require(len(given) == 1, f"it needs exactly one of the {name}_* attributes")
-    return given[0]
+        stated.append(tensor)
+    require(len(stated) == 1, f"it needs exactly one of the {name}_* attributes")
+    return stated[0]
 
 
 @prepared("ai.onnx.ml.LabelEncoder")

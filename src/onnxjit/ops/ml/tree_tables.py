@@ -68,8 +68,8 @@ def _within(indices: Array, count: int) -> Array:
 
 def _flags(values: list[int] | None, count: int) -> Array:
     """As in onnxruntime, those that are left out are false."""
-    given = values or []
-    return integers(given + [0] * (count - len(given))) != 0
+    stated = values or []
+    return integers(stated + [0] * (count - len(stated))) != 0
 
 
 @dataclass(kw_only=True)

@@ -219,17 +219,17 @@ def _reduction(node: Node, _: Uses) -> Idiom:
 
 @_for("Conv", *POOLS)
 def _sliding(node: Node, _: Uses) -> Idiom:
-    given, sizes = node.attributes, node.input(0).shape[2:]
-    kernel = [*map(concrete, node.input(1).shape[2:])] if node.op == "Conv" else given["kernel_shape"]
+    stated, sizes = node.attributes, node.input(0).shape[2:]
+    kernel = [*map(concrete, node.input(1).shape[2:])] if node.op == "Conv" else stated["kernel_shape"]
     geometry = {
-        name: given[name] for name in ("auto_pad", "ceil_mode", "dilations", "pads", "strides") if name in given
+        name: stated[name] for name in ("auto_pad", "ceil_mode", "dilations", "pads", "strides") if name in stated
     }
     window = slide(sizes, kernel, is_pool=node.op in POOLS, **geometry)
     # Further padding takes the place of `ceil_mode`.
     axes = zip(window.reach([*map(concrete, window.output)]), sizes, window.pads_begin, window.pads_end, strict=True)
     ends = [max(concrete(end), concrete(reach - size - begin)) for reach, size, begin, end in axes]
     attributes = {"kernel_shape": kernel, "strides": window.strides, "pads": [*window.pads_begin, *ends]}
-    attributes |= {name: given[name] for name in ("group", "count_include_pad") if name in given}
+    attributes |= {name: stated[name] for name in ("group", "count_include_pad") if name in stated}
     if node.op == "Conv":
         attributes["dilations"] = window.dilations
     return Idiom(node.op, list(node.reads()), attributes)

@@ -63,19 +63,19 @@ def with_defaults(options: Mapping[str, str], folder: Path) -> dict[str, str]:
 
 def fault(node: Node) -> str | None:
     """What HTP accepts, and then gets wrong, crashes on or cannot compile."""
-    given = node.attributes
-    if node.op == "AveragePool" and (any(given["pads"] or ()) or given["auto_pad"].startswith("SAME")):
+    stated = node.attributes
+    if node.op == "AveragePool" and (any(stated["pads"] or ()) or stated["auto_pad"].startswith("SAME")):
         return "HTP averages padded windows wrongly"
     if node.op == "MaxPool":
-        steps = zip(given["strides"] or (), given["kernel_shape"], strict=False)
+        steps = zip(stated["strides"] or (), stated["kernel_shape"], strict=False)
         if any(stride > size for stride, size in steps):
             return "HTP can crash on a pool whose stride is longer than its window"
     if node.op == "Conv":
-        widths = zip(given["pads"] or (), node.input(1).shape[2:] * 2, strict=False)
+        widths = zip(stated["pads"] or (), node.input(1).shape[2:] * 2, strict=False)
         if any(pad >= size for pad, size in widths):
             return "HTP gets a convolution wrong if its padding is as wide as its kernel"
-    if node.op == "ConvTranspose" and any(given["output_padding"] or ()):
+    if node.op == "ConvTranspose" and any(stated["output_padding"] or ()):
         return "HTP gets output_padding wrong"
-    if node.op == "ConvTranspose" and any(dilation != 1 for dilation in given["dilations"] or ()):
+    if node.op == "ConvTranspose" and any(dilation != 1 for dilation in stated["dilations"] or ()):
         return "HTP has no dilated ConvTranspose"
     return None

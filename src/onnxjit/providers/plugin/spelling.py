@@ -41,12 +41,12 @@ def _axis_size(gather: Node) -> int:
     return concrete(gather.input(0).shape[gather.attributes["axis"]])
 
 
-def _indices(given: Array, gather: Node) -> Array:
+def _indices(operand: Array, gather: Node) -> Array:
     size = _axis_size(gather)
-    for index in (int(given.min()), int(given.max())):
+    for index in (int(operand.min()), int(operand.max())):
         if not -size <= index < size:
             raise Fail(failure(gather.label, gather.inputs, f"the index {index} is out of range for a size of {size}"))
-    return np.asarray(given % size, np.int32)
+    return np.asarray(operand % size, np.int32)
 
 
 def _to_last(rank: int) -> list[int]:
@@ -164,12 +164,12 @@ class Spelling:
         return self._emit("Transpose", [value], {"perm": perm}, TensorType(value.dtype, shape))
 
     def _read_indices(self, gather: Node) -> Value:
-        given = gather.input(1)
-        if given.is_constant:
-            return Value.of(_indices(given.known(), gather))
-        key = given, _axis_size(gather)
+        operand = gather.input(1)
+        if operand.is_constant:
+            return Value.of(_indices(operand.known(), gather))
+        key = operand, _axis_size(gather)
         if key not in self._index_inputs:
-            self._index_inputs[key] = self._input(Feed(self._positions[given], gather), dtypes.INT32, given)
+            self._index_inputs[key] = self._input(Feed(self._positions[operand], gather), dtypes.INT32, operand)
         return self._index_inputs[key]
 
     def _input(self, feed: Feed, dtype: DType, like: Value) -> Value:

@@ -13,7 +13,7 @@ _CATALOGUE = "onnxjit.ops.catalogue"
 
 
 @dataclass(eq=False)
-class HostCall:
+class PythonCall:
     """Nodes that hand their values straight to one another."""
 
     calls: list[NodeCall]
@@ -26,7 +26,7 @@ class HostCall:
 
 def gathered(
     calls: Sequence[Step], inputs: Sequence[Buffer], outputs: Sequence[Buffer], native: Collection[str]
-) -> list[Step | HostCall]:
+) -> list[Step | PythonCall]:
     """`native` names the operators that generated code runs without a kernel."""
 
     def run_of(call: Step) -> object:
@@ -38,7 +38,7 @@ def gathered(
     calls = _reordered(calls, inputs, {x for x in calls if isinstance(x, NodeCall) and run_of(x) and _is_movable(x)})
     last_use = {buffer: index for index, call in enumerate(calls) for buffer in call.buffers()}
     last_use |= dict.fromkeys(outputs, len(calls))
-    steps: list[Step | HostCall] = []
+    steps: list[Step | PythonCall] = []
     end = 0
     for kind, neighbours in itertools.groupby(calls, run_of):
         run = list(neighbours)
@@ -49,7 +49,7 @@ def gathered(
         nodes = [call for call in run if isinstance(call, NodeCall)]
         made = dict.fromkeys(buffer for call in nodes for buffer in call.outputs)
         read = dict.fromkeys(buffer for call in nodes for buffer in call.inputs if buffer not in made)
-        steps.append(HostCall(nodes, list(read), [buffer for buffer in made if last_use[buffer] >= end]))
+        steps.append(PythonCall(nodes, list(read), [buffer for buffer in made if last_use[buffer] >= end]))
     return steps
 
 

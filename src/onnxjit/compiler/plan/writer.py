@@ -7,19 +7,19 @@ from onnxjit.codegen.targets import Target
 from onnxjit.compiler.plan import steps
 from onnxjit.compiler.plan.steps import StepKind, Transfer
 from onnxjit.graph.ir import Graph, Value
-from onnxjit.runtime.plan import Detail, Slot, Step, Subgraph
+from onnxjit.runtime.plan import Detail, PlanStep, ProgramReference, Slot
 
 
-class StepSequence:
+class StepWriter:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.steps: list[Step] = []
+        self.steps: list[PlanStep] = []
         self.routines: dict[str, Routine] = {}
         self.programs: list[Graph] = []
         self._last_target = 0  # of any jump. The step there is never merged with the one before it.
 
     def add(self, kind: StepKind, *operands: int, detail: Detail = None) -> None:
-        self.steps.append(Step(self.need(kind(self.target)), [*map(int, operands)], detail))
+        self.steps.append(PlanStep(self.need(kind(self.target)), [*map(int, operands)], detail))
 
     def need(self, routine: Routine) -> str:
         if routine.name not in self.routines:
@@ -56,9 +56,11 @@ class StepSequence:
         self.programs.append(graph)
         return len(self.programs) - 1
 
-    def subgraph(self, number: int) -> Subgraph:
+    def subgraph(self, number: int) -> ProgramReference:
         graph = self.programs[number]
-        return Subgraph(number, [*map(_declared, graph.outputs)], [(x.name, *_declared(x)) for x in graph.inputs])
+        return ProgramReference(
+            number, [*map(_declared, graph.outputs)], [(x.name, *_declared(x)) for x in graph.inputs]
+        )
 
 
 def _declared(value: Value) -> tuple[str | None, list[int | None] | None]:
