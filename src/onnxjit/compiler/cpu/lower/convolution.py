@@ -15,11 +15,17 @@ from onnxjit.compiler.loops.lower.reductions import reduced, window_padding, win
 from onnxjit.compiler.loops.products import arranged, as_image, by_phases, channels_last, weights_of, with_bias
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import is_static
-from onnxjit.graph.dims import product, same
+from onnxjit.graph.dims import Dim, product, same
 from onnxjit.graph.dtypes import FLOAT32, Array
 from onnxjit.graph.ir import Node
 from onnxjit.ops.convolution import conv_window
 from onnxjit.ops.window import Window
+
+
+def _by_group(x: Tensor, groups: int, channels: Dim) -> Tensor:
+    """With the second axis as [groups, channels]. No reshape can do this where only a guard shows that they fit."""
+    others = ([(axis, 1)] for axis in range(2, x.rank))
+    return x.reindexed([x.shape[0], groups, channels, *x.shape[2:]], [[(0, 1)], [(1, channels)], [(1, 1)], *others])
 
 
 def patches_of(lowering: CpuLowering, tile: Tile, x: Tensor, window: Window, groups: int, fill: Tensor) -> Tensor:
@@ -30,8 +36,7 @@ def patches_of(lowering: CpuLowering, tile: Tile, x: Tensor, window: Window, gro
         x = padded_copy(lowering, x, padding, fill, channels_last(x.rank), slack=tile.group - 1)
     else:
         x = lowering.stored(x, 1)
-    spread = windows(x, window)
-    spread = spread.split([x.shape[0], groups, x.shape[1] // groups, *spread.shape[2:]])
+    spread = _by_group(windows(x, window), groups, x.shape[1] // groups)
     patches = spread.transposed([1, 0, *range(3, spread.rank), 2])
     # Taps that lie side by side in memory make one longer run.
     first = patches.rank - 1
@@ -68,7 +73,9 @@ def _by_channel(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, windo
     )
     right = table.untransposed(order).split([groups, filters // groups, channels, *[1] * spatial, *kernel])
     source = padded(lowering, lowering.stored(x, 1), window_padding(x.shape[2:], window), Tensor.filled(0, x.dtype))
-    left = windows(source, window).split([x.shape[0], groups, 1, channels, *window.output, *kernel])
+    left = _by_group(windows(source, window), groups, channels).split(
+        [x.shape[0], groups, 1, channels, *window.output, *kernel]
+    )
     shape = [x.shape[0], groups, filters // groups, channels, *window.output, *kernel]
     products = left.broadcast(shape) * right.broadcast(shape)
     sums = reduced(lowering, products, "add", [3, *range(4 + spatial, len(shape))])
