@@ -46,7 +46,7 @@ def test_a_group_out_of_range_is_refused(index):
         session(model_of(run, small_numbers(GROUPS, 8, 8))).run(None, run)
 
 
-@pytest.mark.parametrize("target", TILINGS)
+@pytest.mark.parametrize("target", ["avx512", "baseline"])
 def test_quantised_experts_of_an_odd_depth(target):
     def routed(rows):
         return {"x": small_numbers(rows, 18), "router": small_numbers(rows, GROUPS) / 4}

@@ -86,12 +86,38 @@ def test_shares_apart_from_the_router(normalises):
     check("QMoE", inputs, normalize_routing_weights=normalises, compiles=False, atol=1e-4, **GPT_OSS)
 
 
+def in_float16(given):
+    return {name: x.astype(np.float16) if x is not None and x.dtype == np.float32 else x for name, x in given.items()}
+
+
 def test_float16():
-    inputs, weights = (
-        {name: x.astype(np.float16) if x is not None and x.dtype == np.float32 else x for name, x in given.items()}
-        for given in (tokens(5), quantised_experts(4, 32))
-    )
+    inputs, weights = map(in_float16, (tokens(5), quantised_experts(4, 32)))
     check_stored("QMoE", inputs, weights, 2e-2, block_size=32, **GPT_OSS)
+
+
+def test_three_bits():
+    inputs, weights = map(in_float16, (tokens(5), quantised_experts(3, 32)))
+    weights |= {name: abs(weights[name]) for name in ("s1", "s2")}
+    check_stored("QMoE", inputs, weights, 2e-2, block_size=32, expert_weight_bits=3, weights_prepacked=0, **GPT_OSS)
+
+
+def test_shapes_of_older_files():
+    weights = float_experts(INNER)
+    weights |= {"w1": weights["w1"].reshape(EXPERTS, HIDDEN, -1), "w2": weights["w2"].reshape(EXPERTS, INNER, -1)}
+    check_stored("MoE", tokens(3), weights)
+    inputs = tokens(3) | quantised_experts()
+    check("QMoE", inputs | {"w2": inputs["w2"].reshape(EXPERTS, INNER, -1)}, compiles=False, atol=1e-4, **GPT_OSS)
+
+
+def test_the_sparse_mixer_weighs_an_expert_against_its_near_rivals():
+    inputs = tokens(1) | float_experts(INNER)
+
+    def mixed(scores, **attributes):
+        return evaluate("MoE", inputs | {"router": np.float32([scores])}, compiles=False, **attributes)[0]
+
+    first, second = (mixed(np.eye(EXPERTS)[expert], normalize_routing_weights=1) for expert in (1, 3))
+    got = mixed([1, 10, 2, 9.9, 9.75], k=2, use_sparse_mixer=1)
+    assert_same(got, (first / (1 + np.exp(-0.1)) + second / (1 + np.exp(-0.15))).astype(np.float32), 1e-4, 1e-5)
 
 
 def test_experts_that_are_not_chosen_are_not_read():
@@ -109,4 +135,4 @@ def test_misfits_are_refused():
     rejects("MoE", inputs | {"w2": inputs["w2"][1:]}, "a matrix for each expert")
     inputs = tokens(3) | quantised_experts(4, 16)
     rejects("QMoE", inputs, "an element for each block", block_size=32, **SWIGLU)
-    rejects("QMoE", inputs, "a code for each element", expert_weight_bits=8, **SWIGLU)
+    rejects("QMoE", inputs | {"w2": inputs["w2"][..., 1:]}, "a code for each element", **SWIGLU)

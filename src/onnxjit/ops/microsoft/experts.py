@@ -14,7 +14,7 @@ from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
 from onnxjit.ops.common import Tensor, float_dtype, require_choice, require_rank, require_shape, widened
 from onnxjit.ops.layers import narrow, positions, reshape, widen
-from onnxjit.ops.microsoft.nbits import check_bits, check_block_size, unpack_fields
+from onnxjit.ops.microsoft.nbits import check_block_size, unpack_fields
 from onnxjit.ops.microsoft.operands import takes_attributes_of
 
 # From [rows, depth] and each row's experts, [rows, count], to [rows, count, columns].
@@ -188,9 +188,18 @@ def _mixture(
     return reshape(b, b.cast(b.ReduceSum(weighted, [1], keepdims=0), dtype), x.shape)
 
 
+def _by_columns(b: Builder, x: Value, weights: Value, bits: int, *, is_last: bool) -> Value:
+    """Older files state each matrix as [depth, columns], though their elements are in the same order."""
+    require_rank("the experts' weights", weights, 3)
+    (experts, first, second), hidden, unit = weights.shape, x.shape[-1], 8 * weights.dtype.itemsize
+    is_hidden = first == hidden, second * unit == hidden * bits
+    if is_hidden != (not is_last, is_last):
+        return weights
+    return reshape(b, weights, [experts, second * unit // bits, first * bits // unit])
+
+
 def _projection(b: Builder, router: Value, weights: Value, bias: Value | None, multiply: Projection) -> Projection:
     require_rank("router_probs", router, 2)
-    require_rank("the experts' weights", weights, 3)
     require(weights.shape[0] == router.shape[1], "the weights must have a matrix for each expert")
     require_shape("the experts' bias", bias, weights.shape[:2])
     if bias is None:
@@ -212,14 +221,17 @@ def mixture_of_experts(
     bias3: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    def projection(weights: Value, bias: Value | None) -> Projection:
+    def projection(weights: Value, bias: Value | None, *, is_last: bool = False) -> Projection:
         float_dtype(x, weights, bias)
+        weights = _by_columns(b, x, weights, 8 * weights.dtype.itemsize, is_last=is_last)
         return _projection(
             b, router, weights, bias, lambda rows, chosen: b.GroupedMatMul(rows, weights, chosen, transB=1)
         )
 
     fc3 = projection(weights3, bias3) if weights3 else None
-    return _mixture(b, x, router, None, projection(weights1, bias1), projection(weights2, bias2), fc3, **attributes)
+    return _mixture(
+        b, x, router, None, projection(weights1, bias1), projection(weights2, bias2, is_last=True), fc3, **attributes
+    )
 
 
 @composite("com.microsoft.QMoE")
@@ -257,13 +269,20 @@ def quantised_mixture_of_experts(
     require(weights_prepacked in (-1, 0), "weights that were prepacked for CUDA are not supported")
 
     def projection(
-        weights: Value, scales: Value | None, bias: Value | None, zero_points: Value | None, own_bits: int | None
+        weights: Value,
+        scales: Value | None,
+        bias: Value | None,
+        zero_points: Value | None,
+        own_bits: int | None,
+        *,
+        is_last: bool = False,
     ) -> Projection:
         if scales is None:
             raise ValueError("quantised weights need their scales")
         bits = expert_weight_bits if own_bits is None else own_bits
-        check_bits(bits)
+        require_choice("the weights' bits", bits, (2, 3, 4, 8))
         float_dtype(x, bias)
+        weights = _by_columns(b, x, weights, bits, is_last=is_last)
 
         def multiply(rows: Value, chosen: Value) -> Value:
             level = 0
@@ -278,8 +297,8 @@ def quantised_mixture_of_experts(
         return _projection(b, router, weights, bias, multiply)
 
     fc1 = projection(weights1, scales1, bias1, zero_points1, fc1_expert_weight_bits)
-    fc2 = projection(weights2, scales2, bias2, zero_points2, fc2_expert_weight_bits)
+    fc2 = projection(weights2, scales2, bias2, zero_points2, fc2_expert_weight_bits, is_last=True)
     fc3 = projection(weights3, scales3, bias3, zero_points3, fc3_expert_weight_bits) if weights3 else None
-    if router_weights is None:
+    if router_weights is None and 3 not in (expert_weight_bits, fc1_expert_weight_bits, fc2_expert_weight_bits):
         attributes["normalize_routing_weights"] = 1  # whatever the node says, as in onnxruntime
     return _mixture(b, x, router, router_weights, fc1, fc2, fc3, **attributes)

@@ -40,6 +40,9 @@ def unpack_weights(
 
 def unpack_fields(packed: Array, bits: int) -> Array:
     """Spread the last axis to one field a byte, low bits first."""
+    if 8 % bits:  # fields straddle bytes
+        stream = np.unpackbits(packed, axis=-1, count=packed.shape[-1] * 8 // bits * bits, bitorder="little")
+        return np.packbits(stream.reshape(*packed.shape[:-1], -1, bits), axis=-1, bitorder="little")[..., 0]
     count = 8 // bits
     fields = np.empty((*packed.shape[:-1], packed.shape[-1] * count), np.uint8)
     for index in range(count):

@@ -74,7 +74,7 @@ def quantised_grouped_matmul(lowering: CpuLowering, node: Node) -> Tensor | None
     depth, blocks = weights.shape[2] * 8 // bits, scales[0, 0].size
     padding = -(depth // blocks) % _LEAST_BLOCK  # only a whole column can be so odd a block
     block = depth // blocks + padding
-    zero_format = None if zeros is None else "uint8"
+    zero_format = None if zeros is None and bits != 3 else "uint8"
     tile, left = packed_operand(lowering, node, x, block, scales.astype(np.float32), zero_format)
 
     def pack_expert(expert: int) -> Array:
@@ -82,6 +82,6 @@ def quantised_grouped_matmul(lowering: CpuLowering, node: Node) -> Tensor | None
         codes = np.pad(codes, [(0, 0), (0, 0), (0, padding)]) if padding else codes
         return tile.pack_blocks(codes, own_scales.astype(np.float32), own_zeros)
 
-    method = f"{tile.packing} experts {fingerprint(scales)} {zeros is None or fingerprint(zeros)}"
+    method = f"{tile.packing} experts {bits} {fingerprint(scales)} {zeros is None or fingerprint(zeros)}"
     panels = lowering.packed(weights, method, lambda: np.stack([*map(pack_expert, range(len(weights)))]))
     return _multiply(lowering, node, tile, left, panels)

@@ -42,7 +42,7 @@ def packed_operand(
     """The tile for a node's weights, and the left operand in the form that it reads."""
     target, floats = lowering.target, lowering.target.micro_kernel(FLOAT32)
     formats = {
-        "bits": node.attributes["bits"],
+        "bits": 1 << (node.attributes["bits"] - 1).bit_length(),  # codes of 3 bits are kept in 4
         "block": block,
         "scale_format": narrowest_format(scales),
         "zero_format": zero_format,
