@@ -119,13 +119,13 @@ def test_t5(first_step, context):
     check(*search("BeamSearch", beam_inputs(source, least=4), 2, **graphs, **attributes), compiles=not first_step)
 
 
-def whisper(*, timestamps=0, prompt=None, outputs=2, op="WhisperBeamSearch", temperature=None, **options):
+def whisper(*, timestamps=0, prompt=None, outputs=2, op="WhisperBeamSearch", temperature=None, extra=None, **options):
     features = np.random.default_rng(2).standard_normal((2, 5, 8), np.float32)
     inputs = beam_inputs(features, length=16, least=3) | masks(2, 80) | {"mask": None, "prompt": prompt}
     inputs |= {"processor": timestamps}
     attributes = {"model_type": 2, "decoder_start_token_id": 12, "eos_token_id": 11, "early_stopping": 1}
     if op == "WhisperBeamSearch":
-        inputs |= {"heads": None, "extra": None, "temperature": temperature}
+        inputs |= {"heads": None, "extra": extra, "temperature": temperature}
         names = ["translate", "transcribe", "start_of_lm", "no_speech", "no_timestamps", "beginning_timestamp"]
         attributes |= {f"{name}_token_id": token for token, name in enumerate(names, 13)}
     attributes["encoder"] = encoder(is_whisper=True, vocabulary=80)
@@ -145,6 +145,11 @@ def test_whisper_in_beam_search():
 def test_whisper_with_masked_attention_in_a_shared_buffer():
     options = {"timestamps": 1, "prompt": np.array([[12, 14]] * 2, np.int32)}
     assert_same(run(*whisper(shares_buffer=True, **options)), peer(*whisper(**options)), 1e-4, 1e-4)
+
+
+def test_extra_decoding_ids_follow_the_prompt():
+    sequences, _ = plain(*whisper(extra=np.int32([[30, 31], [32, -1]])))
+    assert (sequences[0, :, 1:3] == [30, 31]).all() and (sequences[1, :, 1] == 32).all()
 
 
 def test_the_probability_of_no_speech():

@@ -189,7 +189,6 @@ def whisper_beam_search(
 ) -> tuple[Array, ...]:
     """Its inputs and attributes include those of BeamSearch, so this serves both."""
     require_choice("model_type", model_type, (_GPT, _T5, _WHISPER))
-    require(extra_decoding_ids is None, "extra_decoding_ids is not supported")
     require(outputs < 4 or (outputs == 5 and not decoder_output_cross_qk), "the output cross_qk is not supported")
     length, beams = length_limit(max_length), setting(num_beams, "num_beams", 1)
     count = setting(num_return_sequences, "num_return_sequences", 1)
@@ -220,6 +219,10 @@ def whisper_beam_search(
         prefix_vocab_mask,
         setting(temperature, "temperature", 1.0),
     )
+    if extra_decoding_ids is not None and extra_decoding_ids.size:
+        require_tokens("extra_decoding_ids", extra_decoding_ids)
+        require(len(extra_decoding_ids) == len(source), "extra_decoding_ids must have a row for each input")
+        rules.forced = extra_decoding_ids
     if model_type == _WHISPER and setting(logits_processor, "logits_processor", 0) == 1:
         rules.timestamps = _timestamps(eos_token_id, decoder_start_token_id, **special_tokens)
 

@@ -61,6 +61,7 @@ class Rules:
     temperature: float = 1.0
     presence_penalties: Array | None = None
     timestamps: Timestamps | None = None
+    forced: Array | None = None  # [batch, steps]: the first tokens, up to any that is negative
 
     def __post_init__(self) -> None:
         require(self.repetition_penalty > 0, "repetition_penalty must be positive")
@@ -98,3 +99,9 @@ class Rules:
         if self.timestamps is not None:
             for own_scores, sequence in zip(scores, sequences, strict=True):
                 self.timestamps.apply(own_scores, sequence)
+        if self.forced is not None and (step := sequences.shape[1] - prompt_length) < self.forced.shape[1]:
+            require(self.forced.max() < size, "extra_decoding_ids has a token outside the vocabulary")
+            so_far = self.forced[:, : step + 1].repeat(rows // batch, 0)
+            (chosen,) = np.nonzero((so_far >= 0).all(1))
+            scores[chosen] = FORBIDDEN
+            scores[chosen, so_far[chosen, -1]] = 0
