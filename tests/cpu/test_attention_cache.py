@@ -10,7 +10,8 @@ from support import assert_same, parse, peer, plain, run_with_kernels, session, 
 
 import onnxjit
 from onnxjit.compiler import pipeline
-from onnxjit.graph.operator import OPERATORS
+from onnxjit.graph.operator import OPERATORS, Operator
+from onnxjit.ops.attention_cache import update_cache_in_steps
 
 CAPACITY = 500
 CACHES = "{T}[1,2,c,16] past_k, {T}[1,2,c,16] past_v"
@@ -114,22 +115,28 @@ def test_updates_stay_inside_the_cache(clears, monkeypatch):
     runs = [run | {"evicted": evicted} for run, evicted in zip([update(9, 1, 9, 7, 3)] * 3, counts, strict=True)]
     check_kernel("eviction", single_node("test.UpdateCache", runs[0], clears=clears), *runs)
 
+    # A provider that lacks the primitive gets the same.
+    wants = [plain(single_node("test.UpdateCache", run, clears=clears), run) for run in runs]
+    monkeypatch.setitem(OPERATORS, "test.InSteps", Operator("test.InSteps", expansion=update_cache_in_steps))
+    assert_same([plain(single_node("test.InSteps", run, clears=clears), run) for run in runs], wants)
 
-@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
 def test_a_window_slides_in_place(dtype):
     codes = ', kv_cache_bit_width=8, k_quant_type="PER_TENSOR", v_quant_type="PER_TENSOR"' if dtype == np.int8 else ""
+    real, name = (np.float16, "float16") if dtype == np.float16 else (np.float32, "float")
 
     def model_of(attributes):
-        text = f"""(float[1,n,64] q, float[1,n,32] k, float[1,n,32] v, {CACHES}, int32[1] last, int32 total)
+        text = f"""({name}[1,n,64] q, {name}[1,n,32] k, {name}[1,n,32] v, {CACHES}, int32[1] last, int32 total)
             => (y, present_k, present_v) {{{{ y, present_k, present_v = com.microsoft.GroupQueryAttention
             <num_heads=4, kv_num_heads=2, local_window_size=4{codes}{attributes}>
             (q, k, v, past_k, past_v, last, total, , , , , , scale, scale) }}}}"""
-        return parse(text.format(T="int8" if codes else "float"), scale=np.float32([0.02]))
+        return parse(text.format(T="int8" if codes else name), scale=np.float32([0.02]))
 
     whole, sliding = model_of(""), session(model_of(", sliding_window_cache=1"))
     pasts, windows = ({name: np.zeros((1, 2, rows, 16), dtype) for name in ("past_k", "past_v")} for rows in (0, 6))
     for start, end in itertools.pairwise([0, 3, *range(4, 12), 14, 30, 31]):
-        want, pasts["past_k"], pasts["past_v"] = plain(whole, step(start, end, np.float32) | pasts)
-        y, kernels = run_in_place(sliding, step(start, end, np.float32) | windows)
-        assert_same(y, want, 1e-5, 1e-5)
+        want, pasts["past_k"], pasts["past_v"] = plain(whole, step(start, end, real) | pasts)
+        y, kernels = run_in_place(sliding, step(start, end, real) | windows)
+        assert_same(y, want, 1e-2 if real == np.float16 else 1e-5, 1e-5)
         assert sum(name.startswith("cachecopy") for name in kernels) == (0 if end - start == 1 else 2)

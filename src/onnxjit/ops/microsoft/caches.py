@@ -90,6 +90,7 @@ class CacheFormat:
     def of(
         cls, b: Builder, name: str, kind: str, bits: int, scales: Value | None, past: Value | None, new: Value
     ) -> Self:
+        kind = kind.upper()
         require_choice(f"{name}_quant_type", kind, ("NONE", "PER_TENSOR", "PER_CHANNEL"))
         if kind == "NONE":
             return cls(b)
