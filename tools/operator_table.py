@@ -71,11 +71,11 @@ wrap, as ONNX's tests expect. |
 | ZipMap | As in onnxruntime, maps are ordered by key. |
 | Classifiers | As in onnxruntime, no softmax is taken of a single score, nor by a regressor. |
 | com.microsoft.RotaryEmbedding | As in onnxruntime, `scale` has no effect. |
-| com.microsoft.MoE, QMoE | Only the chosen experts are read. QMoE takes integers of 2, 4 or 8 bits, and needs its \
-weights in the model to run natively. |
+| com.microsoft.MoE, QMoE | Only the chosen experts are read. QMoE takes integers of 2, 3, 4 or 8 bits, and needs \
+its weights in the model to run natively. |
 | com.microsoft.GroupQueryAttention | A cache holds floats, int8, or 4-bit codes. 8-bit floats are refused. |
-| com.microsoft.LinearAttention, GatedDeltaNet, CausalConvWithState | The attributes for speculative decoding, which \
-onnxruntime has only on GPUs, are refused. |
+| com.microsoft.LinearAttention, CausalConvWithState, WhisperBeamSearch | What onnxruntime has only on GPUs is \
+refused: `state_window`, slices of the channels, and the output `cross_qk`. |
 | com.microsoft.Sampling | A seed gives the tokens that onnxruntime gives on Linux. |
 
 ## Credit

@@ -24,7 +24,7 @@ def test_linear_attention_rules(rule, per_key):
 @pytest.mark.parametrize(("queries", "keys", "values"), [(4, 2, 2), (2, 2, 4), (2, 4, 4), (4, 1, 2), (1, 2, 4)])
 def test_linear_attention_heads(queries, keys, values):
     inputs = linear(queries, keys, values) | ({"past": None} if queries == 4 else {})
-    check("LinearAttention", inputs, 2, q_num_heads=queries, kv_num_heads=values, scale=0.7)
+    check("LinearAttention", inputs, 2, q_num_heads=queries, kv_num_heads=values, scale=0.7, compiles=keys == 2)
 
 
 def delta_net(*tokens, per_key=False, sequences=2):
@@ -54,6 +54,17 @@ def test_gated_delta_net_layouts():
     check("GatedDeltaNet", inputs | {"q": packed, "k": None, "v": None}, 2)
 
 
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_gated_delta_net_captures_its_first_updates(rule, is_ragged):
+    inputs = delta_net(7, per_key=True) | {"bounds": np.int32([0, 2, 7])} if is_ragged else delta_net(2, 4)
+    inputs |= {name: None for name, word in (("decay", "gated"), ("beta", "delta")) if word not in rule}
+    attributes = {"update_rule": rule, "state_update_capacity": 3, "qk_l2_norm": 1}
+    inputs |= {"counts": np.int32([9, 2])}
+    check("GatedDeltaNet", inputs, 3, compiles=is_ragged and rule == "gated_delta", **attributes)
+    check("GatedDeltaNet", inputs | {"active": np.int32([0])}, 3, compiles=False, **attributes)
+
+
 def test_gated_delta_net_in_float16():
     inputs = delta_net(2, 3)
     check("GatedDeltaNet", inputs | {name: inputs[name].astype(np.float16) for name in "qkv"}, 2, rtol=1e-2, atol=1e-2)
@@ -72,8 +83,20 @@ def test_causal_convolution(length, dilation, channels_last):
 
     inputs = {"x": samples(length), "w": floats(20, 1, 4), "bias": floats(20), "past": samples(3 * dilation)}
     attributes = {"dilation": dilation, "channels_last": channels_last}
-    check("CausalConvWithState", inputs, 2, activation="silu", **attributes)
+    check("CausalConvWithState", inputs, 2, activation="silu", compiles=length != 2, **attributes)
     check("CausalConvWithState", inputs | {"bias": None, "past": None}, 2, compiles=False, **attributes)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_causal_convolution_of_sequences_that_lie_end_to_end(dilation):
+    inputs = {"x": floats(12, 20), "w": floats(20, 1, 4), "bounds": np.int32([0, 1, 3, 12]), "bias": floats(20)}
+    inputs["past"] = floats(3, 20, 3 * dilation)
+    check("VarlenCausalConvWithState", inputs | {"bias": None}, 2, dilation=dilation, compiles=False)
+    attributes = {"dilation": dilation, "activation": "silu", "state_update_capacity": 3}
+    check("VarlenCausalConvWithState", inputs | {"counts": np.int32([2, -1, 2])}, 3, **attributes)
+    rejects(
+        "VarlenCausalConvWithState", inputs | {"bounds": np.int32([0, 3, 1, 12])}, "range|bounds", dilation=dilation
+    )
 
 
 def test_gates():
@@ -100,4 +123,4 @@ def test_gated_norm(activation):
 )
 def test_multimodal_rotary_embedding(layout, shape, attributes):
     inputs = {"x": floats(*shape), "positions": integers(np.int64, 0, 9, 3, 2, 5)} | rotary_tables(9, 8)
-    check("MRotaryEmbedding", inputs, mrope_section=[4, 2, 2], mrope_layout=layout, **attributes)
+    check("MRotaryEmbedding", inputs, mrope_section=[4, 2, 2], mrope_layout=layout, compiles=bool(layout), **attributes)

@@ -14,7 +14,7 @@ from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
 from onnxjit.ops.common import Tensor, float_dtype, require_choice, require_rank, require_shape, widened
-from onnxjit.ops.layers import narrow, widen
+from onnxjit.ops.layers import narrow, reshape, transpose, widen
 from onnxjit.ops.window import Window, declared_window, leading_pad, per_axis, slide
 
 
@@ -236,6 +236,13 @@ def _deform_conv_type(
     return result
 
 
+def _joined_channels_last(b: Builder, past: Value, x: Value) -> Value:
+    """Concat along time, laid out as a convolution reads it. In a decoder, x already is."""
+    batch, channels, length = x.shape
+    flat = (reshape(b, transpose(b, y, [0, 2, 1]), [batch, y.shape[2] * channels]) for y in (past, x))
+    return transpose(b, reshape(b, b.Concat(*flat, axis=1), [batch, past.shape[2] + length, channels]), [0, 2, 1])
+
+
 @composite("CausalConvWithState")
 def causal_conv_with_state(
     b: Builder,
@@ -256,7 +263,7 @@ def causal_conv_with_state(
     require(dilation >= 1 and w.shape[2] >= 1, "the dilation and the kernel's size must be at least 1")
     history = (w.shape[2] - 1) * dilation
     require_shape("the past state", past, (batch, channels, history))
-    samples = b.Pad(x, [0, 0, history, 0, 0, 0]) if past is None else b.Concat(past, x, axis=2)
+    samples = b.Pad(x, [0, 0, history, 0, 0, 0]) if past is None else _joined_channels_last(b, past, x)
     state = narrow(b, samples, 2, length, length + history)
     if length == 0 or channels == 0:
         return x, state

@@ -13,17 +13,12 @@ from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
 from onnxjit.ops.attention_variants import linear_attention
 from onnxjit.ops.common import float_dtype, require_choice, require_rank, require_shape
-from onnxjit.ops.layers import reshape, transpose, widen
+from onnxjit.ops.layers import as_scalar, positions, reshape, transpose, widen
 from onnxjit.ops.microsoft.operands import as_int64, split, takes_attributes_of
+from onnxjit.ops.microsoft.ragged import Captured, capture
 from onnxjit.ops.normalisation import rms_norm
 
 BAD_OFFSETS = "cu_seqlens must rise from 0 to the number of tokens"
-
-
-def _refuse_unless_default(**attributes: int) -> None:
-    """onnxruntime has these only on CUDA, for speculative decoding."""
-    for name, value in attributes.items():
-        require(not value, f"{name} is not supported")
 
 
 @composite("com.microsoft.LinearAttention")
@@ -44,7 +39,7 @@ def contrib_linear_attention(
     update_rule: str = "gated_delta",
 ) -> tuple[Value, ...]:
     """Here `kv_num_heads` counts the values. The keys' heads follow from their width, and may be fewer."""
-    _refuse_unless_default(state_window=state_window)
+    require(not state_window, "state_window is not supported")
     require_rank("the query", q, 3)
     require_rank("the key", k, 3)
     require(0 < q_num_heads <= q.shape[2] and kv_num_heads > 0, "a head must not be empty")
@@ -150,6 +145,29 @@ def _sequences(tokens: list[Dim], offsets: Value | None, state: Value | None) ->
     return state.shape[0]
 
 
+def _transitions(b: Builder, captured: Captured, past: Value, by_token: list[Any]) -> Value:
+    """What replays the captured tokens on a state: all their decays, then their keys, and then their updates."""
+    k, v, decay, beta = (x and b.Gather(x, captured.tokens) for x in by_token)
+    (batch, capacity, key_heads, key_size), heads = k.shape, v.shape[2]
+
+    def flat(x: Value) -> Value:
+        return reshape(b, x, [batch, capacity, product(x.shape[2:])])
+
+    gates = b.Exp(decay) if decay else b.Expand(b.constant(1, k.dtype), [batch, capacity, heads, 1])
+    updates = v
+    if beta is not None:
+        # What a state recalls for a token is its answer to that token's decayed key, after the token before.
+        keys = _repeated(b, flat(k), fix(key_heads), fix(heads))
+        queries = flat(b.Mul(reshape(b, keys, [batch, capacity, heads, key_size]), gates))
+        earlier = [x and b.Pad(flat(x), [1, -1], None, [1]) for x in (keys, v, decay, beta)]
+        attributes = {"q_num_heads": fix(heads), "kv_num_heads": fix(heads), "scale": 1.0}
+        rule = "gated_delta" if decay else "delta"
+        recalled = b.LinearAttention(queries, *earlier[:2], past, *earlier[2:], update_rule=rule, **attributes)
+        updates = b.Mul(b.Sub(v, reshape(b, recalled, v.shape)), reshape(b, beta, [*beta.shape, 1]))
+    parts = [b.Where(captured.is_wanted, flat(x), 0) for x in (gates, k, updates)]
+    return b.Concat(*(reshape(b, x, [batch, capacity * x.shape[2]]) for x in parts), axis=1)
+
+
 @composite("com.microsoft.GatedDeltaNet")
 def gated_delta_net(
     b: Builder,
@@ -176,7 +194,6 @@ def gated_delta_net(
 ) -> tuple[Value, Value, Value]:
     """LinearAttention with an axis for the heads, its gates' activations built in, and the state transposed."""
     dtype = float_dtype(q, k, v)
-    _refuse_unless_default(state_update_capacity=state_update_capacity, capture_count=capture_count is not None)
     require_choice("gate_activation", gate_activation, ("none", "softplus", "qwen", "sigmoid", "kda"))
     require_choice("beta_activation", beta_activation, ("none", "sigmoid"))
     require((k is None) == (v is None), "the key and the value must be given together")
@@ -211,57 +228,24 @@ def gated_delta_net(
         past = b.Expand(b.constant(0, q.dtype), [batch, heads, key_size, value_size])
     else:
         past = transpose(b, b.cast(state, q.dtype), [0, 1, 3, 2])
+    bounds = cu_seqlens and as_int64(b, "cu_seqlens", cu_seqlens)
+    updates = b.Expand(b.constant(0, dtypes.FLOAT32), [batch, 0])
+    if capture_count or state_update_capacity:
+        bounds_or_even = bounds or b.Mul(positions(b, batch + 1), b.dims(rows[1]))
+        captured = capture(b, bounds_or_even, capture_count, state_update_capacity)
+        if state_update_active is not None:
+            is_active = b.cast(as_scalar(b, state_update_active, "state_update_active"), dtypes.BOOL)
+            captured = captured._replace(is_wanted=b.And(captured.is_wanted, is_active))
+        by_token = [x and reshape(b, x, [product(tokens), *x.shape[len(tokens) :]]) for x in (k, v, decay, beta)]
+        updates = _transitions(b, captured, past, by_token)
     attributes = {"q_num_heads": fix(key_heads), "kv_num_heads": fix(key_heads), "v_num_heads": fix(heads)}
     y, present = b.emit(
         ragged_linear_attention.name if cu_seqlens else "LinearAttention",
-        [*flat[:3], past, *flat[3:], cu_seqlens and as_int64(b, "cu_seqlens", cu_seqlens)],
+        [*flat[:3], past, *flat[3:], bounds],
         attributes | {"scale": scale, "update_rule": update_rule},
         2,
     )
-    no_updates = b.Expand(b.constant(0, dtypes.FLOAT32), [batch, 0])
-    return reshape(b, b.cast(y, dtype), v.shape), transpose(b, present, [0, 1, 3, 2]), no_updates
-
-
-@composite("com.microsoft.CausalConvWithState")
-def causal_conv_with_state(
-    b: Builder,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    past: Value | None = None,
-    *,
-    activation: str = "none",
-    channels_last: int = 0,
-    dilation: int = 1,
-    input_channel_offset: int = 0,
-    input_channels: int = 0,
-    ndim: int = 1,
-    state_channels_last: int = -1,
-    state_length: int = 0,
-    state_update_capacity: int = 0,
-    state_window: int = 0,
-) -> tuple[Value, ...]:
-    require(ndim == 1, f"ndim = {ndim} is not supported")
-    _refuse_unless_default(
-        input_channel_offset=input_channel_offset,
-        input_channels=input_channels,
-        state_channels_last=state_channels_last not in (-1, channels_last),
-        state_length=state_length,
-        state_update_capacity=state_update_capacity,
-        state_window=state_window,
-    )
-    attributes = {"activation": activation, "dilation": dilation}
-    if not channels_last:
-        return tuple(b.emit("CausalConvWithState", [x, weights, bias, past], attributes, 2))
-    require(x.rank >= 3, "the input must have at least three axes")
-    channels = x.shape[2:]
-
-    def to_first(y: Value) -> Value:
-        require(y.rank == x.rank and y.shape[2:] == channels, "the past state must have the input's channels")
-        return transpose(b, reshape(b, y, [*y.shape[:2], product(channels)]), [0, 2, 1])
-
-    results = b.emit("CausalConvWithState", [to_first(x), weights, bias, past and to_first(past)], attributes, 2)
-    return tuple(reshape(b, transpose(b, y, [0, 2, 1]), [y.shape[0], y.shape[2], *channels]) for y in results)
+    return reshape(b, b.cast(y, dtype), v.shape), transpose(b, present, [0, 1, 3, 2]), updates
 
 
 @composite("com.microsoft.LinearAttentionGate")
