@@ -29,16 +29,17 @@ def check(*runs, outputs=2, queries=2, target=None, **attributes):
 
 @pytest.mark.parametrize("target", TILINGS)
 def test_strips_of_every_width(target):
-    check(feeds(2, 5, 7, 83), feeds(1, 1, 7, 64), feeds(1, 0, 7, 3), feeds(3, 2, 7, 1), target=target)
+    check(feeds(2, 5, 7, 83), feeds(1, 1, 7, 211), feeds(1, 0, 7, 3), feeds(3, 2, 7, 1), target=target)
 
 
 @pytest.mark.parametrize("rule", ["linear", "gated", "delta", "gated_delta"])
 def test_rules(rule):
-    check(feeds(1, 4, 8, 16, rule, per_key=True), update_rule=rule, scale=0.5)
+    check(*(feeds(1, length, 8, 16, rule, per_key=True) for length in (4, 1)), update_rule=rule, scale=0.5)
 
 
-def test_a_state_that_is_bound_twice_is_updated_in_place():
-    inputs = feeds(2, 3, 8, 80)
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_state_that_is_bound_twice_is_updated_in_place(length):
+    inputs = feeds(2, length, 8, 80)
     model = single_node("LinearAttention", inputs, 2, opset=29, q_num_heads=2, kv_num_heads=2)
     compiled, want = session(model), plain(model, inputs)
     binding = compiled.io_binding()

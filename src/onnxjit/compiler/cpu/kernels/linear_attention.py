@@ -11,7 +11,7 @@ sweep serves the end of one token and the beginning of the next.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -27,9 +27,10 @@ from onnxjit.compiler.loops.terms import is_static
 from onnxjit.graph.dims import Dim, maximum, same
 from onnxjit.providers.interface import Buffer, Failure
 
-# A sweep keeps three of these in registers, and has two chains of sums in each.
+# A sweep keeps an update and two sums in registers for each.
 _STRIP_VECTORS = 4
-_LINE_FLOATS = 16
+# One token is bound by memory, which rewards strips twice as wide. Targets this wide have the registers for them.
+_LANES_OF_WIDE_STRIPS = 16
 _PASSES = 4  # multiply-adds for each element of the state and each token
 
 
@@ -80,25 +81,32 @@ class LinearAttention(TiledJob):
 
     def scheduled(self, target: Target, threads: Dim) -> Self:
         *states, key_size, value_size = self.present.shape
-        width = _STRIP_VECTORS * target.lanes
-        widths = [width, target.lanes, 1]
-        if isinstance(value_size, int):
-            widths = _covering(value_size, width)
+        width = _STRIP_VECTORS * target.lanes * (2 if target.lanes >= _LANES_OF_WIDE_STRIPS else 1)
         tile_work = _PASSES * key_size * width * self.values.shape[1]
         per_task = maximum(TASK_WORK // maximum(tile_work, 1), 1)
-        return replace(self, schedule=Schedule((*states, value_size), (width,), per_task, tuple(widths)))
+        return replace(self, schedule=Schedule((*states, value_size), (width,), per_task, (width,)))
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
         sequence, head, columns = ranges
-        entry, tokens = self._tokens(k, sequence.start)
-        memory = k.scratch(F32, self.keys.shape[-1] * self.schedule.widths[0])
-        for column, lanes in k.strips(columns.start, columns.stop, self.schedule.widths):
-            strip = _Strip(self, k, entry, head.start, column, lanes, memory)
-            state = [sequence.start, head.start]
-            if is_static(self.queries.shape[3], 1) and not self.history:
-                strip.run_overlapped(state, *tokens)
-            else:
-                strip.run_in_turn(state, *tokens)
+        entry, (start, stop) = self._tokens(k, sequence.start)
+        (widest,), usual = self.schedule.widths, _STRIP_VECTORS * k.target.lanes
+        state, memory = [sequence.start, head.start], k.scratch(F32, self.keys.shape[-1] * widest)
+
+        def strips(width: int) -> Iterator[_Strip]:
+            widths = _covering(self.values.shape[-1], width, k.target.lanes)
+            for column, lanes in k.strips(columns.start, columns.stop, widths):
+                yield _Strip(self, k, entry, head.start, column, lanes, memory)
+
+        if self.history or not is_static(self.queries.shape[3], 1):
+            for strip in strips(usual):
+                strip.run_in_turn(state, start, stop)
+            return
+        with k.when(stop - start == 1):
+            for strip in strips(widest):
+                strip.run_one(state, start)
+        with k.when(stop - start != 1):
+            for strip in strips(usual):
+                strip.run_overlapped(state, start, stop)
 
     def _tokens(self, k: CpuKernel, sequence: Vector) -> tuple[Index, tuple[Vector, Vector]]:
         """A sequence's batch entry, and where it starts and stops."""
@@ -112,8 +120,10 @@ class LinearAttention(TiledJob):
         return 0, (start, stop)
 
 
-def _covering(size: int, widest: int) -> list[int]:
+def _covering(size: Dim, widest: int, lanes: int) -> list[int]:
     """The powers of two that a size is cut into."""
+    if not isinstance(size, int):
+        return [widest, lanes, 1]
     rest = size % widest
     narrower = [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
     return [widest, *narrower] if size >= widest else narrower
@@ -163,9 +173,15 @@ class _Strip:
             yield self._scratch
             k.call(transpose_block(k.target, F32), *self._scratch, self._row_count, self._lanes, corner, column_stride)
 
+    def run_one(self, state: Sequence[Index], time: Vector) -> None:
+        """Decaying the rows twice is cheaper than keeping them."""
+        past = self._past(state)
+        with self._writing(self._job.present, state) as present:
+            update = self._update(time, self._sweep(past, None, beginning=time))
+            self._sweep(past, present, time, update, is_decayed=False)
+
     def run_overlapped(self, state: Sequence[Index], start: Vector, stop: Vector) -> None:
         k, past, scratch = self._k, self._past(state), self._scratch
-        ahead = self._share_of_next_state(state)
         with self._writing(self._job.present, state) as present:
             with k.when(start == stop):
                 self._sweep(past, present)
@@ -174,12 +190,7 @@ class _Strip:
                 for time in k.range(start, stop - 1):
                     update = self._update(time, recalled.value)
                     recalled.value = self._sweep(scratch, scratch, time, update, beginning=time + 1)
-                self._sweep(scratch, present, stop - 1, self._update(stop - 1, recalled.value), fetches=ahead)
-
-    def _share_of_next_state(self, state: Sequence[Index]) -> Pointer | None:
-        """One token is bound by memory, and strips are not contiguous. So each fetches a stretch of the next head."""
-        (sequence, head), past = state, self._job.past
-        return self._at(past, sequence, head + 1) + self._column * self._row_count if past else None
+                self._sweep(scratch, present, stop - 1, self._update(stop - 1, recalled.value))
 
     def run_in_turn(self, state: Sequence[Index], start: Vector, stop: Vector) -> None:
         """For when the state after each token is needed again."""
@@ -201,44 +212,52 @@ class _Strip:
         value = self._at(job.values, self._entry, time, self._head).load(self._column, self._lanes)
         return (value - recalled) * self._at(job.rates, self._entry, time, self._head)[0] if job.rates else value
 
+    def _decay(self, time: Vector) -> Callable[[Vector], Vector] | None:
+        """Gives the factor for each row."""
+        if self._job.gates is None:
+            return None
+        gates = self._at(self._job.gates, self._entry, time, self._head)
+        if not is_static(self._job.gates.shape[-1], 1):
+            return gates.load
+        gate = gates[0]
+        return lambda _: gate
+
     def _sweep(
         self,
         source: _Rows,
-        target: _Rows,
+        target: _Rows | None,
         ending: Vector | None = None,
         update: Vector | None = None,
         *,
+        is_decayed: bool = True,
         reader: Index = 0,
         beginning: Vector | None = None,
-        fetches: Pointer | None = None,
     ) -> Vector:
         """Do the last steps of one token and the first of another. Gives what the state recalls for the latter."""
         k, job, lanes, entry = self._k, self._job, self._lanes, self._entry
         read, recalled = (k.variable(k.constant(0, F32, lanes)) for _ in range(2))
-        query = key = gates = next_key = None
+        query = key = decay = next_decay = next_key = None
         if ending is not None:
             query = self._at(job.queries, entry, ending, self._query_head, reader)
             key = self._at(job.keys, entry, ending, self._key_head)
+            decay = None if is_decayed else self._decay(ending)
         if beginning is not None:
-            gates = self._at(job.gates, entry, beginning, self._head) if job.gates else None
+            next_decay = self._decay(beginning)
             next_key = self._at(job.keys, entry, beginning, self._key_head) if job.rates else None
-        has_one_gate = job.gates is not None and is_static(job.gates.shape[-1], 1)
-        one_gate = gates[0] if gates and has_one_gate else None
 
         for row in k.range(self._row_count):
-            if fetches:
-                for line in range(0, lanes, _LINE_FLOATS):
-                    fetches.prefetch(row * lanes + line)
             state = loaded = source.first.load(row * source.stride, lanes)
+            if decay:
+                state *= decay(row)
             if key and update is not None:
                 state = fma(update, key[row], state)
             if query:
                 read.value = fma(state, query[row], read.value)
-            if gates:
-                state *= gates[row] if one_gate is None else one_gate
+            if next_decay:
+                state *= next_decay(row)
             if next_key:
                 recalled.value = fma(state, next_key[row], recalled.value)
-            if state is not loaded or target is not source:
+            if target and (state is not loaded or target is not source):
                 target.first[row * target.stride] = state
         if ending is not None:
             self._at(job.result, entry, ending, self._head, reader)[self._column] = read.value * job.scale
