@@ -126,14 +126,14 @@ def assert_same(got, want, rtol=1e-5, atol=1e-6):
             np.testing.assert_array_equal(got, want)
 
 
-def session(model, *, optimise=True, target=None, threads=0):
+def session(model, *, optimise=True, target=None, threads=0, disabled=()):
     options = onnxjit.SessionOptions()
     options.intra_op_num_threads = threads
     if not optimise:
         options.graph_optimization_level = onnxjit.GraphOptimizationLevel.ORT_DISABLE_ALL
     if target:
         options.add_session_config_entry("onnxjit.target", target)
-    return onnxjit.InferenceSession(model.SerializeToString(), options)
+    return onnxjit.InferenceSession(model.SerializeToString(), options, disabled_optimizers=disabled)
 
 
 def run_with_kernels(compiled, feeds):

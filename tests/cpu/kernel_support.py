@@ -9,14 +9,14 @@ from support import assert_same, plain, run_with_kernels, session, with_open_dim
 TILINGS = ["avx512", "avx2", "neon", "baseline"]
 
 
-def check_kernel(kind, model, *runs, target=None, tolerance=0):
+def check_kernel(kind, model, *runs, target=None, tolerance=0, disabled=()):
     """With bounds checks, a kernel of this kind gives the right results, and the same ones on any number of threads.
 
     The model's own sizes are tried on the first feeds, and open sizes on all of them.
     """
     with mock.patch.dict(os.environ, ONNXJIT_CHECKED="1"):
         for variant, served in ((model, runs[:1]), (with_open_dims(model), runs)):
-            alone, team = (session(variant, target=target, threads=threads) for threads in (1, 3))
+            alone, team = (session(variant, target=target, threads=threads, disabled=disabled) for threads in (1, 3))
             for feeds in served:
                 outputs, kinds = run_with_kernels(alone, feeds)
                 assert "numpy" not in kinds

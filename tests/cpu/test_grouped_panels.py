@@ -9,7 +9,7 @@ def test_groups_that_each_fill_a_panel(target, width):
     rng = np.random.default_rng(0)
     inputs = {"x": rng.random((2, 5 * 6, 7, 9), np.float32), "w": rng.random((5 * width, 6, 3, 3), np.float32)}
     model = single_node("Conv", inputs, constants="w", group=5, pads=[1] * 4)
-    assert_same(session(model, target=target).run(None, {"x": inputs["x"]}), plain(model, inputs))
+    assert_same(session(model, target=target, disabled=["planar"]).run(None, {"x": inputs["x"]}), plain(model, inputs))
 
 
 @pytest.mark.parametrize(("groups", "filters"), [(4, 1), (4, 3), (20, 1)])

@@ -82,14 +82,15 @@ def test_deep_products(columns):
 @on_every_target
 def test_deep_products_miss_no_step(target):
     runs = [{"x": whole(9, depth), "w": whole(depth, 35)} for depth in (8193, 8192, 8448, 5)]
-    check_kernel("product", single_node("MatMul", runs[0]), *runs, target=target.name)
+    check_kernel("unpackedproduct", single_node("MatMul", runs[0]), *runs, target=target.name)
+    check_kernel("product", single_node("MatMul", runs[2], constants=["w"]), runs[2], target=target.name)
 
 
 @pytest.mark.parametrize("channels", [3, 300])
 def test_deep_convolutions(channels):
     side = 60 if channels == 3 else 6
-    feeds = {"x": whole(1, channels, side + 4, side + 4), "w": whole(8, channels, side, side)}
-    check_kernel("product", single_node("Conv", feeds, constants=["w"], strides=[2, 2]), feeds)
+    feeds = {"x": whole(1, channels, side + 4, side + 4), "w": whole(12, channels, side, side)}
+    check_kernel("product", single_node("Conv", feeds, constants=["w"], strides=[2, 2]), feeds, disabled=["planar"])
 
 
 def test_attention_over_many_keys():

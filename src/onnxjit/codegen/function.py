@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from onnxjit.codegen.memory import Pointer, Variable
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I32, I64, DType, Index, Vector, literal, type_name
+from onnxjit.codegen.vectors import I32, I64, DType, Index, Vector, literal, type_name, where
 
 
 @dataclass(frozen=True)
@@ -170,6 +170,14 @@ class Function:
             for position in self.range(start, end, width):
                 yield position, width
             start = end
+
+    def covering(self, start: Index, stop: Index, widths: Sequence[int]) -> Iterator[tuple[Vector, int]]:
+        """The same for work that may be repeated: only the widest that fits is used, and its last step overlaps."""
+        size = self.index(stop - start)
+        for wider, width in zip([None, *widths], widths, strict=False):
+            end = self.index(stop) if width == widths[-1] else where(size >= width, self.index(stop), start)
+            for position in self.range(start, end if wider is None else where(size < wider, end, start), width):
+                yield position.at_most(stop - width) if width > 1 else position, width
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[Callable[[Vector], None]]:

@@ -40,6 +40,13 @@ class Pointer:
     def view(self, dtype: DType) -> Pointer:
         return replace(self, dtype=dtype)
 
+    def chosen_if(self, condition: Vector, other: Pointer) -> Pointer:
+        name = self.function.assign(f"select {condition}, {self}, {other}")
+        if self.extent is None or other.extent is None:
+            return Pointer(self.function, self.dtype, name)
+        start, end = map(condition.select, self.extent, other.extent)
+        return Pointer(self.function, self.dtype, name, (start, end))
+
     def address(self) -> Vector:
         return Vector(self.function, I64, 1, self.function.assign(f"ptrtoint ptr {self.name} to i64"))
 

@@ -418,6 +418,11 @@ def negative(dim: Dim) -> Dim:
     return minimum(maximum(-dim, 0), 1) if depends_on_data(simplify(dim)) else int(dim < 0)
 
 
+def is_at_most(dim: Dim, limit: Dim) -> Dim:
+    """1 or 0, as arithmetic that adds no guard."""
+    return minimum(maximum(limit + 1 - dim, 0), 1)
+
+
 def _extreme(kind: Literal["min", "max"], left: Dim, right: Dim) -> Dim:
     difference = left - right
     low, high = bounds(difference)

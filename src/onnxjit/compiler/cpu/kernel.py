@@ -1,6 +1,7 @@
 """A generated function that the step runner can call, and the loop forms that kernels share."""
 
 import contextlib
+import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from onnxjit.codegen.function import Function
@@ -147,3 +148,11 @@ def vector_widths(size: Dim, lanes: int, widest: int) -> tuple[int, ...]:
     if dividing >= lanes or (dividing >= 4 and size < 8 * lanes):
         return (dividing,)
     return (lanes, 1) if size > lanes else (1,)
+
+
+def covering_widths(size: Dim, lanes: int, granule: int = 1) -> tuple[int, ...]:
+    """For `Function.covering`, over an axis that is cut at multiples of `granule`, a power of two."""
+    if not isinstance(size, int):
+        return lanes, 1
+    widest, dividing = min(1 << max(size, 1).bit_length() - 1, lanes), math.gcd(size, granule)
+    return (dividing,) if dividing >= widest else (widest,) if size <= granule else (widest, dividing)

@@ -23,7 +23,7 @@ class CpuProvider(Provider):
     name = CPU
 
     def __init__(self, target: Target, allows: Callable[[str], bool], weights: Weights, threads: Dim) -> None:
-        """`allows` says whether an optional method is switched on: "fuse", "winograd" or "fold_constants"."""
+        """`allows` says whether an optional method is on: "fuse", "planar", "winograd" or "fold_constants"."""
         self._target, self.allows = target, allows
         self._weights, self._threads = weights, threads
 

@@ -53,6 +53,12 @@ class Schedule:
         return *self.domain[:first_tiled], *map(ceil_div, self.domain[first_tiled:], self.tile)
 
 
+def even_pieces(size: Dim, most: Dim, granule: int = 1) -> Dim:
+    """The size of the fewest equal pieces of about `most` that cover an axis, as a positive multiple of `granule`."""
+    pieces = maximum(ceil_div(size, most), 1)
+    return maximum(ceil_div(size, pieces * granule), 1) * granule
+
+
 class Range(NamedTuple):
     """A tile's share of one axis."""
 

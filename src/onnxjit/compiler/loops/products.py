@@ -38,12 +38,17 @@ def batch_shape(x: Tensor, y: Tensor) -> list[Dim]:
     return [b if is_static(a, 1) else a for a, b in zip(x.shape[:-2], y.shape[:-2], strict=True)]
 
 
-def dot_products(lowering: Lowering, x: Tensor, y: Tensor) -> Tensor:
+def dot_terms(lowering: Lowering, x: Tensor, y: Tensor) -> Tensor:
+    """A matrix product as a lazy reduction."""
     shape = [*batch_shape(x, y), *x.shape[-2:], y.shape[-1]]
     left = lowering.broadcast(x.split([*x.shape, 1]), shape)
     right = lowering.broadcast(y.split([*y.shape[:-2], 1, *y.shape[-2:]]), shape)
     sums = reduced(lowering, left * right, "add", [len(shape) - 2])
-    return lowering.stored(sums.split([*shape[:-2], shape[-1]]))
+    return sums.split([*shape[:-2], shape[-1]])
+
+
+def dot_products(lowering: Lowering, x: Tensor, y: Tensor) -> Tensor:
+    return lowering.stored(dot_terms(lowering, x, y))
 
 
 def channels_last(rank: int) -> list[int]:

@@ -35,7 +35,7 @@ from onnxjit.compiler.loops.jobs import Job, buffer_of
 from onnxjit.compiler.loops.lowering import Lowering
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import is_static
-from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product, provably_at_most
+from onnxjit.graph.dims import Dim, ceil_div, is_at_most, maximum, minimum, product, provably_at_most
 from onnxjit.providers.interface import Buffer
 
 
@@ -50,7 +50,7 @@ class Attention(attention_job.Attention):
         """One plan serves a prompt and the tokens after it, so whether the keys are split is arithmetic on sizes."""
         assert isinstance(lowering, CpuLowering)
         keys, width, panel_rows = *self.values.shape[-2:], lowering.target.tile_columns
-        is_one_panel = minimum(maximum(panel_rows + 1 - self.rows, 0), 1)
+        is_one_panel = is_at_most(self.rows, panel_rows)
         splits = maximum(minimum(ceil_div(keys, MIN_SPLIT_KEYS), MAX_SPLITS) * is_one_panel, 1)
         if not is_static(splits, 1):
             self.parts = lowering.allocate(F32, [*self.batch_shape, splits, minimum(self.rows, panel_rows), width + 2])

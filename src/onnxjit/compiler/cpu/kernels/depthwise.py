@@ -1,4 +1,4 @@
-"""Depthwise convolution, with channels along the lanes.
+"""Convolution in groups so narrow that several share a vector, such as depthwise. The filters run along the lanes.
 
 A tile is a few neighbouring outputs of one row. Each input that they share is loaded once for all
 of them. The border is masked, not stored.
@@ -14,7 +14,7 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I32, I64, fma, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths
 from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
@@ -31,6 +31,16 @@ class Taps(NamedTuple):
     stride: int
     dilation: int
 
+    @property
+    def phases(self) -> int:
+        """How many remainders by the stride the taps may have."""
+        return min(self.stride, (self.length - 1) * self.dilation + 1)
+
+    @property
+    def reach(self) -> int:
+        """How many strides beyond its first tap an output reads."""
+        return (self.length - 1) * self.dilation // self.stride
+
     def readers(self) -> dict[int, list[tuple[int, int]]]:
         """For each input column of a tile, the outputs that read it and with which tap."""
         found = defaultdict(list)
@@ -40,14 +50,20 @@ class Taps(NamedTuple):
         return dict(sorted(found.items()))
 
 
+class Group(NamedTuple):
+    channels: int
+    filters: int
+
+
 @dataclass(eq=False)
 class Depthwise(EpilogueJob, TiledJob):
-    """The body ranges over [batch, height, width, channels]. There must be a vector's worth of channels."""
+    """The body ranges over [batch, height, width, filters]. There must be a vector's worth of filters."""
 
-    source: Tensor  # likewise, in memory and contiguous along the channels
-    weights: Tensor  # [height, width, channels], dense
+    source: Tensor  # [batch, height, width, channels], in memory and contiguous along the channels
+    weights: Tensor  # [height, width, channels of a group, filters], dense
     down: Taps
     across: Taps
+    group: Group
     pads: list[Dim]  # above, and on the left
     is_generic = True
 
@@ -57,49 +73,57 @@ class Depthwise(EpilogueJob, TiledJob):
     def vector_axis(self) -> int:
         return 3
 
+    def _depth(self) -> int:
+        return self.down.length * self.across.length * self.group.channels
+
     def multiply_adds(self) -> Dim:
-        return self.body.size * self.down.length * self.across.length
+        return self.body.size * self._depth()
 
     def scheduled(self, target: Target, threads: Dim) -> Self:
-        *pixels, channels = self.body.shape
-        tile_work = maximum(_TILE * channels * self.down.length * self.across.length, 1)
-        widths = vector_widths(channels, target.lanes, 2 * target.lanes)
+        *pixels, filters = self.body.shape
+        tile_work = maximum(_TILE * filters * self._depth(), 1)
+        widths = covering_widths(filters, target.lanes, 2 * target.lanes)[:1]
         return replace(self, schedule=Schedule(tuple(pixels), (_TILE,), maximum(2 * TASK_WORK // tile_work, 1), widths))
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
         body, ((image, _), (row, _), pixels) = self.body.term, ranges
         source, (image_stride, row_stride, pixel_stride, _) = k.start_of(self.source), k.strides_of(self.source)
-        channels, sums = k.argument(self.body.shape[3]), k.scratch(F32, _TILE * self.body.shape[3])
+        filters, sums = k.argument(self.body.shape[3]), k.scratch(F32, _TILE * self.body.shape[3])
         taps, stride, dilation = k.argument(self.down.length), k.argument(self.down.stride), k.count(self.down.dilation)
         # The rows of the kernel that fall inside the image.
         top = row * stride - k.argument(self.pads[0])
         low = ((-top).at_least(0) + dilation - 1) // dilation
         high = (((k.argument(self.source.shape[1]) - top).at_least(0) + dilation - 1) // dilation).at_most(taps)
         k.call(
-            _convolve_tile(k.target, self.across),
+            _convolve_tile(k.target, self.across, self.group),
             source + (image * image_stride + (top + low * dilation) * row_stride),
             dilation * row_stride,
             high - low,
             pixel_stride,
             pixels.start * self.across.stride - k.argument(self.pads[1]),
             k.argument(self.source.shape[2]),
-            k.start_of(self.weights) + low * self.across.length * channels,
-            channels,
+            k.start_of(self.weights) + low * (self.across.length * self.group.channels) * filters,
+            filters,
             sums,
         )
         for pixel in k.range(pixels.size):
             place = Evaluator(k).at({0: image, 1: row, 2: pixels.start + pixel}).hoist(body)
-            for channel, lanes in k.strips(0, channels, self.schedule.widths):
-                place.at({3: channel}, lanes).with_accumulator(sums.load(pixel * channels + channel, lanes)).run(body)
+            for first, lanes in k.covering(0, filters, self.schedule.widths):
+                place.at({3: first}, lanes).with_accumulator(sums.load(pixel * filters + first, lanes)).run(body)
 
 
 @functools.cache
-def _convolve_tile(target: Target, row: Taps) -> Routine:
+def _convolve_tile(target: Target, row: Taps, group: Group) -> Routine:
     f = Function("depthwise_tile", target)
     source, row_stride, rows = f.pointer_parameter(F32), f.parameter(), f.parameter()
     pixel_stride, left, width = f.parameter(), f.parameter(), f.parameter()
-    weights, channels, result = f.pointer_parameter(F32), f.parameter(), f.pointer_parameter(F32)
+    weights, filters, result = f.pointer_parameter(F32), f.parameter(), f.pointer_parameter(F32)
     readers, lanes = row.readers(), target.lanes
+    # A vector of filters reads `span` channels, among which each lane's group starts here.
+    span, group_starts = (
+        lanes // group.filters * group.channels,
+        [n // group.filters * group.channels for n in range(lanes)],
+    )
     is_inside = (left >= 0) & (left + max(readers) < width)
     offsets, masks = f.stack(I64, len(readers)), f.stack(I32, len(readers))
     # The next tile's share of the newest row is contiguous, but is read in an order that no prefetcher follows.
@@ -110,24 +134,25 @@ def _convolve_tile(target: Target, row: Taps) -> Routine:
             for number, column in enumerate(readers if is_masked else ()):
                 offsets[number] = (left + column).clamp(0, width - 1) * pixel_stride
                 masks[number] = where((left + column >= 0) & (left + column < width), f.constant(-1, I32), 0)
-            for position in f.range(0, channels, lanes):
-                channel = position.at_most(channels - lanes)  # the last vector overlaps the one before
-                for line in range(0, _TILE * row.stride * lanes, 16):
-                    ahead.prefetch(position * _TILE * row.stride + line)
+            for position in f.range(0, filters, lanes):
+                first = position.at_most(filters - lanes)  # the last vector overlaps the one before
+                for line in range(0, _TILE * row.stride * span, 16):
+                    ahead.prefetch(position // (lanes // span) * _TILE * row.stride + line)
                 sums = [f.variable(f.constant(0, F32, lanes)) for _ in range(_TILE)]
                 for tap_row in f.range(where(width > 0, rows, 0)):
-                    inputs, taps = (
-                        source + tap_row * row_stride + channel,
-                        weights + tap_row * row.length * channels + channel,
-                    )
-                    loaded = [taps.load(tap * channels, lanes) for tap in range(row.length)]
-                    for number, (column, uses) in enumerate(readers.items()):
-                        if is_masked:
-                            value = (inputs.load(offsets[number], lanes).view(I32) & masks[number]).view(F32)
-                        else:
-                            value = (inputs + left * pixel_stride).load(column * pixel_stride, lanes)
-                        for output, tap in uses:
-                            sums[output].value = fma(value, loaded[tap], sums[output].value)
+                    inputs = source + tap_row * row_stride + first // (lanes // span)
+                    for channel in range(group.channels):
+                        taps = weights + (tap_row * (row.length * group.channels) + channel) * filters + first
+                        loaded = [taps.load(filters * (tap * group.channels), lanes) for tap in range(row.length)]
+                        for number, (column, uses) in enumerate(readers.items()):
+                            if is_masked:
+                                value = (inputs.load(offsets[number], span).view(I32) & masks[number]).view(F32)
+                            else:
+                                value = (inputs + left * pixel_stride).load(column * pixel_stride, span)
+                            if group.filters > 1:
+                                value = value.shuffle([start + channel for start in group_starts])
+                            for output, tap in uses:
+                                sums[output].value = fma(value, loaded[tap], sums[output].value)
                 for output, total in enumerate(sums):
-                    result[output * channels + channel] = total.value
+                    result[output * filters + first] = total.value
     return f.finish()

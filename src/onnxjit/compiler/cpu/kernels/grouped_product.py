@@ -13,7 +13,7 @@ from typing import Self
 
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, Index, Vector
-from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths
 from onnxjit.compiler.cpu.kernels.product import Product
 from onnxjit.compiler.cpu.schedule import Range, Schedule
 from onnxjit.compiler.loops.jobs import Job, buffer_of
@@ -85,17 +85,14 @@ class GroupedProduct(Product):
         # Groups share the threads, as they do the rows.
         rows, threads = (ceil_div(total, maximum(spans, 1)) for total in (self.rows.size, threads))
         block = job._block_panels(target, rows, maximum(threads, 1)) * micro.columns
-        widths = vector_widths(columns, micro.lanes, micro.widest)
+        widths = covering_widths(columns, micro.lanes, micro.widest)
         return replace(job, schedule=Schedule((spans, columns), (block,), widths=widths))
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
         spans, columns = ranges
         span = k.start_of(self.spans) + spans.start * SPAN_SIZE
         with k.when(span[2] > 0):
-            super().tile(k, [Range(span[0], 1), columns, Range(span[1], span[2])])
-
-    def _all_rows(self, k: CpuKernel, rows: Range) -> Vector:
-        return k.index(rows.size)
+            self.multiply(k, {0: span[0]}, columns, Range(span[1], span[2]), span[2])
 
     def _row_walker(self, k: CpuKernel, sizes: Sequence[Index], first: Vector) -> Callable[[], list[Vector]]:
         place = k.variable(first)

@@ -1,6 +1,6 @@
 """The matrix product behind MatMul and every convolution, with its epilogue.
 
-    for each batch, block of columns and block of rows:   # one tile
+    for each batch, band of rows, block of columns and block of rows:   # one tile
         for each strip of rows:
             multiply the strip by the block's panels, into a small buffer
             run the epilogue over that buffer
@@ -9,6 +9,8 @@ A block of panels stays in the second-level cache while the rows go by, and a st
 first while the panels do, so the depth is never cut. Tasks are ordered so that a thread keeps its block.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -17,7 +19,7 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, U8, Index, Vector
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, dot, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, covering_widths, dot
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
 from onnxjit.compiler.cpu.schedule import TASKS_PER_THREAD, Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops.jobs import EpilogueJob
@@ -29,13 +31,16 @@ _MAX_BLOCK_COLUMNS = 256
 _TASK_WORK = 400_000
 _LEAST_TASK_WORK = _TASK_WORK // 8
 _MIN_TASK_STRIPS = 2
+# How much dearer it is to move a value between cores than to read a weight that they share.
+_MOVING_COST = 4
+_LEAST_BAND_ROWS = 24
 # Fewer rows than this take as long, waiting for the panels.
 _ROWS_BOUND_BY_MEMORY = 3
 
 
 @dataclass(eq=False)
 class Product(EpilogueJob, TiledJob):
-    """The body ranges over [*batch, *rows, columns], and the domain is [*batch, columns, all rows]."""
+    """The body ranges over [*batch, *rows, columns], and the domain is [*batch, bands, columns, a band's rows]."""
 
     left: Tensor  # [*batch, *rows, *taps, run], in memory and contiguous along the run
     right: Tensor  # [*batch, panels, a panel's elements], in memory, each batch dense
@@ -67,14 +72,22 @@ class Product(EpilogueJob, TiledJob):
         right = right.merged([*batch, [batch_rank], [batch_rank + 1]])
 
         row_count, columns = product(body.shape[len(batch) : -1]), body.shape[-1]
-        panels = self._block_panels(target, row_count, threads)
+        bands = self._bands(row_count, threads)
+        band_rows = ceil_div(row_count, bands * micro.rows) * micro.rows
+        panels = self._block_panels(target, ceil_div(row_count, bands), ceil_div(threads, bands))
         strips = maximum(_TASK_WORK // (self._row_work() * micro.rows * panels), _MIN_TASK_STRIPS)
         schedule = Schedule(
-            domain=(*body.shape[: len(batch)], columns, row_count),
+            domain=(*body.shape[: len(batch)], bands, columns, band_rows),
             tile=(panels * micro.columns, strips * micro.rows),
-            widths=vector_widths(columns, micro.lanes, micro.widest),
+            widths=covering_widths(columns, micro.lanes, micro.widest),
         )
         return replace(self, body=body, left=left, right=right, schedule=schedule)
+
+    def _bands(self, rows: Dim, threads: Dim) -> Dim:
+        """A thread that keeps its rows from layer to layer finds them in its own cache, but reads all the weights."""
+        depth, columns = self._depth(), self.body.shape[-1]
+        least_rows = maximum(depth * columns // maximum(_MOVING_COST * (depth + columns), 1), _LEAST_BAND_ROWS)
+        return maximum(minimum(rows // least_rows, threads), 1)
 
     def _row_work(self) -> Dim:
         """The multiply-adds of one row by one panel."""
@@ -107,15 +120,21 @@ class Product(EpilogueJob, TiledJob):
         return offsets, count
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
-        body, micro, (*batch_ranges, columns, rows) = self.body, self.micro_kernel, ranges
-        batch, last = starts(batch_ranges), body.rank - 1
+        (*batch, band, columns, rows), band_rows = ranges, k.argument(self.schedule.domain[-1])
+        all_rows = functools.reduce(operator.mul, map(k.argument, self.body.shape[len(batch) : -1]))
+        before = band.start * band_rows
+        rows = Range(before + rows.start, (all_rows - before - rows.start).at_most(rows.size))
+        self.multiply(k, starts(batch), columns, rows, (all_rows - before).clamp(1, band_rows))
+
+    def multiply(self, k: CpuKernel, batch: dict[int, Vector], columns: Range, rows: Range, band_rows: Vector) -> None:
+        """`band_rows` is how many this thread expects to multiply by these columns before it goes on to the next."""
+        body, micro, last = self.body, self.micro_kernel, self.body.rank - 1
         place = Evaluator(k).at(batch).hoist(body.term)
         first_panel, panels = columns.start // micro.columns, k.index(columns.size + micro.columns - 1) // micro.columns
         left_strides, panel_size = k.strides_of(self.left), k.argument(self.right.shape[-1])
         left = k.start_of(self.left) + dot([*batch.values()], left_strides) + first_panel * micro.shift
         right = k.start_of(self.right) + dot([*batch.values()], k.strides_of(self.right)) + first_panel * panel_size
-        all_rows = self._all_rows(k, rows)
-        multiply = self._multiplier(k, right, panels, all_rows)
+        multiply = self._multiplier(k, right, panels, band_rows)
 
         taps, run = self._tap_offsets(k), k.argument(self.left.shape[-1])
         sums, sums_stride = k.scratch(micro.sums, micro.rows * _MAX_BLOCK_COLUMNS), panels * micro.columns
@@ -124,7 +143,7 @@ class Product(EpilogueJob, TiledJob):
         next_row = self._row_walker(k, [*map(k.argument, body.shape[len(batch) : last])], rows.start)
         # Each strip fetches its share of the next block.
         block_bytes = panels * panel_size * micro.right.itemsize
-        strips = (all_rows + micro.rows - 1) // micro.rows
+        strips = (band_rows + micro.rows - 1) // micro.rows
         share, step = block_bytes // strips, micro.bytes_between_prefetches() // strips
         for strip_start in k.range(rows.start, rows.stop, micro.rows):
             height = (rows.stop - strip_start).at_most(micro.rows)
@@ -133,17 +152,13 @@ class Product(EpilogueJob, TiledJob):
                 row_offsets[row] = dot(position, left_strides[len(batch) :])
                 for axis, coordinate in zip(coordinates, position, strict=True):
                     coordinates[axis][row] = coordinate
-            ahead = right.view(U8) + (block_bytes + strip_start // micro.rows * share)
+            ahead = right.view(U8) + (block_bytes + strip_start // micro.rows % strips * share)
             multiply(Strip(height, left, row_offsets, *taps, run, right, panels, sums, sums_stride, ahead, step))
             for row in k.range(height):
                 in_row = place.at({axis: column[row] for axis, column in coordinates.items()}).hoist(body.term)
-                for column, lanes in k.strips(0, columns.size, self.schedule.widths):
+                for column, lanes in k.covering(0, columns.size, self.schedule.widths):
                     total = sums.load(row * sums_stride + column, lanes)
                     in_row.at({last: columns.start + column}, lanes).with_accumulator(total).run(body.term)
-
-    def _all_rows(self, k: CpuKernel, rows: Range) -> Vector:
-        """How many are multiplied by a tile's panels, in this tile or in others."""
-        return k.argument(self.schedule.domain[-1])
 
     def _row_walker(self, k: CpuKernel, sizes: Sequence[Index], first: Vector) -> Callable[[], list[Vector]]:
         """Each call of the result gives the coordinates of the next row."""

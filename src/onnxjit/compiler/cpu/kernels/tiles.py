@@ -7,7 +7,7 @@ A very deep product moves its sums to the result every so often, and carries on 
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
@@ -24,6 +24,8 @@ from onnxjit.graph import precision
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.dtypes import Array
 
+# Few layers are deeper than this, so few need compensated sums. Products over pixels or samples are.
+MAX_PLAIN_DEPTH = 8192
 _UNROLL = 4
 _SHORT_RUN = 24
 _MAX_ROWS = 8  # each takes an address register
@@ -195,9 +197,9 @@ def float_tile(target: Target, dtype: DType, columns: Dim | None = None) -> Tile
     return min([usual, *others], key=lambda tile: -columns % tile.columns)
 
 
-def heights(f: Function, height: Vector, most: int) -> Iterator[int]:
-    """One branch for each number of rows that a tile may have."""
-    for rows in range(most, 0, -1):
+def heights(f: Function, height: Vector, possible: int | Iterable[int]) -> Iterator[int]:
+    """One branch for each number of rows that a tile may have: these, or any up to this."""
+    for rows in sorted(range(1, possible + 1) if isinstance(possible, int) else possible, reverse=True):
         with f.when(height == rows):
             yield rows
 

@@ -1,7 +1,7 @@
 """A loop that reads along one axis and writes along another.
 
 Gathering each vector lane by lane would touch a cache line an element. Instead a block is worked out
-along the axis that is read, and then transposed in registers.
+along the axis that is read, unless it is in memory as it is, and then transposed in registers.
 """
 
 import functools
@@ -11,19 +11,20 @@ from typing import Self
 
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import BOOL, F32, DType, transposed
+from onnxjit.codegen.vectors import BOOL, F32, DType, Index, transposed
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths
 from onnxjit.compiler.cpu.kernels.loop import Loop
 from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops.heuristics import size_hint
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.terms import Load, Reduce, Store, is_static
+from onnxjit.compiler.loops.terms import Load, Reduce, Store, is_plain_load, is_static
 from onnxjit.graph.dims import Dim
 from onnxjit.providers.interface import Buffer
 
-_SQUARE = 8
-_BLOCK_WRITTEN, _BLOCK_READ = 32, 256
+_LEAST_SIDE = 8
+_LINE_BYTES = 64
+_BLOCK_WRITTEN, _BLOCK_READ = 64, 128
 
 
 @dataclass(eq=False)
@@ -39,23 +40,27 @@ class Transposition(TiledJob):
 
     def scheduled(self, target: Target, threads: Dim) -> Self:
         *outer, written, read = self.body.shape
-        widths = vector_widths(read, target.lanes, 2 * target.lanes)
+        widths = covering_widths(read, target.lanes, 2 * target.lanes)
         return replace(self, schedule=Schedule((*outer, read, written), (_BLOCK_READ, _BLOCK_WRITTEN), widths=widths))
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
         (store,), (*outer, (left, columns), (top, rows)) = self.body.term.find(Store), ranges
         destination, axis = k.buffer(store.buffer), len(outer)
-        stride = _BLOCK_READ + _SQUARE  # keeps a square's rows out of one cache set
-        block = k.scratch(destination.dtype, _BLOCK_WRITTEN * stride)
-
         place = Evaluator(k).at(starts(outer)).hoist(store)
-        for row in k.range(rows):
-            in_row = place.at({axis: top + row}).hoist(store)
-            for column, lanes in k.strips(0, columns, self.schedule.widths):
-                block[row * stride + column] = in_row.at({axis + 1: left + column}, lanes).storable(store).splat(lanes)
-        corner = destination + place.at({axis: top, axis + 1: left}).value(store.index)
-        result_stride = k.argument(store.index.strides[-1])
-        k.call(transpose_block(k.target, block.dtype), block, stride, rows, columns, corner, result_stride)
+        corner, value = place.at({axis: top, axis + 1: left}), store.value
+        stride: Index
+        if is_plain_load(value) and value.buffer.dtype == store.buffer.dtype and is_static(value.index.strides[-1], 1):
+            block, stride = k.buffer(value.buffer) + corner.value(value.index), k.argument(value.index.strides[-2])
+        else:
+            stride = _BLOCK_READ + _LINE_BYTES // 4  # keeps a square's rows out of one cache set
+            block = k.scratch(destination.dtype, _BLOCK_WRITTEN * stride)
+            for row in k.range(rows):
+                in_row = place.at({axis: top + row}).hoist(store)
+                for column, lanes in k.covering(0, columns, self.schedule.widths):
+                    values = in_row.at({axis + 1: left + column}, lanes).storable(store)
+                    block[row * stride + column] = values.splat(lanes)
+        result = destination + corner.value(store.index), k.argument(store.index.strides[-1])
+        k.call(transpose_block(k.target, block.dtype), block, stride, rows, columns, *result)
 
 
 def as_transposition(loop: Loop, target: Target) -> Transposition | None:
@@ -70,7 +75,7 @@ def as_transposition(loop: Loop, target: Target) -> Transposition | None:
     if any(is_static(own[written], 1) for own in full) or read == written or is_small:
         return None
     body, _ = body.coalesced(*([axis] for axis in body.long_axes if axis not in (written, read)), [written], [read])
-    if min(map(size_hint, body.shape[-2:])) < _SQUARE:
+    if min(map(size_hint, body.shape[-2:])) < _LEAST_SIDE:
         return None
     return Transposition(body, labels=loop.labels)
 
@@ -81,13 +86,18 @@ def transpose_block(target: Target, dtype: DType) -> Routine:
     f = Function("transpose", target)
     source, source_stride, rows, columns = f.pointer_parameter(dtype), f.parameter(), f.parameter(), f.parameter()
     result, result_stride = f.pointer_parameter(dtype), f.parameter()
-    for column, width in f.strips(0, columns, [_SQUARE, 1]):
-        for row, height in f.strips(0, rows, [_SQUARE, 1]):
-            start, end = source + (row * source_stride + column), result + (column * result_stride + row)
-            if width == height:
-                vectors = transposed([start.load(source_stride * offset, width) for offset in range(height)])
-            else:
-                vectors = [(start + offset).strided(source_stride, height) for offset in range(width)]
-            for offset, vector in enumerate(vectors):
-                end[result_stride * offset] = vector
+    square = min(target.lanes, 4 * target.lanes // dtype.itemsize)
+    for side in sorted({square, min(square, 4), 1}, reverse=True):
+        # Squares of a whole cache line use it up at once, as a stride that is a power of two soon evicts it.
+        line = max(side, _LINE_BYTES // 4) if side == square else side
+        with f.when((rows >= side) & (columns >= side)):
+            for first in f.range(0, columns, line):
+                for row, _ in f.covering(0, rows, [side]):
+                    for position in f.range(first, (first + line).at_most(columns), side):
+                        column = position.at_most(columns - side)
+                        start, end = source + (row * source_stride + column), result + (column * result_stride + row)
+                        vectors = transposed([start.load(source_stride * offset, side) for offset in range(side)])
+                        for offset, vector in enumerate(vectors):
+                            end[result_stride * offset] = vector
+            f.leave()
     return f.finish()

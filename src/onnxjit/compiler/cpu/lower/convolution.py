@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.compiler.cpu.kernels.depthwise import MAX_TAPS_IN_ROW, Depthwise, Taps
+from onnxjit.compiler.cpu.kernels.depthwise import MAX_TAPS_IN_ROW, Depthwise, Group, Taps
 from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile
-from onnxjit.compiler.cpu.lower.products import FEW_COLUMNS, multiply
+from onnxjit.compiler.cpu.lower.planar import by_planes, suits_planes
+from onnxjit.compiler.cpu.lower.products import multiply, suits_dot_products
 from onnxjit.compiler.cpu.lower.winograd import by_winograd
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
 from onnxjit.compiler.loops.jobs import accumulator, assignment
@@ -15,7 +16,7 @@ from onnxjit.compiler.loops.lower.reductions import reduced, window_padding, win
 from onnxjit.compiler.loops.products import arranged, as_image, by_phases, channels_last, weights_of, with_bias
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import is_static
-from onnxjit.graph.dims import Dim, product, same
+from onnxjit.graph.dims import Dim, fix, product, same
 from onnxjit.graph.dtypes import FLOAT32, Array
 from onnxjit.graph.ir import Node
 from onnxjit.ops.convolution import conv_window
@@ -82,31 +83,43 @@ def _by_channel(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, windo
     return lowering.reshaped(sums, [x.shape[0], filters, *window.output])
 
 
-def _depthwise(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: Window) -> Tensor:
-    shape = [x.shape[0], x.shape[1], *window.output]
+def _suits_depthwise(x: Tensor, weights: Tensor | Array, window: Window, groups: int, lanes: int) -> bool:
+    """Whether several whole groups share each vector of filters."""
+    filters, channels = weights.shape[0] // groups, weights.shape[1]
+    if not (isinstance(filters, int) and isinstance(channels, int)) or x.dtype != FLOAT32 or x.rank > 4:
+        return False
+    are_narrow = 0 < filters < lanes <= groups * filters and lanes % filters == 0 and channels in (1, filters)
+    return are_narrow and window.kernel[-1] * channels <= MAX_TAPS_IN_ROW
+
+
+def _depthwise(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
+    filters, channels = map(fix, weights.shape[:2])
+    shape = [x.shape[0], filters, *window.output]
     if x.rank == 3:
         x = x.split([*x.shape[:2], 1, x.shape[2]])
         kernel, strides, dilations = ([1, *field] for field in (window.kernel, window.strides, window.dilations))
         window = Window(kernel, strides, dilations, [0, *window.pads_begin], [0, *window.pads_end], [1, *window.output])
-    by_tap = arranged(lowering, weights, [x.shape[1], *window.kernel], [1, 2, 0])
+    by_tap = arranged(lowering, weights, [filters, channels, *window.kernel], [2, 3, 1, 0])
     table = lowering.table(np.ascontiguousarray(by_tap, FLOAT32)) if isinstance(by_tap, np.ndarray) else by_tap
     source, order = lowering.stored(x, 1), channels_last(4)
-    sums = lowering.allocate_sums(FLOAT32, [x.shape[0], *window.output, x.shape[1]])
+    sums = lowering.allocate_sums(FLOAT32, [x.shape[0], *window.output, filters])
     body = assignment(sums, accumulator(sums))
     down, across = map(Taps, window.kernel, window.strides, window.dilations)
     source, table = source.transposed(order), lowering.dense(table)
-    lowering.add(Depthwise(body, source, table, down, across, window.pads_begin, labels=x.labels))
+    group = Group(channels, filters // groups)
+    lowering.add(Depthwise(body, source, table, down, across, group, window.pads_begin, labels=x.labels))
     return sums.untransposed(order).split(shape)
 
 
 def convolve(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: Window, groups: int) -> Tensor:
-    filters = weights.shape[0] // groups
-    is_depthwise = is_static(filters, 1) and is_static(weights.shape[1], 1) and groups >= lowering.target.lanes
-    if is_depthwise and x.dtype == FLOAT32 and x.rank <= 4 and window.kernel[-1] <= MAX_TAPS_IN_ROW:
-        return _depthwise(lowering, x, weights, window)
+    filters, lanes = weights.shape[0] // groups, lowering.target.lanes
+    if _suits_depthwise(x, weights, window, groups, lanes):
+        return _depthwise(lowering, x, weights, window, groups)
     if groups == 1 and isinstance(weights, np.ndarray) and (result := by_winograd(lowering, x, weights, window)):
         return result
-    if isinstance(filters, int) and filters <= FEW_COLUMNS:
+    # Dot products have their lanes along the channels, so only whole vectors of those count.
+    depth = product(window.kernel) * (weights.shape[1] // lanes * lanes)
+    if suits_dot_products(lowering.target, depth, filters):
         return lowering.stored(_by_channel(lowering, x, weights, window, groups))
     tile = float_tile(lowering.target, x.dtype, filters)
     patches = patches_of(lowering, tile, x, window, groups, Tensor.filled(0, x.dtype))
@@ -121,7 +134,9 @@ def convolve(lowering: CpuLowering, x: Tensor, weights: Tensor | Array, window: 
 def conv(lowering: CpuLowering, node: Node) -> Tensor:
     x, weights = lowering.read(node.input(0)).widened(), weights_of(lowering, node)
     window = conv_window(x.shape, weights.shape, **node.attributes)
-    return with_bias(lowering, node, convolve(lowering, x, weights, window, node.attributes["group"]))
+    groups = node.attributes["group"]
+    method = by_planes if suits_planes(lowering, node, x, weights, window) else convolve
+    return with_bias(lowering, node, method(lowering, x, weights, window, groups))
 
 
 @lowers("ConvTranspose", fusible=False)

@@ -5,31 +5,34 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxjit.codegen.targets import Target
 from onnxjit.compiler.cpu.kernels.attention import Attention
 from onnxjit.compiler.cpu.kernels.product import Product
-from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile
+from onnxjit.compiler.cpu.kernels.tiles import MAX_PLAIN_DEPTH, Tile, float_tile
+from onnxjit.compiler.cpu.kernels.unpacked_product import UnpackedProduct
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
+from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.attention import lower_spelt_out
+from onnxjit.compiler.loops.heuristics import CHEAP
 from onnxjit.compiler.loops.jobs import accumulator, assignment
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import padded
-from onnxjit.compiler.loops.products import arranged, as_matrices, batch_shape, dot_products
-from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.compiler.loops.products import arranged, as_matrices, batch_shape, dot_products, dot_terms
+from onnxjit.compiler.loops.tensor import Tensor, reads_sums
+from onnxjit.compiler.loops.terms import Check, Load, Reduce, is_static
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, ceil_div, product
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import Node
 
-# With no more columns than this, a panel would be mostly padding, and dot products are quicker.
+# With no more columns than this, a panel would be mostly padding, and dot products are quicker at any depth.
 FEW_COLUMNS = 2
-# In columns this long the last step of a dot product costs nothing, so a few more of them beat a half-empty panel.
-_LONG_COLUMN, _FEW_LONG_COLUMNS = 1024, 4
-# Few layers are deeper than this, so few need a second tile routine. Products over pixels or samples are.
-_MAX_PLAIN_DEPTH = 8192
+# In steps of a dot product: adding up its lanes at the end.
+_LANE_SUM_COST = 8
 
 
 def for_depth(tile: Tile, depth: Dim) -> Tile:
-    return replace(tile, is_deep=True) if dtypes.is_float(tile.sums) and depth > _MAX_PLAIN_DEPTH else tile
+    return replace(tile, is_deep=True) if dtypes.is_float(tile.sums) and depth > MAX_PLAIN_DEPTH else tile
 
 
 def multiply(
@@ -85,11 +88,37 @@ def tiled(lowering: CpuLowering, tile: Tile, x: Tensor, y: Tensor, right: Tensor
     ).untransposed(order)
 
 
-def _suits_dot_products(lowering: CpuLowering, y: Tensor) -> bool:
-    depth, columns = y.shape[-2:]
-    is_long = isinstance(depth, int) and depth >= _LONG_COLUMN
-    most = min(_FEW_LONG_COLUMNS, lowering.target.lanes // 2) if is_long else FEW_COLUMNS
-    return isinstance(columns, int) and columns <= most
+def suits_dot_products(target: Target, depth: Dim, columns: Dim) -> bool:
+    """Each step of a dot product loads two vectors, and a narrow tile takes a little over half as long for each K."""
+    if not isinstance(columns, int):
+        return False
+    is_quicker = isinstance(depth, int) and columns * (depth // target.lanes + _LANE_SUM_COST) < 0.6 * depth
+    return columns <= FEW_COLUMNS or is_quicker
+
+
+def is_cheap_along(x: Tensor, axis: int) -> bool:
+    """Whether a kernel that copies x anyway can work it out as it goes, in vectors along this axis."""
+    if terms.cost(x.term) > CHEAP or any(isinstance(term, (Reduce, Check)) for term in x.term.walk()):
+        return False
+    loads = [load for load in x.term.find(Load) if load.axes]
+    is_contiguous = len(loads) == 1 and terms.is_plain_load(loads[0]) and is_static(loads[0].index.strides[axis], 1)
+    return is_contiguous and (x.view is not None or not reads_sums(x))
+
+
+def unpacked(lowering: CpuLowering, x: Tensor, y: Tensor) -> Tensor:
+    """For a y that is not known, of the same rank as x."""
+    shape, last = [*batch_shape(x, y), x.shape[-2], y.shape[-1]], x.rank - 1
+    x = lowering.stored(x)
+    if not is_cheap_along(y, last):
+        y = lowering.stored(y, last - 1 if y.order()[-1] == last - 1 else last)
+    if min(y.long_axes, default=last) >= last - 1 and (rows := x.reshaped([product(x.shape[:-1]), x.shape[-1]])):
+        x, y = rows, y.split(y.shape[-2:])
+    batch = batch_shape(x, y)
+    x, y = x.broadcast([*batch, *x.shape[-2:]]), y.broadcast([*batch, *y.shape[-2:]])
+    sums = lowering.allocate_sums(x.dtype, [*batch, x.shape[-2], y.shape[-1]])
+    dots = None if is_cheap_along(y, y.rank - 1) or y.rank - 1 not in y.long_axes else dot_terms(lowering, x, y)
+    lowering.add(UnpackedProduct(assignment(sums, accumulator(sums)), x, y, dots, labels=x.labels | y.labels))
+    return sums.split(shape)
 
 
 @lowers("MatMul", fusible=False)
@@ -100,14 +129,13 @@ def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
     x, y = as_matrices(x, y)
     if result := lower_spelt_out(lowering, node, Attention):
         return result
-    if not dtypes.is_float(x.dtype) or _suits_dot_products(lowering, y):
+    if not dtypes.is_float(x.dtype) or suits_dot_products(lowering.target, *y.shape[-2:]):
         if (matrix := node.input(1).constant) is not None and matrix.ndim == 2:
             y = lowering.table(matrix.T.copy()).transposed([1, 0]).split(y.shape)  # or each run would transpose it
         result = dot_products(lowering, x, lowering.stored(y, y.rank - 2))
+    elif (known := lowering.constant(node.input(1))) is None:
+        result = unpacked(lowering, x, y)
     else:
-        known = lowering.constant(node.input(1))
-        right = y if known is None else known
-        result = tiled(
-            lowering, float_tile(lowering.target, x.dtype, y.shape[-1]), lowering.stored(x, x.rank - 1), y, right
-        )
+        tile = float_tile(lowering.target, x.dtype, y.shape[-1])
+        result = tiled(lowering, tile, lowering.stored(x, x.rank - 1), y, known)
     return result.split(node.output.shape)

@@ -58,10 +58,9 @@ def _long_axes(window: Window) -> int:
     return sum(taps > 1 for taps in window.kernel)
 
 
-def by_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
-    """[batch, filters, *output], or None where the method does not pay."""
-    tile = float_tile(lowering.target, FLOAT32, len(weights))
-    if x.dtype != FLOAT32 or not _applies(lowering, weights, window, tile):
+def winograd_axes(lowering: CpuLowering, x: Tensor, weights: Array, window: Window) -> list[Axis] | None:
+    """None where the method does not pay."""
+    if x.dtype != FLOAT32 or not _applies(lowering, weights, window, float_tile(lowering.target, FLOAT32)):
         return None
     if not float(np.abs(weights).max()) <= MAX_WEIGHT:  # nor is a NaN
         return None
@@ -71,7 +70,12 @@ def by_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: Window
         segment = replace(window, kernel=[min(size, taps) for size in window.kernel])
     # Errors grow with the tile, and multiply across axes.
     largest = 8 if _long_axes(segment) == 1 and max(segment.kernel) > 3 else 6
-    axes = _tiling(segment, largest) or _tiling(segment, 4)
+    return _tiling(segment, largest) or _tiling(segment, 4)
+
+
+def by_winograd(lowering: CpuLowering, x: Tensor, weights: Array, window: Window) -> Tensor | None:
+    """As [batch, filters, *output]."""
+    tile, axes = float_tile(lowering.target, FLOAT32, len(weights)), winograd_axes(lowering, x, weights, window)
     return _convolve(lowering, tile, axes, x, weights, window) if axes else None
 
 

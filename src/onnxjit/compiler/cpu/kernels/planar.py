@@ -1,0 +1,152 @@
+"""Convolution with the pixels along the lanes, for images whose channels are separate planes.
+
+    for each image, group, block of pixels and block of filters:   # one tile
+        for each chunk of the channels:
+            copy the block's part of each plane to scratch memory, with its border
+            multiply the filters by the copy's shifted views, one for each tap
+            after the last chunk, run the epilogue
+
+A block's rows are multiplied as one long line, borders and all, so a narrow image still fills the vectors. A strided
+convolution copies each remainder by the stride as a plane of its own, in which the taps are shifts again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.targets import Target
+from onnxjit.codegen.vectors import I64, Index, Vector
+from onnxjit.compiler.cpu.evaluator import Evaluator
+from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths, dot
+from onnxjit.compiler.cpu.kernels.depthwise import Taps
+from onnxjit.compiler.cpu.kernels.line_tiles import CHUNK, Left, Lines, Sums, lanes_of
+from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob, even_pieces, starts
+from onnxjit.compiler.loops.jobs import EpilogueJob
+from onnxjit.compiler.loops.tensor import Tensor
+from onnxjit.compiler.loops.terms import Term
+from onnxjit.graph.dims import Dim, fix, maximum, minimum
+
+_BLOCK_FILTERS = 96
+# A tile has about this many sums, within these bounds for each filter.
+_BLOCK_SUMS, _LEAST_PIXELS, _MOST_PIXELS = 24_576, 256, 2048
+_BLOCK_WIDTH = 256
+_FILTER, _SLAB, _ROW, _COLUMN = range(2, 6)
+
+
+@dataclass(eq=False)
+class PlanarConvolution(EpilogueJob, TiledJob):
+    """The body ranges over [batch, groups, filters, slabs, height, width]. Only a volume has several slabs."""
+
+    source: Tensor  # [batch, groups, slabs, channels, taps across slabs, height, width], cheap along the width
+    weights: Tensor  # [groups, filters, channels and all taps], in memory
+    down: Taps
+    across: Taps
+    pads: list[Dim]  # above, and on the left
+
+    def inputs(self) -> list[Tensor]:
+        return [self.body, self.source, self.weights]
+
+    def vector_axis(self) -> int:
+        return _COLUMN
+
+    def multiply_adds(self) -> Dim:
+        return self.body.size * self.weights.shape[-1]
+
+    def scheduled(self, target: Target, threads: Dim) -> Self:
+        batch, groups, filters, slabs, height, width = self.body.shape
+        block_filters = even_pieces(filters, _BLOCK_FILTERS, target.tile_rows)
+        pixels = minimum(maximum(_BLOCK_SUMS // block_filters, _LEAST_PIXELS), _MOST_PIXELS)
+        block_width = even_pieces(width, maximum(pixels // maximum(height, 1), _BLOCK_WIDTH))
+        block_height = even_pieces(height, maximum(pixels // block_width, 1))
+        work = minimum(filters, block_filters) * block_height * block_width * (self.weights.shape[-1] + 8)
+        schedule = Schedule(
+            domain=(batch, groups, slabs, height, width, filters),
+            tile=(block_height, block_width, block_filters),
+            tiles_per_task=maximum(4 * TASK_WORK // maximum(work, 1), 1),
+            widths=covering_widths(width, lanes_of(target, self.source.dtype)),
+        )
+        return replace(self, schedule=schedule)
+
+    def _copy_shape(self) -> tuple[Dim, Dim]:
+        """Of one remainder of one plane."""
+        height, width, _ = self.schedule.tile
+        return height + self.down.reach, width + self.across.reach
+
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        (image, _), (group, _), (slab, _), rows, columns, filters = ranges
+        dtype, (copy_height, copy_width) = self.source.dtype, self._copy_shape()
+        taps, planes = self.down.length * self.across.length, fix(self.source.shape[3] * self.source.shape[4])
+        chunk = max(min(CHUNK // taps, planes), 1)
+        plane_size = self.down.phases * self.across.phases * copy_height * copy_width
+        copy = k.scratch(dtype, chunk * plane_size + 2 * k.target.lanes)
+        offsets, pitch = self._tap_offsets(k, chunk, plane_size), k.size(copy_width)
+        block, body = (self.schedule.tile[2], self.schedule.tile[0] * copy_width), self.body.term
+        sums = Sums(k, dtype, block, self.body.shape[_FILTER], self.weights.shape[-1])
+        strides = k.strides_of(self.weights)
+        left = Left(k.start_of(self.weights) + dot([group, filters.start], strides), *strides[1:])
+
+        for first in k.range(0, planes, chunk):
+            count = (planes - first).at_most(chunk)
+            for plane in k.range(count):
+                coordinates = [image, group, slab, *k.unravel(first + plane, [*map(k.size, self.source.shape[3:5])])]
+                self._copy(
+                    k, Evaluator(k).at(dict(enumerate(coordinates))), rows, columns, copy + plane * k.size(plane_size)
+                )
+            lines = Lines(copy, offsets, count * taps, k.index((rows.size - 1) * pitch + columns.size))
+            for number, totals in sums.add_chunk(left, filters.size, first * taps, lines):
+                place = Evaluator(k).at({**starts(ranges[:2]), _FILTER: filters.start + number, _SLAB: slab})
+                place.hoist(body)
+                for row in k.range(rows.size):
+                    in_row = place.at({_ROW: rows.start + row}).hoist(body)
+                    for column, lanes in k.covering(0, columns.size, self.schedule.widths):
+                        total = totals.load(row * pitch + column, lanes)
+                        in_row.at({_COLUMN: columns.start + column}, lanes).with_accumulator(total).run(body)
+
+    def _tap_offsets(self, k: CpuKernel, planes: int, plane_size: Dim) -> Pointer:
+        down, across, (height, width) = self.down, self.across, map(k.size, self._copy_shape())
+        count = planes * down.length * across.length
+        offsets = k.scratch(I64, count)
+        with k.unless_repeated(k.constant(0)):
+            for number in k.range(count):
+                plane, row_tap, column_tap = k.unravel(number, [planes, down.length, across.length])
+                below, right = row_tap * down.dilation, column_tap * across.dilation
+                phase = below % down.stride * across.phases + right % across.stride
+                within = (phase * height + below // down.stride) * width + right // across.stride
+                offsets[number] = plane * k.size(plane_size) + within
+        return offsets
+
+    def _copy(self, k: CpuKernel, place: Evaluator, rows: Range, columns: Range, copy: Pointer) -> None:
+        """Lines are written in order, so that each mends what the zeros of the one before it ran over."""
+        down, across, (height, pitch) = self.down, self.across, map(k.size, self._copy_shape())
+        source_height, source_width = map(k.size, self.source.shape[-2:])
+        lanes, term = lanes_of(k.target, copy.dtype), self._strided_source()
+
+        place.hoist(term)
+
+        def clear(line: Pointer, start: Index, stop: Index) -> None:
+            for column in k.range(start, stop, lanes):
+                line[column] = k.constant(0, copy.dtype, lanes)
+
+        for phase in k.range(down.phases * across.phases):
+            top = rows.start * down.stride + phase // across.phases - k.size(self.pads[0])
+            left = columns.start * across.stride + phase % across.phases - k.size(self.pads[1])
+            low, high = (_steps_before(edge - left, across.stride).at_most(pitch) for edge in (0, source_width))
+            for number in k.range(rows.size + down.reach):
+                row, line = top + number * down.stride, copy + (phase * height + number) * pitch
+                end = ((row >= 0) & (row < source_height)).select(high, low)
+                clear(line, 0, low)
+                with k.when(end > low):
+                    in_row = place.at({5: row, 7: left}).hoist(term)
+                    for column, width in k.covering(low, end, self.schedule.widths):
+                        line[column] = in_row.at({6: column}, width).value(term).splat(width)
+                clear(line, end, pitch)
+
+    def _strided_source(self) -> Term:
+        """The source, with its width as two axes: steps of the stride, and then where they start."""
+        moves = [*([(axis, 1)] for axis in range(6)), [(6, self.across.stride)], [(6, 1)]]
+        return self.source.reindexed([*self.source.shape[:6], 2, 2], moves).term
+
+
+def _steps_before(distance: Vector, stride: int) -> Vector:
+    return (distance.at_least(0) + (stride - 1)) // stride
