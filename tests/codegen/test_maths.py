@@ -44,6 +44,11 @@ TRUTH = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "sin": np.sin,
     "cos": np.cos,
+    "expm1": np.expm1,
+    "tan": np.tan,
+    "atan": np.arctan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
 }
 
 
@@ -54,6 +59,40 @@ def test_error_bound(name):
         truth = TRUTH[name](x.astype(np.float64))
         truth[truth > np.finfo(np.float32).max] = np.inf
     np.testing.assert_allclose(y, truth, rtol=maths.ERROR_BOUNDS[name], atol=2.0**-126)
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "tanh", "sigmoid"])
+def test_doubles_are_good_to_a_few_places(name):
+    every_magnitude = np.random.default_rng(0).integers(0, 2**64, 200_000, np.uint64).view(np.float64)
+    with np.errstate(all="ignore"):
+        given = np.concatenate([every_magnitude, floats() * np.float64(1.01), np.linspace(-750, 750, 9999), [5e-324]])
+        x, y = mapped(getattr(maths, name), given, np.float64)
+        np.testing.assert_allclose(y, TRUTH[name](x), rtol=1e-15, atol=2.0**-1022)
+
+
+def mapped_pairs(operation, x, y):
+    """Every pair, as the even and the odd lanes of a vector."""
+    pairs = np.stack(np.meshgrid(x, y), -1).ravel()
+    pairs, results = mapped(lambda v: operation(*(v.shuffle(np.arange(8) & 6 | i) for i in (0, 1))), pairs, x.dtype)
+    return pairs[::2], pairs[1::2], results[::2]
+
+
+@pytest.mark.parametrize(("operation", "truth", "error"), [(maths.power, np.power, 1.2e-7), (maths.fmod, np.fmod, 0)])
+def test_functions_of_two_floats(operation, truth, error):
+    special = np.float32([0, 1, 2, 3, 0.5, 10, 1.0001, 2**24 - 1, 2**30, 1e-40, 3e38, np.inf, np.nan])
+    numbers = np.concatenate([special, -special, floats()[::2000]])
+    x, y, got = mapped_pairs(operation, numbers, numbers)
+    with np.errstate(all="ignore"):
+        want = truth(x.astype(np.float64), y.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(got, want, rtol=error, atol=error * 2.0**-126)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+def test_whole_powers_are_exact():
+    x, y, got = mapped_pairs(maths.power, np.arange(-10, 11, dtype=np.float32), np.arange(8, dtype=np.float32))
+    np.testing.assert_array_equal(got, x.astype(int) ** y.astype(int))
+    x, y, got = mapped_pairs(maths.power, np.arange(-10, 11), np.arange(-3, 70))
+    np.testing.assert_array_equal(got, np.where((y < 0) & (abs(x) != 1), 0, x ** abs(y)))
 
 
 @pytest.mark.parametrize("operation", [maths.tanh, maths.erf])

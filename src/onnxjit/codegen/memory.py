@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from onnxjit.codegen import OUT_OF_BOUNDS
-from onnxjit.codegen.vectors import BOOL, I64, U8, DType, Index, Operand, Vector, join, type_name, where
+from onnxjit.codegen.vectors import BOOL, I64, U8, DType, Index, Operand, Vector, join, picked, type_name, where
 
 if TYPE_CHECKING:
     from onnxjit.codegen.function import Function
 
 _WIDEST_LOAD_BYTES = 512
+# Up to this stride, elements are picked out of whole vectors.
+MAX_SHUFFLED_STRIDE = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +94,11 @@ class Pointer:
     def strided(self, stride: Index, lanes: int) -> Vector:
         if isinstance(stride, int) and stride == 1:
             return self.load(0, lanes)
+        if isinstance(stride, int) and 1 < stride <= min(MAX_SHUFFLED_STRIDE, lanes):
+            # The last vector is moved back, so that it ends at the last element.
+            last, shift = (stride - 1) * lanes, stride - 1
+            parts = [self.load(start, lanes) for start in [*range(0, last, lanes), last - shift]]
+            return picked(parts, [at if at < last else at + shift for at in range(0, stride * lanes, stride)])
         source = self
         if self.extent is not None:
             source = self._checked_at(self.function.constants([0, lanes - 1], I64) * stride, None)

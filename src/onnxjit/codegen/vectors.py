@@ -295,6 +295,12 @@ def join(parts: Sequence[Vector]) -> Vector:
     return whole
 
 
+def picked(parts: Sequence[Vector], lanes: Sequence[int]) -> Vector:
+    """The chosen lanes of any number of equal vectors, one after another."""
+    spare = (1 << (len(parts) - 1).bit_length()) - len(parts)
+    return join([*parts, *[parts[-1]] * spare]).shuffle(lanes)
+
+
 def transposed(rows: Sequence[Vector]) -> list[Vector]:
     """A square of vectors, by swapping the off-diagonal blocks of ever smaller squares."""
     rows, size = list(rows), len(rows)

@@ -6,9 +6,9 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, where
+from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, picked, where
 from onnxjit.compiler.cpu import conversions
-from onnxjit.compiler.cpu.kernel import CpuKernel, dot, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, dot, overlapping_widths
 from onnxjit.compiler.loops import scalars, terms
 from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.compiler.loops.terms import (
@@ -92,6 +92,17 @@ class Evaluator:
             else:
                 for lane in range(self._lanes):
                     pointer[stride * lane] = value[lane]
+
+    def run_interleaved(self, body: Term, axis: int, count: int) -> None:
+        """For each position of a short axis, which lies between one lane and the next in the stores' memory."""
+        places, lanes = [self.at({axis: position}) for position in range(count)], self._lanes
+        stores = body.find(Store)
+        values = [[place.storable(store).splat(lanes) for place in places] for store in stores]
+        order = [position * lanes + lane for lane in range(lanes) for position in range(count)]
+        for store, parts in zip(stores, values, strict=True):
+            pointer = self.k.buffer(store.buffer) + places[0]._first(store.index)
+            for start in range(0, len(order), lanes):
+                pointer[start] = parts[start] if lanes == 1 else picked(parts, order[start : start + lanes])
 
     def storable(self, store: Store) -> Vector:
         narrow = conversions.NARROW.get(store.buffer.dtype.name)
@@ -206,10 +217,18 @@ class Evaluator:
             return total.value
 
         totals = {width: k.variable(k.constant(neutral, term.dtype, width)) for width in widths}
+        (start, stop), narrowest = spans[-1], widths[-1]
+        has_remainder = isinstance(extents[-1], int) and extents[-1] % narrowest > 0
+        whole = stop - (stop - start) % narrowest if has_remainder else stop
         for coordinates in self._nest(spans[:-1], first):
-            for position, width in k.strips(*spans[-1], widths):
+            for position, width in k.strips(start, whole, widths):
                 inside = self.at({**coordinates, -len(extents): position}, width)
                 totals[width].value = accumulate(totals[width].value, inside)
+            if has_remainder:
+                # One more vector, which ends where the variable does. Its first lanes have been counted already.
+                inside = self.at({**coordinates, -len(extents): stop - narrowest}, narrowest)
+                is_new = k.constants(range(narrowest), I32) >= k.index(whole - stop + narrowest).to(I32)
+                totals[narrowest].update_if(is_new, accumulate(totals[narrowest].value, inside))
         result = totals[widths[0]].value
         while result.lanes > 1:
             result = combine(*result.split(2))
@@ -233,8 +252,8 @@ def _widths_along(reduction: Reduce, lanes: int) -> Sequence[int]:
     """The vectors that cover a reduction's last variable."""
     extent = reduction.extents[-1]
     widest = lanes * (4 if terms.cost(reduction.body) < 16 else 2)
-    widths = vector_widths(extent, lanes, widest)
-    if len(widths) > 1 and not (isinstance(extent, int) and extent < 4 * widest):
+    widths = overlapping_widths(extent, lanes, widest)
+    if widths[0] == lanes and not (isinstance(extent, int) and extent < 2 * widest):
         return [widest, *widths]  # one accumulator would wait on itself
     return widths
 

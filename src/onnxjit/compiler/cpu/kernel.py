@@ -156,3 +156,11 @@ def covering_widths(size: Dim, lanes: int, granule: int = 1) -> tuple[int, ...]:
         return lanes, 1
     widest, dividing = min(1 << max(size, 1).bit_length() - 1, lanes), math.gcd(size, granule)
     return (dividing,) if dividing >= widest else (widest,) if size <= granule else (widest, dividing)
+
+
+def overlapping_widths(size: Dim, lanes: int, widest: int) -> tuple[int, ...]:
+    """The same where the last vector may overlap the one before. A fixed size then needs just one width."""
+    widths = vector_widths(size, lanes, widest)
+    if not isinstance(size, int) or size < 4 or widths[0] >= lanes:
+        return widths[:1] if isinstance(size, int) else widths
+    return (min(1 << size.bit_length() - 1, lanes),)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnxjit.codegen.maths import ERF_ABOVE, ERF_BELOW, LN2_HIGH, LN2_LOW
-from onnxjit.compiler.gpu.language import Value
+from onnxjit.compiler.gpu.language import Unsupported, Value
 from onnxjit.graph.dtypes import FLOAT32, INT32, UINT32
 
 _EXPM1 = [1 / math.factorial(n) for n in range(1, 8)]
@@ -22,6 +22,8 @@ _WHOLE_EXPONENT_BITS = 5
 
 def function(name: str, x: Value, *others: Value) -> Value:
     """By the dialect's own function if it has one."""
+    if x.dtype.kind != "f":
+        raise Unsupported(f"{name} is only for floats on a GPU")
     if name in x.k.dialect.functions or name not in _FUNCTIONS:
         return x.call(name, *others)
     result = _FUNCTIONS[name](x, *others)

@@ -70,7 +70,7 @@ def _divide(x: N, y: N) -> N:
 
 def _remainder(x: N, y: N) -> N:
     if x.dtype.kind == "f":
-        return x % y
+        return maths.fmod(x, y) if isinstance(x, Vector) else x % y
     y = _safe_divisor(y)
     return x - x // y * y  # Vulkan leaves the remainder of negative operands undefined
 
@@ -122,7 +122,7 @@ def _from_c_library(name: str) -> Scalar:
     return Scalar(code, [name], cost=200, gpu=name.lower(), takes_integers=False)
 
 
-_C_LIBRARY = ("Pow", "Expm1", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
+_C_LIBRARY = ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 
 SCALARS = {
     "add": Scalar(operator.add, ["Add"]),
@@ -164,6 +164,12 @@ SCALARS = {
     "sigmoid": _fitted(maths.sigmoid, "Sigmoid"),
     "sin": _fitted(maths.sin, "Sin"),
     "cos": _fitted(maths.cos, "Cos"),
+    "expm1": _fitted(maths.expm1, "Expm1"),
+    "tan": _fitted(maths.tan, "Tan"),
+    "asin": _fitted(maths.asin, "Asin"),
+    "acos": _fitted(maths.acos, "Acos"),
+    "atan": _fitted(maths.atan, "Atan"),
+    "pow": Scalar(maths.power, ["Pow"], cost=100, gpu="pow"),
     "softmax_exp": Scalar(maths.exp_of_nonpositive, cost=18, gpu="exp"),
     **{name.lower(): _from_c_library(name) for name in _C_LIBRARY},
     # For quantisation. The first needs a fused multiply-add, and the second floats that are small whole numbers.

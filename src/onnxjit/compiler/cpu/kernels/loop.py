@@ -7,50 +7,58 @@
 
 The lanes run along whichever axis is contiguous in memory: a reduced one and then the last inner
 one, or else the last outer one, in which case every lane has reductions of its own.
+
+A loop never reads what it writes, so an axis that vectors do not divide ends with one that overlaps its neighbour.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from onnxjit.codegen.memory import MAX_SHUFFLED_STRIDE
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import Index
+from onnxjit.codegen.vectors import Index, Vector, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, overlapping_widths
 from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops import jobs, terms
+from onnxjit.compiler.loops.heuristics import size_hint
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.terms import Reduce
+from onnxjit.compiler.loops.terms import Load, Reduce, Store, is_static
 from onnxjit.graph.dims import Dim, product
 
 # Tasks divide an axis at multiples of this, which every vector width divides.
 _GRANULE = 64
 _SHORT_ROW = 256
+# An axis is worth the lanes from this length on, and a window only from the second.
+_LONG_AXIS, _LONG_WINDOW = 8, 32
 
 
 @dataclass(eq=False)
 class Loop(jobs.Loop, TiledJob):
     # For each inner axis, its size if that is small enough to be compiled in.
     short_sizes: tuple[int | None, ...] = field(default=(), kw_only=True)
+    # Whether the lanes run along the last axis but one, and the few positions of the last are stored together.
+    interleaves: bool = field(default=False, kw_only=True)
     is_generic = True
 
     def work(self) -> Dim:
-        return sum(
-            product([self.body.shape[axis] for axis in term.axes if axis >= 0]) * _cost_of_reduction(term)
-            for term in self.body.term.find(Reduce)
-        )
+        return _work_of_reductions(self.body, range(self.body.rank))
 
     def scheduled(self, target: Target, threads: Dim) -> Self:
         body, outer_count, lanes_are_outer = self._arranged()
         outer, inner = body.shape[:outer_count], body.shape[outer_count:]
         cost = terms.cost(body.term)
-        work = sum(map(_cost_of_reduction, body.term.find(Reduce))) + product(inner) * cost
+        work = product(inner) * cost + _work_of_reductions(body, range(outer_count, body.rank))
         axis = outer_count - 1 - body.rank if lanes_are_outer else -1
         widest = target.lanes * (4 if cost < 12 or _mostly_reduces(body) else 2)
-        widths = vector_widths(body.shape[axis], target.lanes, widest)
+        interleaves = lanes_are_outer and axis == -2 and _can_interleave(body)
+        widths = overlapping_widths(body.shape[axis], target.lanes, target.lanes if interleaves else widest)
+        if len(widths) > 1 and all(term.dtype.itemsize == 1 for term in body.term.walk() if _is_computed(term)):
+            widths = 4 * target.lanes, *widths
         schedule = Schedule.in_pieces(outer, work, _GRANULE if lanes_are_outer else 1, widths, axis)
         short_sizes = tuple(size if isinstance(size, int) and size <= _GRANULE else None for size in inner)
-        return replace(self, body=body, short_sizes=short_sizes, schedule=schedule)
+        return replace(self, body=body, short_sizes=short_sizes, interleaves=interleaves, schedule=schedule)
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
         body, (*outer, piece) = self.body, ranges
@@ -63,9 +71,17 @@ class Loop(jobs.Loop, TiledJob):
                 place.run(body.term)
                 return
             place.hoist(body.term)
-            widths = self.schedule.widths if axis == body.rank + self.schedule.vector_axis else [1]
-            for position, width in k.strips(*spans[axis - len(outer)], widths):
-                loop(place.at({axis: position}, width), axis + 1)
+            start, stop = spans[axis - len(outer)]
+            if self.interleaves and axis == body.rank - 1:
+                assert isinstance(stop, int)
+                place.run_interleaved(body.term, axis, stop)
+            elif axis == body.rank + self.schedule.vector_axis:
+                size = stop if axis > len(outer) else k.argument(body.shape[axis])
+                for position, width in _vectors(k, start, stop, size, self.schedule.widths):
+                    loop(place.at({axis: position}, width), axis + 1)
+            else:
+                for position in k.range(start, stop):
+                    loop(place.at({axis: position}), axis + 1)
 
         loop(Evaluator(k).at(starts(outer)), len(outer))
 
@@ -75,20 +91,76 @@ class Loop(jobs.Loop, TiledJob):
         reductions = body.term.find(Reduce)
         if not reductions:
             body, (count,) = body.coalesced(order)
-            # A short last axis is an inner loop, which spares each row the stepping of all the outer ones.
-            is_short = count > 1 and isinstance(body.shape[-1], int) and body.shape[-1] <= _SHORT_ROW
-            return body, count - is_short, not is_short
+            is_short = _ends_in_short_row(body)
+            return body, count - is_short, not is_short or _should_interleave(body)
         outer = [axis for axis in order if any(axis in reduction.axes for reduction in reductions)]
         inner = [axis for axis in order if axis not in outer]
-        contiguous = jobs.contiguous_axis(reductions[-1])
+        contiguous = _lane_axis(body, reductions[-1])
         if contiguous in outer:
             outer = [*(axis for axis in outer if axis != contiguous), contiguous]
+        if contiguous in outer and not inner:
+            body, (count,) = body.coalesced(outer)
+            # Longer reductions keep the lanes' axis outer, where tasks can divide it.
+            is_short = _ends_in_short_row(body) and size_hint(product(reductions[-1].extents)) < _LONG_WINDOW
+            return body, count - is_short, not is_short
         body, (count, _) = body.coalesced(outer, inner)
         return body, count, contiguous in outer
 
 
-def _cost_of_reduction(reduction: Reduce) -> Dim:
-    return product(reduction.extents) * terms.cost(reduction)
+def _vectors(
+    k: CpuKernel, start: Index, stop: Index, size: Index, widths: Sequence[int]
+) -> Iterator[tuple[Vector, int]]:
+    """Cover part of an axis with the widest vectors that the whole of it has room for."""
+    for wider, width in zip([None, *widths], widths, strict=False):
+        end = stop if wider is None else where(k.index(size) < wider, k.index(stop), start)
+        end = end if width == widths[-1] else where(k.index(size) >= width, k.index(end), start)
+        for position in k.range(start, end, width):
+            yield position.at_most(size - width) if width > 1 else position, width
+
+
+def _lane_axis(body: Tensor, reduction: Reduce) -> int | None:
+    """A short window leaves the lanes to an axis that it slides along, even if that skips a few elements."""
+    extent = reduction.extents[-1]
+    if isinstance(extent, int) and extent < _LONG_WINDOW:
+        strides: dict[int, Dim] = max((load.index.by_axis() for load in reduction.find(Load)), key=len, default={})
+        for stride in range(1, MAX_SHUFFLED_STRIDE + 1):
+            for axis in body.long_axes:
+                if is_static(strides.get(axis, 0), stride) and size_hint(body.shape[axis]) >= _LONG_AXIS:
+                    return axis
+    return jobs.contiguous_axis(reduction)
+
+
+def _can_interleave(body: Tensor) -> bool:
+    count = body.shape[-1]
+    if not isinstance(count, int) or not 1 < count <= MAX_SHUFFLED_STRIDE:
+        return False
+    strides = (store.index.strides for store in body.term.find(Store))
+    return all(is_static(outer, count) and is_static(inner, 1) for *_, outer, inner in strides)
+
+
+def _should_interleave(body: Tensor) -> bool:
+    """Four elements are a vector already, if they are read together too."""
+    if not _can_interleave(body) or size_hint(body.shape[-2]) < _LONG_AXIS:
+        return False
+    is_read_together = any(is_static(load.index.strides[-1], 1) for load in body.term.find(Load))
+    return not (is_static(body.shape[-1], 4) and is_read_together)
+
+
+def _is_computed(term: terms.Term) -> bool:
+    return isinstance(term, (Load, terms.Apply, terms.Convert))
+
+
+def _work_of_reductions(body: Tensor, axes: range) -> Dim:
+    """In the loops over these axes."""
+    return sum(
+        product([body.shape[axis] for axis in term.axes if axis in axes]) * product(term.extents) * terms.cost(term)
+        for term in body.term.find(Reduce)
+    )
+
+
+def _ends_in_short_row(body: Tensor) -> bool:
+    """A short last axis is an inner loop, which spares each row the stepping of all the outer ones."""
+    return body.rank > 1 and isinstance(body.shape[-1], int) and body.shape[-1] <= _SHORT_ROW
 
 
 def _mostly_reduces(body: Tensor) -> bool:

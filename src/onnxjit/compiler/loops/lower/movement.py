@@ -1,6 +1,6 @@
 """Views, padding, joining and counting."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from onnxjit.compiler.loops import terms
@@ -142,18 +142,31 @@ def pad(lowering: Lowering, node: Node) -> Tensor:
         if any(may_crop(amount) for amounts in padding for amount in amounts):
             return lazily_padded(lowering, x, padding, fill)
         return padded(lowering, x, padding, fill)
-    shape = node.output.shape
-    axes = _padded_axes(padding)
-    positions = {
-        axis: _source(Tensor.counting([shape[axis]], 0, -padding[axis][0]), x.shape[axis], mode) for axis in axes
-    }
-    spread = {
-        axis: lowering.broadcast(at.split([shape[axis], *[1] * (x.rank - axis - 1)]), shape)
-        for axis, at in positions.items()
-    }
-    source = lowering.stored(x)
-    looked_up = source.looked_up(spread, [[] if axis in axes else [(axis, 1)] for axis in range(x.rank)])
-    return replace(looked_up, stride_hints=source.stride_hints)
+    x, shape, axes = lowering.stored(x), list(node.output.shape), _padded_axes(padding)
+    order = replace(x, shape=tuple(shape)).order()
+    last = [axis for axis in order if axis in axes or not is_static(shape[axis], 1)][-1]
+    starts = {axis: -padding[axis][0] for axis in axes}
+    if last not in axes:
+        return _repeated(lowering, x, shape, starts, mode)
+    # Along the axis that vectors run along, only the borders are looked up.
+    result, (before, after), size = lowering.allocate(x.dtype, shape, order), padding[last], x.shape[last]
+    outer = {axis: start for axis, start in starts.items() if axis != last}
+    for start, count, moved in ((0, size, outer), (-before, before, starts), (size, after, starts | {last: size})):
+        part = result.narrowed(last, before + start, count)
+        lowering.assign(part, _repeated(lowering, x, part.shape, moved, mode))
+    return result
+
+
+def _repeated(lowering: Lowering, x: Tensor, shape: Sequence[Dim], starts: Mapping[int, Dim], mode: str) -> Tensor:
+    """A part of the tensor that x is repeated into. Along some axes it starts elsewhere than x does."""
+    if not starts:
+        return x
+    positions = {}
+    for axis, start in starts.items():
+        sources = _source(Tensor.counting([shape[axis]], 0, start), x.shape[axis], mode)
+        positions[axis] = lowering.broadcast(sources.split([shape[axis], *[1] * (x.rank - axis - 1)]), shape)
+    looked_up = x.looked_up(positions, [[] if axis in starts else [(axis, 1)] for axis in range(x.rank)])
+    return replace(looked_up, stride_hints=x.stride_hints)
 
 
 def _source(position: Tensor, size: Dim, mode: str) -> Tensor:

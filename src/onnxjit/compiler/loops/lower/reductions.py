@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, FEW_ROWS, LONG_REDUCTION, REDUCTION_CHUNK, size_hint
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.lowering import Lowering, lowers
-from onnxjit.compiler.loops.tensor import Tensor, reads_sums
+from onnxjit.compiler.loops.tensor import Tensor, dense_strides, reads_sums
 from onnxjit.compiler.loops.terms import Index, Reduce
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, maximum, product, provably_at_most
@@ -20,6 +21,7 @@ from onnxjit.ops.reductions import reduced_axes
 from onnxjit.ops.window import Window
 
 _COMBINATIONS = {"ReduceSum": "add", "ReduceMean": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
+_MAX_TAPS_AT_ONCE = 16
 
 
 def reduced(lowering: Lowering, x: Tensor, combine: str, axes: Sequence[int]) -> Tensor:
@@ -141,18 +143,93 @@ def window_padding(sizes: Sequence[Dim], window: Window) -> list[tuple[Dim, Dim]
     return [(0, 0), (0, 0), *zip(window.pads_begin, ends, strict=True)]
 
 
+def _spread(lowering: Lowering, x: Tensor, window: Window, fill: float) -> Tensor:
+    return windows(padded(lowering, x, window_padding(x.shape[2:], window), Tensor.filled(fill, x.dtype)), window)
+
+
+def _along(window: Window, axis: int, sizes: Sequence[Dim]) -> Window:
+    """The part of a window that slides along one spatial axis of an image of these sizes."""
+
+    def only(own: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+        return [*others[:axis], own[axis], *others[axis + 1 :]]
+
+    ones, zeros = [1] * len(sizes), [0] * len(sizes)
+    steps = (only(own, ones) for own in (window.kernel, window.strides, window.dilations))
+    kernel, strides, dilations = steps
+    begin, end = only(window.pads_begin, zeros), only(window.pads_end, zeros)
+    return Window(kernel, strides, dilations, begin, end, only(window.output, sizes))
+
+
 def pooled(lowering: Lowering, x: Tensor, combine: str, window: Window, fill: float) -> Tensor:
-    spread = windows(padded(lowering, x, window_padding(x.shape[2:], window), Tensor.filled(fill, x.dtype)), window)
-    return reduced(lowering, spread, combine, range(x.rank, spread.rank)).split(spread.shape[: x.rank])
+    """One axis at a time, if that saves taps, or if the first can write the border that the last would copy x for."""
+
+    def slid(image: Tensor, over: Window) -> Tensor:
+        spread = _spread(lowering, image, over, fill)
+        return reduced(lowering, spread, combine, range(x.rank, spread.rank)).split(spread.shape[: x.rank])
+
+    order = [axis - 2 for axis in x.order()]
+    pairs = zip(window.extents, window.strides, window.output, strict=True)
+    overlaps = any(extent > stride and not terms.is_static(count, 1) for extent, stride, count in pairs)
+    is_last_padded = order[-1] >= 0 and not terms.is_static(window.pads_begin[order[-1]], 0)
+    if not (is_last_padded or (overlaps and math.prod(window.kernel) > _MAX_TAPS_AT_ONCE)):
+        return slid(x, window)
+    for axis in order:
+        if axis >= 0:
+            x = slid(x, _along(window, axis, x.shape[2:]))
+    return x
 
 
 @lowers("MaxPool", fusible=False)
-def max_pool(lowering: Lowering, node: Node) -> Tensor | None:
-    if len(node.outputs) > 1 and node.outputs[1] in lowering.uses:
-        return None
+def max_pool(lowering: Lowering, node: Node) -> Tensor | list[Tensor]:
     x = lowering.stored(lowering.read(node.input(0)))
     lowest = -math.inf if dtypes.is_float(x.dtype) else dtypes.integer_range(x.dtype)[0]
-    return lowering.stored(pooled(lowering, x, "max", pool_window(x.shape, **node.attributes), lowest))
+    window = pool_window(x.shape, **node.attributes)
+    maxima = lowering.stored(pooled(lowering, x, "max", window, lowest))
+    if len(node.outputs) < 2 or node.outputs[1] not in lowering.uses:
+        return maxima
+    positions = _positions_of_maxima(lowering, _spread(lowering, x, window, lowest), maxima, window, x.shape[2:])
+    if node.attributes["storage_order"]:
+        positions = _column_major(lowering.stored(positions), x.shape[2:])
+    area = product(x.shape[2:])
+    planes = Tensor.counting(maxima.shape, 0, 0, x.shape[1] * area) + Tensor.counting(maxima.shape, 1, 0, area)
+    return [maxima, lowering.stored((positions < positions.size_like(area)).select(planes + positions, -1))]
+
+
+def _positions_of_maxima(
+    lowering: Lowering, spread: Tensor, maxima: Tensor, window: Window, sizes: Sequence[Dim]
+) -> Tensor:
+    """Where in its image the first greatest element of each window lies, or the image's area if it has none."""
+    is_best = spread.equals(maxima.split([*maxima.shape, *[1] * len(sizes)]).broadcast(spread.shape))
+    if dtypes.is_float(spread.dtype):
+        is_best |= spread.apply("is_nan", dtype=dtypes.BOOL)
+    places, padding = Tensor.filled(0, dtypes.INT64, spread.shape), window_padding(sizes, window)[2:]
+    for axis, (size, stride) in enumerate(zip(sizes, dense_strides(sizes), strict=True)):
+        at = Tensor.counting(spread.shape, 2 + axis, -window.pads_begin[axis], window.strides[axis])
+        at += Tensor.counting(spread.shape, maxima.rank + axis, 0, window.dilations[axis])
+        if not all(terms.is_static(amount, 0) for amount in padding[axis]):
+            is_best &= (at >= 0) & (at < at.size_like(size))
+        places += at * at.size_like(stride)
+    candidates = is_best.select(places, places.size_like(product(sizes)))
+    return reduced(lowering, candidates, "min", range(maxima.rank, spread.rank)).split(maxima.shape)
+
+
+def _column_major(positions: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    """Those beyond the image stay."""
+    result = Tensor.filled(0, dtypes.INT64, positions.shape)
+    for axis, (size, stride) in enumerate(zip(sizes, dense_strides(sizes), strict=True)):
+        coordinate = (positions / positions.size_like(stride)).apply("remainder", positions.size_like(size))
+        result += coordinate * positions.size_like(product(sizes[:axis]))
+    return (positions < positions.size_like(product(sizes))).select(result, positions)
+
+
+@lowers("LpPool", fusible=False)
+def lp_pool(lowering: Lowering, node: Node) -> Tensor:
+    x, p = lowering.read(node.input(0)), node.attributes["p"]
+    magnitudes = x.widened().apply("abs")
+    powers = magnitudes if p == 1 else magnitudes * magnitudes if p == 2 else magnitudes.apply("pow", p)
+    sums = pooled(lowering, lowering.stored(powers), "add", pool_window(x.shape, **node.attributes), 0)
+    roots = sums if p == 1 else sums.apply("sqrt") if p == 2 else sums.apply("pow", 1 / p)
+    return lowering.stored(roots.rounded_to(x.dtype))
 
 
 @lowers("AveragePool", fusible=False)
@@ -160,14 +237,17 @@ def average_pool(lowering: Lowering, node: Node) -> Tensor:
     x = lowering.stored(lowering.read(node.input(0)))
     window = pool_window(x.shape, **node.attributes)
     sums = pooled(lowering, x.widened(), "add", window, 0)
-    counts = Tensor.filled(1, dtypes.INT64, sums.shape)
+    counts = Tensor.filled(1, dtypes.INT64, window.output)
+    if all(terms.is_static(amount, 0) for pair in window_padding(x.shape[2:], window) for amount in pair):
+        return lowering.stored((sums / math.prod(window.kernel)).rounded_to(x.dtype))
     for spatial, size in enumerate(x.shape[2:]):
         # The taps of this axis that lie between `low` and `high`.
         begin, dilation = window.pads_begin[spatial], window.dilations[spatial]
         low, high = counted_range(window, spatial, size, node.attributes["count_include_pad"])
-        start = Tensor.counting(sums.shape, 2 + spatial, -begin, window.strides[spatial])
+        start = Tensor.counting(counts.shape, spatial, -begin, window.strides[spatial])
         before_low, before_high = (
             ((start.size_like(limit) - start).apply("max", 0) + (dilation - 1)) / dilation for limit in (low, high)
         )
         counts *= before_high.apply("min", window.kernel[spatial]) - before_low
-    return lowering.stored((sums / counts.apply("max", 1).to(sums.dtype)).rounded_to(x.dtype))
+    divisors = lowering.broadcast(counts.apply("max", 1).to(sums.dtype), sums.shape)
+    return lowering.stored((sums / divisors).rounded_to(x.dtype))
