@@ -84,3 +84,12 @@ def test_max_roi_pool():
     rois = np.column_stack([IMAGES, REGIONS]).astype(np.float32)
     runs = [{"x": uniform(-1, 1, *shape), "rois": rois} for shape in SHAPES]
     check_kernel("maxroipool", single_node("MaxRoiPool", runs[0], pooled_shape=[2, 3], spatial_scale=0.5), *runs)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_crop_and_resize(mode):
+    given = {"boxes": REGIONS / 9.5, "images": IMAGES.astype(np.int32)}
+    sizes = zip(SHAPES, [(3, 4), (1, 2), (2, 1), (2, 2)], strict=True)
+    runs = [{"x": uniform(-1, 1, *shape), **given, "size": np.int32(size)} for shape, size in sizes]
+    model = single_node("com.microsoft.CropAndResize", runs[0], mode=mode, extrapolation_value=7.0)
+    check_kernel("cropandresize", model, *runs, tolerance=1e-5)

@@ -78,3 +78,60 @@ def test_an_index_out_of_range_fails_and_the_session_goes_on(op, optimise):
 def test_a_border_does_not_fail_the_check_of_what_it_surrounds():
     model = parse("(int32[n,8] x, int32[n,8] w) => (y) { q = Div(x, w) y = Pad(q, pads) }", pads=[2, 0, 2, 0])
     check(model, {"x": whole(3, 8, dtype=np.int32), "w": np.full((3, 8), 2, np.int32)})
+
+
+@pytest.mark.parametrize("length", [5, 21, 37, 300, 4099])
+def test_the_last_vector_of_a_fixed_length_overlaps(length):
+    model = parse(MIXED.replace("a,b,c", f"a,9,{length}"), last=[2], middle=[1])
+    check(model, {"x": whole(3, 9, length)})
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("dtype", ["float", "uint8"])
+def test_pixels_and_planes(dtype, count):
+    text = f"""({dtype}[n,{count}] x, {dtype}[{count},n] z) => (planes, pixels, best, every) {{
+        planes = Transpose(x)
+        turned = Transpose(z)
+        pixels = Max(turned, x)
+        best = ReduceMax(x, one)
+        every = Slice(z, one, end, one, step)
+    }}"""
+    model, kind = parse(text, one=[1], end=[999], step=[count]), np.float32 if dtype == "float" else np.uint8
+    check(model, *({"x": whole(n, count, dtype=kind), "z": whole(count, n, dtype=kind)} for n in (1, 15, 16, 67, 300)))
+
+
+@pytest.mark.parametrize(("source", "to"), [("f4", 6), ("u4", 1), ("f8", 13), ("i8", 11), ("i1", 2)])
+def test_bit_casts(source, to):
+    feed = {"x": (9 * normal(37) ** 2).astype(source)}
+    check(single_node("BitCast", feed, to=to), feed)
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_borders_that_repeat_the_input(mode):
+    model = parse(f'(float[a,b,c] x, int64[6] p) => (y) {{ y = Pad<mode="{mode}">(x, p) }}')
+    amounts = [(0, 2, 3, 1, 0, 18), (0, 0, 0, 0, 0, 2), (1, 1, 0, 0, 3, 0)]
+    check(model, *({"x": whole(2, 5, 19), "p": np.int64(pads)} for pads in amounts))
+
+
+@pytest.mark.parametrize("time_axis", [0, 1])
+def test_reversing_sequences(time_axis):
+    feed = {"x": whole(4, 4, 19), "lengths": np.int64([0, 4, 1, 3])}
+    model = single_node("ReverseSequence", feed, time_axis=time_axis, batch_axis=1 - time_axis)
+    check(model, feed)
+    with pytest.raises(Fail, match="length 5 is out of range"):
+        session(model).run(None, feed | {"lengths": feed["lengths"] + 1})
+
+
+def test_diagonals_of_an_einsum():
+    model = parse('(float[n,m,n] x, float[m,m] z) => (y) { y = Einsum<equation="iji,jj->ji">(x, z) }')
+    check(model, *({"x": whole(n, m, n), "z": whole(m, m)} for n, m in ((3, 20), (17, 2))))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resizing_by_fed_scales(mode):
+    model = parse(f'(float[1,2,h,w] x, float[4] s) => (y) {{ y = Resize<mode="{mode}">(x, "", s) }}')
+    scales = [(2, 2), (1 / 3, 0.7), (1.2345678, 1), (0.01, 3)]
+    check(model, *({"x": normal(1, 2, 9, 21), "s": np.float32([1, 1, *each])} for each in scales), tolerance=1e-6)
+    for bad in (0, -1, np.nan, np.inf):
+        with pytest.raises(Fail, match="positive and finite"):
+            session(model).run(None, {"x": normal(1, 2, 9, 21), "s": np.float32([1, 1, 1, bad])})

@@ -38,5 +38,7 @@ def test_integers_over_their_whole_range(dtype):
     check([(x, 4), (x, 50)])
 
 
-def test_a_rising_row_replaces_the_root_every_time():
-    check([(np.arange(1000, dtype=np.float32), 17)])
+def test_rows_whose_groups_say_little():
+    rising = np.arange(9000, dtype=np.float32)
+    one_group_has_the_best = np.where(rising % 32 < 15, rising, 0)
+    check([(rising, 17), (np.ones_like(rising), 17), (one_group_has_the_best, 16), (rising[::-1] // 7, 9000)])

@@ -74,7 +74,7 @@ def test_dropout_vanishes_outside_training():
 
 def test_random_nodes_are_not_folded():
     graph = specialise(loaded(single_node("RandomUniform", {}, shape=[2])).graph, []).graph
-    assert [node.op for node in graph.nodes] == ["RandomUniform"]
+    assert graph.nodes[0].op == "onnxjit.RandomKeys" and not graph.outputs[0].is_constant
 
 
 @pytest.mark.parametrize("draw", ["RandomUniformLike<seed=1.0>(x)", "Dropout<seed=1>(x, half, go)"])

@@ -11,6 +11,7 @@ _SEEDED = {
     "Bernoulli",
     "Multinomial",
     "Dropout",
+    "onnxjit.RandomKeys",
 }
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.dims import Dim, Shape, concrete, fix, maximum, product
-from onnxjit.graph.dtypes import Array
+from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
 from onnxjit.ops.common import Tensor, float_dtype, require_choice, require_rank, require_shape, widened
-from onnxjit.ops.layers import narrow, reshape, transpose, widen
+from onnxjit.ops.layers import along, narrow, positions, reshape, transpose, widen
 from onnxjit.ops.window import Window, declared_window, leading_pad, per_axis, slide
 
 
@@ -165,6 +165,40 @@ def _conv_transpose_type(x: Value, w: Value, bias: Value | None = None, **attrib
     return _result_type(x, w, bias, w.shape[1] * attributes["group"], window)
 
 
+@conv_transpose.expand
+def _by_fed_weights(b: Builder, x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Value | None:
+    """The kernels sort the taps before the run. Without them, it is a product whose rows are then overlapped."""
+    dtype, shape = _conv_transpose_type(x, w, bias, **attributes)
+    window = transposed_window(x.shape, w.shape, **attributes)
+    if not _is_fed(w) or x.size == 0 or w.size == 0 or max(window.dilations) > 1:
+        return None
+    (batch, channels, *sizes), group, taps = x.shape, attributes["group"], math.prod(window.kernel)
+    matrices = transpose(b, reshape(b, widen(b, w), [group, channels // group, w.shape[1] * taps]), [0, 2, 1])
+    columns = b.MatMul(matrices, reshape(b, widen(b, x), [batch, group, channels // group, product(sizes)]))
+    reach = [(size - 1) * step + taps for size, step, taps in zip(sizes, window.strides, window.kernel, strict=True)]
+    columns = reshape(b, columns, [batch, shape[1] * taps, product(sizes)])
+    image = b.Col2Im(columns, reach, window.kernel, strides=window.strides)
+    y = b.Pad(image, [0, 0, *(-pad for pad in window.pads_begin), 0, 0, *(-pad for pad in window.pads_end)])
+    return _with_bias(b, y, bias, dtype)
+
+
+def _is_fed(value: Value) -> bool:
+    """Whether an input has a part in it."""
+    waiting, seen = [value], {value}
+    while waiting:
+        value = waiting.pop()
+        if value.producer is None and not value.is_constant:
+            return True
+        operands = set(value.producer.reads() if value.producer else ()) - seen
+        waiting += operands
+        seen |= operands
+    return False
+
+
+def _with_bias(b: Builder, y: Value, bias: Value | None, dtype: DType) -> Value:
+    return b.cast(b.Add(y, along(b, widen(b, bias), 1, y.rank)) if bias else y, dtype)
+
+
 @operator("DeformConv")
 def deform_conv(
     x: Array,
@@ -243,6 +277,59 @@ def _joined_channels_last(b: Builder, past: Value, x: Value) -> Value:
     return transpose(b, reshape(b, b.Concat(*flat, axis=1), [batch, past.shape[2] + length, channels]), [0, 2, 1])
 
 
+@deform_conv.expand
+def _sampled_product(
+    b: Builder,
+    x: Value,
+    w: Value,
+    offset: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    """Each pixel's channels are a row of a table, with a border of zeros. Blends of its rows meet the weights."""
+    dtype, (batch, filters, *output) = _deform_conv_type(x, w, offset, bias, mask, **attributes)
+    window, rank = conv_window(x.shape, w.shape, **attributes), x.rank - 2
+    group, parts, taps, count = (
+        attributes["group"],
+        attributes["offset_group"],
+        math.prod(window.kernel),
+        product(output),
+    )
+    bordered = b.Pad(widen(b, x), [0, 0, *[1] * rank, 0, 0, *[2] * rank])
+    sizes, width = bordered.shape[2:], x.shape[1] // parts
+    planes = reshape(b, bordered, [batch * parts, width, product(sizes)])
+    table = reshape(b, transpose(b, planes, [0, 2, 1]), [batch * parts * product(sizes), width])
+
+    # These are all [batch, parts, taps, count].
+    shifts = reshape(b, widen(b, offset), [batch, parts, taps, rank, count])
+    rows = reshape(b, b.Mul(positions(b, batch * parts), b.dims(product(sizes))), [batch, parts, 1, 1])
+    shares = reshape(b, widen(b, mask), [batch, parts, taps, count]) if mask else b.constant(1, table.dtype)
+    corners: list[tuple[Dim, Value]] = [(0, shares)]
+    for axis, tap in enumerate(np.indices(window.kernel).reshape(rank, taps, 1)):
+        starts = b.Mul(positions(b, output[axis], axis, rank), window.strides[axis])
+        starts = b.Sub(reshape(b, b.Expand(starts, output), [count]), b.dims(window.pads_begin[axis] - 1))
+        origins = b.cast(b.Add(starts, tap.astype(np.int64) * window.dilations[axis]), table.dtype)
+        point = b.Add(origins, b.Gather(shifts, np.int64(axis), axis=3))
+        point = b.Min(b.Where(b.Greater(point, 0), point, 0), b.cast(b.dims(sizes[axis] - 2), table.dtype))
+        low, stride = b.Floor(point), product(sizes[axis + 1 :])
+        rows, fraction = b.Add(rows, b.Mul(b.cast(low, dtypes.INT64), b.dims(stride))), b.Sub(point, low)
+        sides = (0, b.Sub(1, fraction)), (stride, fraction)
+        corners = [(moved + step, b.Mul(weight, share)) for moved, weight in corners for step, share in sides]
+
+    steps = b.dims([moved for moved, _ in corners])
+    weights = b.Concat(*(b.Unsqueeze(transpose(b, weight, [0, 3, 2, 1]), [4, 5]) for _, weight in corners), axis=4)
+    pixels = b.Gather(table, b.Add(b.Unsqueeze(transpose(b, rows, [0, 3, 2, 1]), [4]), steps))
+    samples = b.ReduceSum(b.Mul(pixels, weights), [4], keepdims=0)
+    patches = transpose(b, reshape(b, samples, [batch, count, taps, group, w.shape[1]]), [0, 3, 1, 2, 4])
+    matrices = transpose(b, reshape(b, widen(b, w), [group, filters // group, w.shape[1], taps]), [0, 3, 2, 1])
+    depth = taps * w.shape[1]
+    y = b.MatMul(
+        reshape(b, patches, [batch, group, count, depth]), reshape(b, matrices, [group, depth, filters // group])
+    )
+    return _with_bias(b, reshape(b, transpose(b, y, [0, 1, 3, 2]), [batch, filters, *output]), bias, dtype)
+
+
 @composite("CausalConvWithState")
 def causal_conv_with_state(
     b: Builder,
@@ -271,7 +358,7 @@ def causal_conv_with_state(
     return b.cast(y if activation == "none" else b.Mul(y, b.Sigmoid(y)), dtype), state
 
 
-def _column_window(shape: Shape, image: Sequence[Dim], block: Sequence[Dim], **attributes: Any) -> Window:
+def column_window(shape: Shape, image: Sequence[Dim], block: Sequence[Dim], **attributes: Any) -> Window:
     window = slide(image, [fix(size) for size in block], **attributes)
     require(len(shape) == 3, "the input must have rank 3")
     require(all(size >= 0 for size in image), "the image's sizes must not be negative")
@@ -291,7 +378,7 @@ def col2im(
     strides: list[int] | None = None,
 ) -> Array:
     image, block = Value.of(image_shape).ints(), Value.of(block_shape).ints()
-    window = _column_window(x.shape, image, block, dilations=dilations, pads=pads, strides=strides)
+    window = column_window(x.shape, image, block, dilations=dilations, pads=pads, strides=strides)
     taps = math.prod(window.kernel)
     leading = (len(x), x.shape[1] // taps)
     parts = np.moveaxis(widened(x).reshape(*leading, taps, x.shape[2]), 2, 0)
@@ -303,5 +390,5 @@ def col2im(
 
 @col2im.infer
 def _col2im_type(x: Value, image_shape: Value, block_shape: Value, **attributes: Any) -> TensorType:
-    window = _column_window(x.shape, image_shape.ints(), block_shape.ints(), **attributes)
+    window = column_window(x.shape, image_shape.ints(), block_shape.ints(), **attributes)
     return TensorType(x.dtype, (x.shape[0], x.shape[1] // math.prod(window.kernel), *image_shape.ints()))

@@ -1,4 +1,4 @@
-"""Einsum, as matrix products wherever the equation takes no diagonal."""
+"""Einsum, as diagonals, sums and matrix products."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -13,7 +13,7 @@ from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import operator, require
 from onnxjit.ops.common import Tensor, broadcast, widened
-from onnxjit.ops.layers import reshape, transpose, widen
+from onnxjit.ops.layers import positions, reshape, transpose, widen
 from onnxjit.ops.matmul import numeric_dtype
 
 # A label is a letter. The axes under an ellipsis are labelled "-1", "-2" and so on from the back.
@@ -90,6 +90,17 @@ class _Factor(NamedTuple):
     def ordered(self, b: Builder, labels: Labels) -> Value:
         return transpose(b, self.value, [self.labels.index(label) for label in labels])
 
+    def diagonals(self, b: Builder) -> "_Factor":
+        """With each label once."""
+        labels = list(dict.fromkeys(self.labels))
+        if labels == self.labels:
+            return self
+        offsets = b.dims(0)
+        for axis, label in enumerate(self.labels):
+            coordinates = positions(b, self.value.shape[axis], labels.index(label), len(labels))
+            offsets = b.Add(offsets, b.Mul(coordinates, b.dims(product(self.value.shape[axis + 1 :]))))
+        return _Factor(b.Gather(reshape(b, self.value, [self.value.size]), offsets), labels)
+
     def summed_to(self, b: Builder, kept: Collection[str]) -> "_Factor":
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         value = b.ReduceSum(self.value, axes, keepdims=0) if axes else self.value
@@ -100,10 +111,9 @@ class _Factor(NamedTuple):
 def _einsum_as_products(b: Builder, *operands: Value, equation: str) -> Value | None:
     dtype = numeric_dtype(*operands)
     inputs, output, _ = _parse(equation, operands)
-    has_diagonal = any(len(set(labels)) < len(labels) for labels in inputs)
-    if has_diagonal or dtypes.widened(dtype).itemsize < 4:
+    if dtypes.widened(dtype).itemsize < 4:
         return None
-    result, *others = (_Factor(widen(b, operand), labels) for operand, labels in zip(operands, inputs, strict=True))
+    result, *others = (_Factor(widen(b, x), labels).diagonals(b) for x, labels in zip(operands, inputs, strict=True))
     while others:
         factor = others.pop(0)
         kept = set(output).union(*(other.labels for other in others))

@@ -1,4 +1,4 @@
-"""The parts that NonZero and Compress are spelt with, so that their size is a count which a kernel writes."""
+"""The parts that NonZero, Compress and Unique are spelt with, so that their size is a count which a kernel writes."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from onnxjit.graph.dtypes import Array
 from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
 from onnxjit.ops.common import as_value, widened, zero
+from onnxjit.ops.ordering import unique
 
 
 @operator("onnxjit.FindNonZero")
@@ -35,3 +36,25 @@ def unravel(b: Builder, positions: Value, shape: Value) -> Value:
         coordinates.append(b.Div(row, stride))
         row = b.Sub(row, b.Mul(coordinates[-1], stride))
     return b.Concat(*coordinates, row, axis=0)
+
+
+@operator("onnxjit.FindDistinct")
+def find_distinct(x: Array) -> tuple[Array, ...]:
+    """For the distinct elements of a vector, in order of appearance: where each first is, how many there are,
+    which of them each element is, and how often each occurs. The first and the last are followed by anything.
+    """
+    _, firsts, inverse, occurrences = unique(x, sorted=0)
+    spare = (0, len(x) - len(firsts))
+    return np.pad(firsts, spare), np.array([len(firsts)], np.int64), inverse, np.pad(occurrences, spare)
+
+
+@find_distinct.infer
+def _distinct_types(x: Value) -> tuple[TensorType, ...]:
+    each = TensorType(dtypes.INT64, x.shape)
+    return each, TensorType(dtypes.INT64, (1,)), each, each
+
+
+@operator("onnxjit.ArgSort", rule=lambda x: TensorType(dtypes.INT64, x.shape))
+def arg_sort(x: Array) -> Array:
+    """Of a vector. Unlike TopK, it takes every type that Unique does."""
+    return np.argsort(widened(x), stable=True).astype(np.int64)

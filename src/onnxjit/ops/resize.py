@@ -33,6 +33,7 @@ _TRANSFORMATIONS = (
 )
 # Denominators up to the first are taken as intended. The second is as fine as float32 is near 1.
 _SIMPLE_DENOMINATOR, _FINEST_DENOMINATOR = 1 << 12, 1 << 24
+_DENOMINATORS = np.arange(1.0, _SIMPLE_DENOMINATOR + 1)
 
 
 class _Axis(NamedTuple):
@@ -58,13 +59,44 @@ class _Coordinates(NamedTuple):
 
 def _intended(number: float) -> Fraction:
     """The simple fraction that a float32 stands for, as 1/3 for 0.33333334, or else a close one."""
-    simple = Fraction(number).limit_denominator(_SIMPLE_DENOMINATOR)
-    if np.float32(float(simple)) == np.float32(number):
-        return simple
-    return Fraction(round(number * _FINEST_DENOMINATOR), _FINEST_DENOMINATOR)
+    numerators = np.round(_DENOMINATORS * number)
+    fits = (numerators / _DENOMINATORS).astype(np.float32) == np.float32(number)
+    down = int(np.where(fits, _DENOMINATORS, _FINEST_DENOMINATOR).min())
+    return Fraction(round(number * down), down)
+
+
+@composite("onnxjit.ExactScales")
+def exact_scales(b: Builder, x: Value, scales: Value, *, axes: list[int] | None = None) -> Value:
+    """Scales that only the run can tell, as integers: rows of the new sizes, the numerators and the denominators."""
+    if scales.contents is not None:
+        return scales
+    sizes = [x.shape[number] for number in axis_indices(axes or range(x.rank), x.rank)]
+    require(scales.size == len(sizes), f"scales must have {len(sizes)} elements")
+    narrow = reshape(b, b.cast(scales, dtypes.FLOAT32), [len(sizes), 1])
+    wide = b.cast(narrow, dtypes.FLOAT64)
+    # As `_intended` and `dims.scale` do it.
+    nearest = b.Div(b.Round(b.Mul(wide, _DENOMINATORS)), _DENOMINATORS)
+    fits = b.Equal(b.cast(nearest, dtypes.FLOAT32), narrow)
+    down = b.ReduceMin(b.Where(fits, _DENOMINATORS, np.float64(_FINEST_DENOMINATOR)), [1])
+    before = b.cast(reshape(b, b.dims(sizes), [len(sizes), 1]), dtypes.FLOAT32)
+    up = b.Where(b.Less(wide, math.inf), b.Round(b.Mul(wide, down)), 0)
+    columns = (b.cast(column, dtypes.INT64) for column in (b.Mul(before, narrow), up, down))
+    return b.Transpose(b.Concat(*columns, axis=1))
+
+
+def _exactly_scaled_axes(x: Value, numbers: Sequence[int], exact: Value) -> list[_Axis]:
+    terms, axes = exact.ints(), []
+    for position, number in enumerate(numbers):
+        (after, up, down), before = terms[position :: len(numbers)], x.shape[number]
+        require(up > 0 and down > 0 and after >= 0, "a scale must be positive and finite")
+        stays = number < min(2, x.rank - 2) and up == down
+        axes.append(_Axis(number, before, before, 1, 1) if stays else _Axis(number, before, after, up, down))
+    return axes
 
 
 def _scaled_axes(x: Value, numbers: Sequence[int], scales: Value) -> list[_Axis]:
+    if scales.dtype == dtypes.INT64 and scales.shape == (3, len(numbers)):
+        return _exactly_scaled_axes(x, numbers, scales)
     require(scales.size == len(numbers), f"scales must have {len(numbers)} elements")
     axes = []
     for number, scale in zip(numbers, map(float, scales.array().flat), strict=True):

@@ -2,6 +2,7 @@
 
     Scan                          a Loop that gathers each position
     NonZero, Compress, ...        a node that writes a count, and a Slice to that count
+    Resize by computed scales     integers that a step works out, and a Resize by those
     appending to a sequence       rows that grow in place, if the sequence is only ever joined
 
 This comes before specialisation, so it knows no types.
@@ -148,6 +149,41 @@ def _compress(spell: Spelling, node: Node) -> None:
     condition = spell("Slice", _flat(spell, node.input(1)), [0], length)
     positions = spell.counted("onnxjit.FindNonZero", condition, is_condition=1)
     spell("Gather", x, positions, outputs=node.outputs, axis=axis)
+
+
+@decomposes("Unique")
+def _unique(spell: Spelling, node: Node) -> None:
+    if node.attributes.get("axis") is None:
+        results = _distinct(spell, _flat(spell, node.input(0)), is_sorted=node.attributes.get("sorted", 1))
+        for result, output in zip(results, node.outputs, strict=False):
+            spell("Identity", result, outputs=[output])
+
+
+@decomposes("com.microsoft.Unique")
+def _microsoft_unique(spell: Spelling, node: Node) -> None:
+    vector = spell("Transpose", node.input(0), perm=[0])  # which refuses any other rank
+    values, _, inverse, occurrences = _distinct(spell, vector, is_sorted=False)
+    for result, output in zip((values, inverse, occurrences), node.outputs, strict=False):
+        spell("Identity", result, outputs=[output])
+
+
+def _distinct(spell: Spelling, vector: Value, *, is_sorted: bool) -> list[Value]:
+    firsts, count, inverse, occurrences = outputs = [Value() for _ in range(4)]
+    spell("onnxjit.FindDistinct", vector, outputs=outputs)
+    firsts, occurrences = (spell("Slice", padded, [0], count) for padded in (firsts, occurrences))
+    if is_sorted:
+        order = spell("onnxjit.ArgSort", spell("Gather", vector, firsts))
+        firsts, occurrences = spell("Gather", firsts, order), spell("Gather", occurrences, order)
+        inverse = spell("Gather", spell("onnxjit.ArgSort", order), inverse)
+    return [spell("Gather", vector, firsts), firsts, inverse, occurrences]
+
+
+@decomposes("Resize")
+def _resize(spell: Spelling, node: Node) -> None:
+    scales = node.optional(2)
+    if scales is not None and not scales.is_constant and node.optional(3) is None:
+        exact = spell("onnxjit.ExactScales", node.input(0), scales, axes=node.attributes.get("axes"))
+        spell("Resize", *node.inputs[:2], exact, outputs=node.outputs, **node.attributes)
 
 
 def _flat(spell: Spelling, x: Value) -> Value:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, picked, where
+from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, join, picked, where
 from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.kernel import CpuKernel, dot, overlapping_widths
 from onnxjit.compiler.loops import scalars, terms
@@ -152,10 +152,22 @@ class Evaluator:
     def _lane_stride(self, index: terms.Index) -> Index:
         return 0 if self._lane_axis is None else self.k.size(index.by_axis().get(self._lane_axis, 0))
 
+    def _is_listed(self, term: Load) -> bool:
+        """Whether each lane's shift lies in memory."""
+        shift = term.shift
+        is_in_memory = terms.is_plain_load(shift) and shift not in self.known
+        return is_in_memory and self._lane_axis in shift.axes and term.mask is terms.TRUE
+
     def _load(self, term: Load) -> Vector:
         at, shift_term, mask_term = term.index, term.shift, term.mask
         pointer = self.k.buffer(term.buffer)
         first = self.k.index(self._first(at))
+        if self._is_listed(term):
+            # Reading each position by itself is quicker than taking a vector of them apart.
+            assert isinstance(shift_term, Load)
+            listed, start = self.k.buffer(shift_term.buffer) + self._first(shift_term.index), pointer + first
+            step, stride = self._lane_stride(shift_term.index), self._lane_stride(at)
+            return join([start[listed[step * lane] + stride * lane] for lane in range(self._lanes)])
         if shift_term is not terms.ZERO:
             first += self.value(shift_term)
         mask = None if mask_term is terms.TRUE else self.value(mask_term)
@@ -205,6 +217,8 @@ class Evaluator:
         first = len(extents) - len(spans)
 
         def accumulate(total: Vector, inside: Evaluator) -> Vector:
+            if term in k.kept_bodies:
+                k.kept_bodies[term][inside._coordinates[-1]] = inside.value(body)
             if name == "add" and isinstance(body, Apply) and body.function == "mul":
                 left, right = map(inside.value, body.arguments)
                 return fma(left, right, total)

@@ -12,10 +12,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from onnxjit.codegen import maths
 from onnxjit.codegen.vectors import Vector
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import BOOL, FLOAT32, INT32, UINT32, DType
+from onnxjit.graph.threefry import threefry
 
 if TYPE_CHECKING:
     from onnxjit.compiler.gpu.language import Value
@@ -33,9 +36,9 @@ class Scalar(NamedTuple):
 
 
 def neutral(combine: str, dtype: DType) -> float:
-    """What a reduction by "add", "mul", "max" or "min" starts from."""
+    """What a reduction by "add", "mul", "max", "at_least" or "min" starts from."""
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else dtypes.integer_range(dtype)
-    return {"add": 0, "mul": 1, "max": low, "min": high}[combine]
+    return {"add": 0, "mul": 1, "max": low, "at_least": low, "min": high}[combine]
 
 
 def _maximum(x: N, y: N) -> N:
@@ -87,6 +90,15 @@ def _shift_right(x: N, amount: N, bits: N) -> N:
 def _clamp(x: Vector, low: Vector, high: Vector) -> Vector:
     """NaN gives the lower bound."""
     return (x > low).select(x, low).at_most(high)
+
+
+def _random_bits(counter: Vector, key: Vector) -> Vector:
+    low, high = threefry(*(word.to(UINT32) for x in (counter, key) for word in (x, x >> 32)))
+    return high.to(counter.dtype) << 32 | low.to(counter.dtype)
+
+
+def _reinterpreted(kind: str) -> Scalar:
+    return Scalar(lambda x: x.view(np.dtype(f"{kind}{x.dtype.itemsize}")))
 
 
 # A shader compiler may assume that there is no NaN, so the GPU's code looks for it in the bits.
@@ -172,6 +184,10 @@ SCALARS = {
     "pow": Scalar(maths.power, ["Pow"], cost=100, gpu="pow"),
     "softmax_exp": Scalar(maths.exp_of_nonpositive, cost=18, gpu="exp"),
     **{name.lower(): _from_c_library(name) for name in _C_LIBRARY},
+    # For the CPU alone.
+    "threefry": Scalar(_random_bits, cost=80),
+    "to_bits": _reinterpreted("u"),
+    "from_bits": _reinterpreted("f"),
     # For quantisation. The first needs a fused multiply-add, and the second floats that are small whole numbers.
     "mul_by_sum": Scalar(lambda x, high, low: x.intrinsic("fma", high, x * low)),
     "whole_to_int32": Scalar(lambda x: x.to(INT32)),

@@ -139,7 +139,8 @@ class Tensor:
     def looked_up(self, positions: Mapping[int, Tensor], moves: Moves) -> Tensor:
         """Read memory at computed positions along some axes, which must be in range, and along the rest by `moves`."""
         assert self.view is not None
-        shifts = [at * at.size_like(self.view.strides[axis]) for axis, at in positions.items()]
+        steps = [(at, self.view.strides[axis]) for axis, at in positions.items()]
+        shifts = [at if is_static(stride, 1) else at * at.size_like(stride) for at, stride in steps]
         shift = functools.reduce(Tensor.__add__, shifts)
         spread = self.reindexed(shift.shape, moves)
         # The new axes take the place of those that are looked up, in their own order. They differ by 64ths, so

@@ -184,7 +184,7 @@ class Convert(Term):
 @dataclass(eq=False)
 class Reduce(Term):
     body: Term
-    combine: str  # "add", "mul", "max" or "min"
+    combine: str  # "add", "mul", "max", "min", or "at_least" for a maximum that skips NaN
     extents: Shape  # the innermost last
 
     def __post_init__(self) -> None:

@@ -4,9 +4,9 @@ import numpy as np
 
 from onnxjit.graph.builder import Builder
 from onnxjit.graph.dtypes import Array
-from onnxjit.graph.ir import Value
+from onnxjit.graph.ir import TensorType, Value
 from onnxjit.graph.operator import composite, operator, require
-from onnxjit.ops.common import float_dtype, require_choice, require_rank, single, widened
+from onnxjit.ops.common import Tensor, as_value, float_dtype, require_choice, require_rank, single, widened
 from onnxjit.ops.layers import as_scalar, reshape, widen
 from onnxjit.ops.microsoft.operands import as_int64
 
@@ -66,13 +66,27 @@ def pairwise_distances(b: Builder, left: Value, right: Value, *, metric: str = "
     return b.cast(b.Sqrt(squares) if metric == "euclidean" else squares, float_dtype(left, right))
 
 
-@operator("com.microsoft.Inverse")
+def _inverse_type(x: Tensor) -> TensorType:
+    require(len(x.shape) >= 2 and x.shape[-1] == x.shape[-2], "the last two axes must form square matrices")
+    return TensorType(float_dtype(x), x.shape)
+
+
+@operator("com.microsoft.Inverse", rule=_inverse_type)
 def inverse(x: Array) -> Array:
-    require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], "the last two axes must form square matrices")
-    return np.linalg.inv(widened(x)).astype(float_dtype(x))
+    dtype = _inverse_type(x).dtype
+    return np.linalg.inv(widened(x)).astype(dtype)
 
 
-@operator("com.microsoft.CropAndResize")
+def _crops_type(x: Value, rois: Value, batch_indices: Value, crop_size: Value, *, mode: str, **_: float) -> TensorType:
+    require_choice("the mode", mode.lower(), ("bilinear", "nearest"))
+    require_rank("the input", x, 4)
+    require(x.shape[2] > 0 and x.shape[3] > 0, "the images are empty")
+    require(batch_indices.rank == 1 and rois.shape == (batch_indices.size, 4), "each box needs one batch index")
+    require(crop_size.shape == (2,) and all(n > 0 for n in crop_size.ints()), "crop_size must be two positive numbers")
+    return TensorType(x.dtype, (batch_indices.size, x.shape[1], *crop_size.ints()))
+
+
+@operator("com.microsoft.CropAndResize", rule=_crops_type)
 def crop_and_resize(
     x: Array,
     rois: Array,
@@ -82,12 +96,9 @@ def crop_and_resize(
     mode: str = "bilinear",
     extrapolation_value: float = 0.0,
 ) -> Array:
+    _crops_type(*map(as_value, (x, rois, batch_indices, crop_size)), mode=mode)
     mode = mode.lower()
-    require_choice("the mode", mode, ("bilinear", "nearest"))
-    require_rank("the input", x, 4)
-    require(batch_indices.ndim == 1 and rois.shape == (len(batch_indices), 4), "each box needs one batch index")
     require(((batch_indices >= 0) & (batch_indices < len(x))).all(), "a batch index is out of range")
-    require(crop_size.shape == (2,) and (crop_size > 0).all(), "crop_size must be two positive numbers")
     rois = widened(rois)
     rows, rows_inside = _sample_points(rois[:, 0], rois[:, 2], x.shape[2], int(crop_size[0]), mode)
     columns, columns_inside = _sample_points(rois[:, 1], rois[:, 3], x.shape[3], int(crop_size[1]), mode)

@@ -22,10 +22,11 @@ from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, overlapping_widths
 from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops import jobs, terms
-from onnxjit.compiler.loops.heuristics import size_hint
+from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, size_hint
+from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.terms import Load, Reduce, Store, is_static
-from onnxjit.graph.dims import Dim, product
+from onnxjit.compiler.loops.terms import Load, Reduce, Store, Term, is_static
+from onnxjit.graph.dims import Dim, product, same_shape
 
 # Tasks divide an axis at multiples of this, which every vector width divides.
 _GRANULE = 64
@@ -40,6 +41,8 @@ class Loop(jobs.Loop, TiledJob):
     short_sizes: tuple[int | None, ...] = field(default=(), kw_only=True)
     # Whether the lanes run along the last axis but one, and the few positions of the last are stored together.
     interleaves: bool = field(default=False, kw_only=True)
+    # A sum along the one inner axis, and its body as the stores see it. That is kept, not worked out again.
+    kept: tuple[Reduce, Term] | None = field(default=None, kw_only=True)
     is_generic = True
 
     def work(self) -> Dim:
@@ -57,14 +60,18 @@ class Loop(jobs.Loop, TiledJob):
         if len(widths) > 1 and all(term.dtype.itemsize == 1 for term in body.term.walk() if _is_computed(term)):
             widths = 4 * target.lanes, *widths
         schedule = Schedule.in_pieces(outer, work, _GRANULE if lanes_are_outer else 1, widths, axis)
+        kept = _worth_keeping(body) if len(inner) == 1 and not lanes_are_outer else None
         short_sizes = tuple(size if isinstance(size, int) and size <= _GRANULE else None for size in inner)
-        return replace(self, body=body, short_sizes=short_sizes, interleaves=interleaves, schedule=schedule)
+        return replace(self, body=body, short_sizes=short_sizes, interleaves=interleaves, kept=kept, schedule=schedule)
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
         body, (*outer, piece) = self.body, ranges
         inner = zip(self.short_sizes, body.shape[len(ranges) :], strict=True)
         spans: list[tuple[Index, Index]] = [(piece.start, piece.stop)]
         spans += [(0, k.argument(size) if short is None else short) for short, size in inner]
+
+        if self.kept:
+            k.kept_bodies[self.kept[0]] = k.scratch(self.kept[0].dtype, body.shape[-1])
 
         def loop(place: Evaluator, axis: int) -> None:
             if axis == body.rank:
@@ -78,7 +85,10 @@ class Loop(jobs.Loop, TiledJob):
             elif axis == body.rank + self.schedule.vector_axis:
                 size = stop if axis > len(outer) else k.argument(body.shape[axis])
                 for position, width in _vectors(k, start, stop, size, self.schedule.widths):
-                    loop(place.at({axis: position}, width), axis + 1)
+                    inside = place.at({axis: position}, width)
+                    if self.kept:
+                        inside.known[self.kept[1]] = k.kept_bodies[self.kept[0]].load(position, width)
+                    loop(inside, axis + 1)
             else:
                 for position in k.range(start, stop):
                     loop(place.at({axis: position}), axis + 1)
@@ -120,9 +130,9 @@ def _vectors(
 
 def _lane_axis(body: Tensor, reduction: Reduce) -> int | None:
     """A short window leaves the lanes to an axis that it slides along, even if that skips a few elements."""
-    extent = reduction.extents[-1]
-    if isinstance(extent, int) and extent < _LONG_WINDOW:
-        strides: dict[int, Dim] = max((load.index.by_axis() for load in reduction.find(Load)), key=len, default={})
+    extent, largest = reduction.extents[-1], max(reduction.find(Load), key=lambda load: len(load.axes), default=None)
+    if largest and isinstance(extent, int) and extent < _LONG_WINDOW:
+        strides = {axis: stride for axis, stride in largest.index.by_axis().items() if axis not in largest.shift.axes}
         for stride in range(1, MAX_SHUFFLED_STRIDE + 1):
             for axis in body.long_axes:
                 if is_static(strides.get(axis, 0), stride) and size_hint(body.shape[axis]) >= _LONG_AXIS:
@@ -146,7 +156,21 @@ def _should_interleave(body: Tensor) -> bool:
     return not (is_static(body.shape[-1], 4) and is_read_together)
 
 
-def _is_computed(term: terms.Term) -> bool:
+def _worth_keeping(body: Tensor) -> tuple[Reduce, Term] | None:
+    axis, sums = body.rank - 1, {term.body: term for term in body.term.find(Reduce)}
+
+    def bind(index: terms.Index) -> terms.Index:
+        return terms.Index(index.offset, (*index.strides[:-1], 0), index.bound or index.strides[-1:])
+
+    for term in body.term.find(terms.Apply):
+        if axis in term.axes and SCALARS[term.function].cost > CHEAP_OPERAND:
+            reduction = sums.get(term.reindexed(bind))
+            if reduction and same_shape(reduction.extents, body.shape[-1:]):
+                return reduction, term
+    return None
+
+
+def _is_computed(term: Term) -> bool:
     return isinstance(term, (Load, terms.Apply, terms.Convert))
 
 

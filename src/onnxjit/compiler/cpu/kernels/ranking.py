@@ -12,6 +12,8 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I32, I64, DType, Index, Vector, where
 
 _DIGITS = 256
+# Up to this many entries, comparing each with all is quicker than going through the digits.
+_FEW = 128
 
 
 def key_dtype(dtype: DType) -> DType:
@@ -53,7 +55,7 @@ class Entries(NamedTuple):
         f.call(_sinking(f.target, self.keys.dtype), *self, *entry, slot, size)
 
     def sort(self, size: Vector, spare: "Entries") -> None:
-        """By rising key. Equal keys keep their order."""
+        """By rising key. Equal keys keep their order. There must be room for a vector of keys beyond the last."""
         f = self.keys.function
         f.call(_sorting(f.target, self.keys.dtype), *self, *spare, size)
 
@@ -85,6 +87,9 @@ def _sorting(target: Target, dtype: DType) -> Routine:
     """A radix sort of each key's distance from the least, two bytes a round, for as many as the greatest has."""
     f = Function("sort", target)
     entries, spare, size = _parameters(f, dtype), _parameters(f, dtype), f.parameter()
+    with f.when(size <= _FEW):
+        _sort_by_counting(entries, spare, size)
+        f.leave()
     places, bits = f.stack(I64, _DIGITS), 8 * dtype.itemsize
     least, greatest = f.variable(f.constant((1 << bits - 1) - 1, dtype)), f.variable(f.constant(-1 << bits - 1, dtype))
     for slot in f.range(size):
@@ -114,3 +119,17 @@ def _sorting(target: Target, dtype: DType) -> Routine:
             distribute(entries, spare, shift)
             distribute(spare, entries, shift + 8)
     return f.finish()
+
+
+def _sort_by_counting(entries: Entries, spare: Entries, size: Vector) -> None:
+    f, dtype = size.function, entries.keys.dtype
+    lanes = f.target.lanes
+    entries.keys[size] = f.constant((1 << 8 * dtype.itemsize - 1) - 1, dtype, lanes)
+    for slot in f.range(size):
+        entry, ahead = entries.get(slot), f.variable(f.constant(0, I32, lanes))
+        for first in f.range(0, size, lanes):
+            keys, is_earlier = entries.keys.load(first, lanes), f.constants(range(lanes), I32) < (slot - first).to(I32)
+            ahead.value += ((keys < entry.key) | ((keys == entry.key) & is_earlier)).to(I32)
+        spare.put(ahead.value.reduced(Vector.__add__), entry)
+    for slot in f.range(size):
+        entries.put(slot, spare.get(slot))

@@ -29,6 +29,9 @@ from onnxjit.providers.interface import Buffer
 # What a bin is taken to read, where that depends on the region.
 PIXELS_IN_BIN = 16
 
+# The pixels around a point along one axis, with their weights.
+_Taps = list[tuple[Vector, Vector]]
+
 
 class _Image(NamedTuple):
     start: Pointer
@@ -101,7 +104,7 @@ class RoiAlign(RegionPool):
         self.fill(k, result, zero if self.averages else where(down * across > 0, -math.inf, zero))
         for rows in self._taps(region, 0, position[0]):
             for columns in self._taps(region, 1, position[1]):
-                taps = [(image.pixel(row, column), share * weight) for row, share in rows for column, weight in columns]
+                taps = _corners(image, rows, columns)
                 for channel, lanes in self.channels(k):
                     result[channel] = self._combined(
                         result.load(channel, lanes), [(read(channel, lanes), weight) for read, weight in taps]
@@ -118,8 +121,8 @@ class RoiAlign(RegionPool):
             total = fma(pixel, weight, total)
         return total
 
-    def _taps(self, region: Evaluator, axis: int, position: Vector) -> Iterator[list[tuple[Vector, Vector]]]:
-        """A loop over a bin's samples along one axis, which yields the two pixels around each, with their weights."""
+    def _taps(self, region: Evaluator, axis: int, position: Vector) -> Iterator[_Taps]:
+        """A loop over a bin's samples along one axis."""
         k, size = region.k, region.k.argument(self.sources[0].shape[2 + axis])
         start, bin_size, samples = (region.value(x[axis].term) for x in (self.starts, self.bin_sizes, self.samples))
         dtype = start.dtype
@@ -158,3 +161,34 @@ class MaxRoiPool(RegionPool):
         first = start + (position.to(dtype) * bin_size).intrinsic("floor")
         stop = start + ((position + 1).to(dtype) * bin_size).intrinsic("ceil")
         return [where(edge > 0.0, edge, 0.0).at_most(size.to(dtype)).to(I64).at_most(size) for edge in (first, stop)]
+
+
+@dataclass(eq=False)
+class CropAndResize(RegionPool):
+    points: tuple[Tensor, ...]  # where each row and each column lies, as [regions, bins down, bins across]
+    outside: float
+
+    def inputs(self) -> list[Tensor]:
+        return [*self.sources, self.image_numbers, *self.points]
+
+    def pool(self, region: Evaluator, image: _Image, position: Sequence[Vector], result: Pointer) -> None:
+        k, place, dtype = region.k, region.at(dict(enumerate(position, 1))), result.dtype
+        y, x = (place.value(point.term) for point in self.points)
+        bottom, right = (k.argument(size - 1) for size in self.sources[0].shape[2:])
+        is_inside = (y >= 0.0) & (y <= bottom.to(dtype)) & (x >= 0.0) & (x <= right.to(dtype))
+
+        def taps(point: Vector, last: Vector) -> _Taps:
+            lower, upper = (point.intrinsic(way).to(I64).at_most(last) for way in ("floor", "ceil"))
+            fraction = point - lower.to(dtype)
+            return [(lower, 1.0 - fraction), (upper, fraction)]
+
+        with k.when(~is_inside):
+            self.fill(k, result, k.constant(self.outside, dtype))
+        with k.when(is_inside):
+            corners = _corners(image, taps(y, bottom), taps(x, right))
+            for channel, lanes in self.channels(k):
+                result[channel] = functools.reduce(Vector.__add__, (read(channel, lanes) * w for read, w in corners))
+
+
+def _corners(image: _Image, rows: _Taps, columns: _Taps) -> list[tuple[Callable[[Vector, int], Vector], Vector]]:
+    return [(image.pixel(row, column), share * weight) for row, share in rows for column, weight in columns]

@@ -1,53 +1,35 @@
-"""Finding where the best elements of each row are, with a heap of the best so far.
+"""Finding where the best elements of each row are.
 
-Elements are compared by integer keys that grow with their merit, so NaN and the direction need no
-cases. The heap's root is the worst that it holds, and whole vectors that do not beat it are skipped.
+    deal the row out to about 2k groups, and note the best of each
+    find a bound that k of those meet, so that at least k elements do, and seldom many more
+    list the elements that meet it, and sort them
+
+The best element has the least key.
 """
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
-from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I32, I64, DType, Index, Vector, where
+from onnxjit.codegen.vectors import I32, I64, Index, Vector, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel
+from onnxjit.compiler.cpu.kernels.ranking import Entries, Entry, ascending, key_dtype
 from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops.jobs import buffer_of
+from onnxjit.compiler.loops.scalars import neutral
 from onnxjit.compiler.loops.tensor import Tensor, index_of
-from onnxjit.graph.dims import Dim
+from onnxjit.graph.dims import Dim, ceil_div, minimum
 from onnxjit.providers.interface import Buffer
 
-# In operations on one element: what a place in the heap costs over the length of a row.
-_HEAP_WORK = 500
+# In operations on one element: what each element that is chosen costs.
+_CHOICE_WORK = 100
+# The list has room for four times as many as are wanted, and this many more.
+_SPARE_ROOM = 1024
 
-
-class _Entry(NamedTuple):
-    key: Vector
-    position: Vector
-
-    def is_worse_than(self, other: "_Entry") -> Vector:
-        """Of equal elements, the earlier is the better."""
-        return (self.key < other.key) | ((self.key == other.key) & (self.position > other.position))
-
-
-class _Heap(NamedTuple):
-    keys: Pointer
-    positions: Pointer
-
-    def get(self, slot: Index) -> _Entry:
-        return _Entry(self.keys[slot], self.positions[slot])
-
-    def put(self, slot: Index, entry: _Entry) -> None:
-        self.keys[slot], self.positions[slot] = entry
-
-    def sink(self, entry: _Entry, slot: Index, size: Vector) -> None:
-        """Replace what is in a slot, keeping the heap's order below it."""
-        f = self.keys.function
-        f.call(_sinking(f.target, self.keys.dtype), *self, *entry, slot, size)
+_Keys = Callable[[Index, int], Vector]
 
 
 @dataclass(eq=False)
@@ -64,66 +46,76 @@ class TopK(TiledJob):
 
     def scheduled(self, target: Target, threads: Dim) -> Self:
         (*rows, length), count = self.source.shape, self.positions.shape[-1]
-        return replace(self, schedule=Schedule.in_pieces([*rows, 1], length + count * _HEAP_WORK))
+        return replace(self, schedule=Schedule.in_pieces([*rows, 1], length + count * _CHOICE_WORK))
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
-        keys = k.scratch(I64 if self.source.term.dtype.itemsize == 8 else I32, self.positions.shape[-1])
-        row, size = Evaluator(k).at(starts(ranges[:-1])), k.argument(self.positions.shape[-1])
-        with k.when(size > 0):
-            # The heap is built in the result, and sorted there.
-            start = row.at({self.source.rank - 1: 0}).value(index_of(self.positions))
-            heap = _Heap(keys, k.buffer(buffer_of(self.positions)) + start)
-            self._select(row, heap, size, k.argument(self.source.shape[-1]))
-            _sort(k, heap, size)
+        row, last, lanes = Evaluator(k).at(starts(ranges[:-1])), self.source.rank - 1, k.target.lanes
+        length, count, dtype = self.source.shape[-1], self.positions.shape[-1], key_dtype(self.source.term.dtype)
 
-    def _select(self, row: Evaluator, heap: _Heap, size: Vector, length: Vector) -> None:
-        k = row.k
+        def keys_at(position: Index, width: int) -> Vector:
+            keys = ascending(row.at({last: position}, width).value(self.source.term).splat(width))
+            return ~keys if self.largest else keys
 
-        def keys_at(position: Vector, lanes: int = 1) -> Vector:
-            keys = _ascending(row.at({self.source.rank - 1: position}, lanes).value(self.source.term), heap.keys.dtype)
-            return keys if self.largest else ~keys
+        groups, room = ceil_div(2 * count, lanes) * lanes, minimum(length, 4 * count + _SPARE_ROOM)
+        listed, spare = (
+            Entries(k.scratch(dtype, room + 2 * lanes), k.scratch(I64, room + 2 * lanes)) for _ in range(2)
+        )
+        wanted, bound = k.argument(count), k.variable(k.constant(neutral("min", dtype), dtype))
+        with k.when(wanted > 0):
+            with k.when(k.argument(groups) <= k.argument(length)):
+                _note_bests(keys_at, k.argument(length), spare.keys, k.argument(groups))
+                bound.value = _bound(spare.keys, k.argument(groups), wanted)
 
-        for done in k.range(size):
-            slot = size - 1 - done
-            heap.sink(_Entry(keys_at(slot), slot), slot, size)
-        for first, lanes in k.strips(size, length, [2 * k.target.lanes, 1]):
-            with k.when((keys_at(first, lanes) > heap.keys[0]).any(), rarely=True):
-                for position in k.range(first, first + lanes):
-                    key = keys_at(position)
-                    with k.when(key > heap.keys[0]):
-                        heap.sink(_Entry(key, position), 0, size)
+            size = k.variable(0)
+            for first, width in k.strips(0, k.argument(length), [lanes, 1]):
+                with k.when((keys_at(first, width) <= bound.value).any()):
+                    with k.when(size.value > k.argument(room), rarely=True):
+                        listed.sort(size.value, spare)
+                        size.value, bound.value = wanted, listed.keys[wanted - 1]
+                    size.value = _append(listed, size.value, keys_at(first, width), first, bound.value)
+            listed.sort(size.value, spare)
 
-
-def _sort(f: Function, heap: _Heap, size: Vector) -> None:
-    for done in f.range(1, size):
-        end = size - done
-        displaced = heap.get(end)
-        heap.put(end, heap.get(0))
-        heap.sink(displaced, 0, end)
+            result = k.buffer(buffer_of(self.positions)) + row.at({last: 0}).value(index_of(self.positions))
+            for slot in k.range(wanted):
+                # There are too few only if another thread changes the input, and positions are read on trust.
+                result[slot] = where(slot < size.value, listed.positions[slot], 0)
 
 
-def _ascending(x: Vector, dtype: DType) -> Vector:
-    """Signed integers in the order of these numbers. NaN is the greatest, and the two zeros are equal."""
-    greatest = (1 << 8 * dtype.itemsize - 1) - 1
-    if x.dtype.kind == "f":
-        magnitude = x.view(dtype) & greatest
-        return where(x.is_nan(), greatest, where(x < 0.0, -magnitude, magnitude))
-    return x.to(dtype) ^ ~greatest if x.dtype.kind == "u" else x.to(dtype)
+def _append(listed: Entries, size: Vector, keys: Vector, first: Vector, bound: Vector) -> Vector:
+    """Writing every lane and counting only some has no branch to mispredict. Gives the new size."""
+    for lane in range(keys.lanes):
+        listed.put(size, Entry(keys[lane], first + lane))
+        size += (keys[lane] <= bound).to(I64)
+    return size
 
 
-@functools.cache
-def _sinking(target: Target, dtype: DType) -> Routine:
-    f = Function("sink", target)
-    heap = _Heap(f.pointer_parameter(dtype), f.pointer_parameter(I64))
-    entry, hole, size = _Entry(f.parameter(dtype), f.parameter()), f.variable(f.parameter()), f.parameter()
+def _note_bests(keys_at: _Keys, length: Vector, bests: Pointer, groups: Vector) -> None:
+    """The last few elements, which do not fill a vector, join no group."""
+    f, lanes = bests.function, bests.function.target.lanes
+    for group in f.range(0, groups, lanes):
+        bests[group] = keys_at(group, lanes)
+    slot = f.variable(0)
+    for position in f.range(groups, length - (lanes - 1), lanes):
+        bests[slot.value] = bests.load(slot.value, lanes).at_most(keys_at(position, lanes))
+        slot.value = where(slot.value + lanes < groups, slot.value + lanes, 0)
+
+
+def _bound(keys: Pointer, size: Vector, wanted: Vector) -> Vector:
+    """By bisection, a key that the wanted number of these are at most, or a few more."""
+    f, lanes = keys.function, keys.function.target.lanes
+    least, greatest = f.variable(keys.load(0, lanes)), f.variable(keys.load(0, lanes))
+    for first in f.range(lanes, size, lanes):
+        part = keys.load(first, lanes)
+        least.value, greatest.value = least.value.at_most(part), greatest.value.at_least(part)
+    low, high = f.variable(least.value.reduced(Vector.at_most)), f.variable(greatest.value.reduced(Vector.at_least))
     with f.forever() as leave_if:
-        left = hole.value * 2 + 1
-        leave_if(left >= size)
-        right = (left + 1).at_most(size - 1)
-        slot = left + heap.get(right).is_worse_than(heap.get(left)).to(I64)
-        child = heap.get(slot)
-        leave_if(entry.is_worse_than(child))
-        heap.put(hole.value, child)
-        hole.value = slot
-    heap.put(hole.value, entry)
-    return f.finish()
+        leave_if(low.value >= high.value)
+        middle = (low.value & high.value) + ((low.value ^ high.value) >> 1)
+        counts = f.variable(f.constant(0, I32, lanes))
+        for first in f.range(0, size, lanes):
+            counts.value += (keys.load(first, lanes) <= middle).to(I32)
+        count = counts.value.to(I64).reduced(Vector.__add__)
+        high.update_if(count >= wanted, middle)
+        low.update_if(count < wanted, middle + 1)
+        leave_if((count >= wanted) & (count <= wanted + (wanted >> 3) + 1))
+    return high.value

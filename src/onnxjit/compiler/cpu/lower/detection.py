@@ -2,7 +2,7 @@
 
 import math
 
-from onnxjit.compiler.cpu.kernels.regions import PIXELS_IN_BIN, MaxRoiPool, RoiAlign
+from onnxjit.compiler.cpu.kernels.regions import PIXELS_IN_BIN, CropAndResize, MaxRoiPool, RoiAlign
 from onnxjit.compiler.cpu.kernels.suppression import Join, Suppression
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
 from onnxjit.compiler.loops.tensor import Tensor
@@ -129,3 +129,27 @@ def max_roi_pool(lowering: CpuLowering, node: Node) -> Tensor:
     numbers, result = _image_numbers(lowering, node, number), _bins(lowering, node)
     lowering.add(MaxRoiPool(*_sources(lowering, node), numbers, result, (top, left), bin_sizes))
     return result.transposed([0, 3, 1, 2]).rounded_to(node.output.dtype)
+
+
+@lowers("com.microsoft.CropAndResize", fusible=False)
+def crop_and_resize(lowering: CpuLowering, node: Node) -> Tensor | None:
+    x, (regions, _, *bins) = node.input(0), node.output.shape
+    if x.dtype != node.input(1).dtype or not dtypes.is_float(x.dtype):
+        return None
+    shape = [regions, *bins]
+    corners = [corner.split([regions, 1, 1]).broadcast(shape) for corner in _columns(_operand(lowering, node, 1))]
+    points = []
+    for axis, count in enumerate(bins):
+        start, end, number = corners[axis], corners[axis + 2], Tensor.counting(shape, axis + 1)
+        last, gaps = (number.size_like(size - 1).to(start.dtype) for size in (x.shape[2 + axis], count))
+        position = number.to(start.dtype)
+        # Rounding must not push a box's edge out of the image.
+        point = position.equals(gaps).select(end * last, start * last + position * ((end - start) * last / gaps))
+        point = gaps.equals(0).select((start + end) * 0.5 * last, point)
+        if node.attributes["mode"].lower() == "nearest":
+            point = ((point >= 0) & (last >= point)).select((point + 0.5).apply("floor"), point)
+        points.append(point)
+    numbers, result = _image_numbers(lowering, node, _operand(lowering, node, 2)), _bins(lowering, node)
+    outside = node.attributes["extrapolation_value"]
+    lowering.add(CropAndResize(*_sources(lowering, node), numbers, result, tuple(points), outside))
+    return result.transposed([0, 3, 1, 2]).rounded_to(x.dtype)

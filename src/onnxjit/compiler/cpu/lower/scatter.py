@@ -35,6 +35,18 @@ def scatter_nd(lowering: CpuLowering, node: Node) -> Tensor | None:
     return _scattered(lowering, node, coordinates, moves, range(listed))
 
 
+@lowers("MaxUnpool", fusible=False)
+def max_unpool(lowering: CpuLowering, node: Node) -> Tensor:
+    x, indices = (_operand(lowering, node, position) for position in range(2))
+    result = lowering.allocate(x.dtype, [node.output.size])
+    lowering.assign(result, Tensor.filled(0, x.dtype, result.shape))
+    is_outside = (indices < 0) | (indices >= indices.size_like(result.size))
+    shifts = indices.checked(is_outside, lowering.failure(node, "the index {} is out of range"), indices)
+    targets = result.reindexed(x.shape, [[]] * x.rank)
+    lowering.add(Scatter(targets, shifts, x, range(x.rank), None, labels=x.labels | indices.labels))
+    return result.split(node.output.shape)
+
+
 def _operand(lowering: CpuLowering, node: Node, position: int) -> Tensor:
     return lowering.without_reductions(lowering.read(node.input(position)), lambda _: True)
 

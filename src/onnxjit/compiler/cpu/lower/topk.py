@@ -18,3 +18,11 @@ def top_k(lowering: CpuLowering, node: Node) -> list[Tensor]:
     lowering.add(TopK(x.transposed(order), positions.transposed(order), largest, labels=x.labels))
     values = x.looked_up({axis: positions}, [[] if other == axis else [(other, 1)] for other in range(x.rank)])
     return [values, positions]
+
+
+@lowers("onnxjit.ArgSort", fusible=False)
+def arg_sort(lowering: CpuLowering, node: Node) -> Tensor:
+    x = lowering.stored(lowering.read(node.input(0)))
+    positions = lowering.allocate(INT64, x.shape)
+    lowering.add(TopK(x, positions, largest=False))
+    return positions

@@ -10,12 +10,13 @@ from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, FEW_ROWS, LONG_REDU
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.lower.movement import padded
 from onnxjit.compiler.loops.lowering import Lowering, lowers
-from onnxjit.compiler.loops.tensor import Tensor, dense_strides, reads_sums
+from onnxjit.compiler.loops.tensor import Tensor, all_of, dense_strides, reads_sums
 from onnxjit.compiler.loops.terms import Index, Reduce
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Dim, maximum, product, provably_at_most
+from onnxjit.graph.dims import Dim, ceil_div, maximum, product, provably_at_most
 from onnxjit.graph.ir import Node
 from onnxjit.ops.common import axis_index
+from onnxjit.ops.convolution import column_window
 from onnxjit.ops.pooling import counted_range, pool_window
 from onnxjit.ops.reductions import reduced_axes
 from onnxjit.ops.window import Window
@@ -104,7 +105,9 @@ def softmax(lowering: Lowering, node: Node) -> Tensor | None:
     if not is_computable(x):
         return None
     axes = [axis_index(node.attributes["axis"], x.rank)]
-    weights = (x.widened() - reduced(lowering, x.widened(), "max", axes).broadcast(x.shape)).apply("softmax_exp")
+    # A NaN reaches the total anyway.
+    greatest = reduced(lowering, x.widened(), "at_least", axes)
+    weights = (x.widened() - greatest.broadcast(x.shape)).apply("softmax_exp")
     total = reduced(lowering, weights, "add", axes)
     return (weights * (Tensor.filled(1, total.dtype, total.shape) / total).broadcast(x.shape)).rounded_to(x.dtype)
 
@@ -251,3 +254,37 @@ def average_pool(lowering: Lowering, node: Node) -> Tensor:
         counts *= before_high.apply("min", window.kernel[spatial]) - before_low
     divisors = lowering.broadcast(counts.apply("max", 1).to(sums.dtype), sums.shape)
     return lowering.stored((sums / divisors).rounded_to(x.dtype))
+
+
+@lowers("Col2Im", fusible=False)
+def overlap_add(lowering: Lowering, node: Node) -> Tensor | None:
+    """Along each axis, position `block * stride + phase` sums the taps of that phase in the blocks that reach it."""
+    x, image = lowering.stored(lowering.read(node.input(0)).widened()), node.output.shape[2:]
+    window = column_window(x.shape, image, node.input(2).ints(), **node.attributes)
+    axes = list(zip(window.kernel, window.strides, window.dilations, window.output, strict=True))
+    if not is_computable(x) or x.dtype == dtypes.BOOL or any(s > 1 and d > 1 for _, s, d, _ in axes):
+        return None
+    rank, shape = len(image), list(node.output.shape[:2])
+    x = x.split([*shape, *window.kernel, *window.output])
+    # The axes are the batch, the channels, a block and a phase for each spatial axis, and then how far back each looks.
+    moves: list[list[tuple[int, Dim]]] = [[(0, 1)], [(1, 1)]]
+    for axis, (size, begin, stride) in enumerate(zip(image, window.pads_begin, window.strides, strict=True)):
+        shape += [ceil_div(begin + size, stride), stride]
+        moves += [[(2 + rank + axis, 1)], [(2 + axis, 1)]]
+    for axis, (taps, stride, dilation, _) in enumerate(axes):
+        shape.append(ceil_div(taps, stride))
+        moves.append([(2 + axis, stride), (2 + rank + axis, -dilation)])
+    conditions = []
+    for axis, (taps, stride, dilation, blocks) in enumerate(axes):
+        back = 2 + 2 * rank + axis
+        block = Tensor.counting(shape, 2 + 2 * axis) - Tensor.counting(shape, back, 0, dilation)
+        conditions += [block >= 0, block < block.size_like(blocks)]
+        if taps % stride:
+            conditions.append(Tensor.counting(shape, back, 0, stride) + Tensor.counting(shape, 3 + 2 * axis) < taps)
+    spread = x.reindexed(shape, moves).masked(all_of(conditions))
+    sums = reduced(lowering, spread, "add", range(2 + 2 * rank, spread.rank)).split(shape[:-rank])
+    whole = [blocks * stride for blocks, stride in zip(shape[2:-rank:2], window.strides, strict=True)]
+    result = lowering.dense(sums).split([*shape[:2], *whole])
+    for axis, (begin, size) in enumerate(zip(window.pads_begin, image, strict=True), 2):
+        result = result.narrowed(axis, begin, size)
+    return result.rounded_to(node.output.dtype)
