@@ -39,7 +39,7 @@ def test_unpooling():
     model = single_node("MaxUnpool", feeds, kernel_shape=[2, 2], strides=[2, 2])
     check_kernel("scatter", model, feeds)
     for index in (-1, 480):
-        with pytest.raises(Fail, match=f"index {index} is out of range"):
+        with pytest.raises(Fail, match=f"outside the result: {index}"):
             session(model).run(None, feeds | {"indices": np.full((2, 3, 4, 5), index)})
 
 

@@ -51,7 +51,7 @@ def test_non_zero():
 def test_reverse_sequence():
     check_with_peer("ReverseSequence", [X, [0, 1, 2]])
     check_with_peer("ReverseSequence", [X, [3, 2]], batch_axis=0, time_axis=1)
-    check_refused("ReverseSequence", [X, [0, 1, 3]], "outside 0 to 2")
+    check_refused("ReverseSequence", [X, [0, 1, 3]], "length.* out")
 
 
 def test_misfits_are_refused():

@@ -45,7 +45,7 @@ def test_gemm_ignores_the_addend_when_beta_is_zero(rng):
 def test_einsum(rng, equation, shapes):
     inputs = {f"x{index}": normal(rng, *shape) for index, shape in enumerate(shapes)}
     check("Einsum", inputs, equation=equation, oracle=[np.einsum(equation, *inputs.values())])
-    assert ("Einsum" in primitives("Einsum", inputs, equation=equation)) == ("ii" in equation)
+    assert "Einsum" not in primitives("Einsum", inputs, equation=equation)
 
 
 def test_grouped_matmul(rng):

@@ -6,14 +6,14 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, Shape, fix, minimum
+from onnxjit.graph.dims import Dim, Shape, fix, maximum, minimum
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.ir import TensorType, Value
-from onnxjit.graph.operator import operator, require
+from onnxjit.graph.operator import composite, operator, require
 from onnxjit.ops.common import as_optional, as_value, axis_index, common_dtype, item, single, with_size
-from onnxjit.ops.layers import narrow, reshape, transpose, widen
+from onnxjit.ops.layers import narrow, positions, reshape, transpose, widen
 
-# Up to this length, a real signal is transformed by a compiled matrix product. Beyond it, NumPy's FFT is quicker.
+# Up to this length, a real signal is transformed by a matrix product. Beyond it, the FFT is quicker.
 _MAX_PRODUCT_LENGTH = 512
 
 
@@ -36,7 +36,7 @@ def _to_parts(numbers: Array, dtype: DType) -> Array:
     return np.ascontiguousarray(numbers)[..., None].view(numbers.real.dtype).astype(dtype, copy=False)
 
 
-def _dft_geometry(
+def dft_geometry(
     x: Value, dft_length: Value | None, axis: Value | None, inverse: int, onesided: int
 ) -> tuple[int, Dim, Shape]:
     """The transform's axis and length, and the result's shape."""
@@ -59,7 +59,7 @@ def _dft_geometry(
 def dft(
     x: Array, dft_length: Array | None = None, axis: Array | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Array:
-    index, length, _ = _dft_geometry(as_value(x), as_optional(dft_length), as_optional(axis), inverse, onesided)
+    index, length, _ = dft_geometry(as_value(x), as_optional(dft_length), as_optional(axis), inverse, onesided)
     return _to_parts(_transform(_from_parts(x), fix(length), index, inverse, onesided), x.dtype)
 
 
@@ -67,14 +67,14 @@ def dft(
 def _dft_type(
     x: Value, dft_length: Value | None = None, axis: Value | None = None, *, inverse: int, onesided: int
 ) -> TensorType:
-    return TensorType(x.dtype, _dft_geometry(x, dft_length, axis, inverse, onesided)[2])
+    return TensorType(x.dtype, dft_geometry(x, dft_length, axis, inverse, onesided)[2])
 
 
 @dft.expand
 def _dft_as_product(
     b: Builder, x: Value, dft_length: Value | None = None, axis: Value | None = None, *, inverse: int, onesided: int
 ) -> Value | None:
-    index, length, shape = _dft_geometry(x, dft_length, axis, inverse, onesided)
+    index, length, shape = dft_geometry(x, dft_length, axis, inverse, onesided)
     if inverse or not _suits_a_product(length) or _is_complex(x):
         return None
     size, last = minimum(x.shape[index], length), x.rank - 2
@@ -92,13 +92,17 @@ def _suits_a_product(length: Dim) -> bool:
     return isinstance(length, int) and length <= _MAX_PRODUCT_LENGTH
 
 
-def _waves(length: int, bins: int) -> Array:
-    """The transform's matrix, with a real and an imaginary row for each bin."""
+def roots_of_unity(length: int) -> Array:
+    """On the axes they are exact, so that the first and the middle bin of a real signal are real."""
     roots = np.exp(-2j * np.pi * np.arange(length) / length)
-    # On the axes they are exact, so that the first and the middle bin of a real signal are real.
     on_axis = 4 * np.arange(length) % length == 0
     roots[on_axis] = roots[on_axis].round()
-    matrix = roots[np.outer(np.arange(bins), np.arange(length)) % length]
+    return roots
+
+
+def _waves(length: int, bins: int) -> Array:
+    """The transform's matrix, with a real and an imaginary row for each bin."""
+    matrix = roots_of_unity(length)[np.outer(np.arange(bins), np.arange(length)) % length]
     return np.stack([matrix.real, matrix.imag], 1).reshape(2 * bins, length)
 
 
@@ -113,7 +117,7 @@ def _transform(x: Array, length: int, axis: int, inverse: int, onesided: int) ->
     return np.fft.fft(x, length, axis).take(range(length // 2 + 1), axis)
 
 
-def _stft_geometry(
+def stft_geometry(
     signal: Value, frame_step: Value, window: Value | None, frame_length: Value | None, onesided: int
 ) -> tuple[Dim, Dim, Shape]:
     """The frames' step and length, and the result's shape. PyTorch exports real signals without the last axis."""
@@ -142,7 +146,7 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Array:
-    step, length, _ = _stft_geometry(
+    step, length, _ = stft_geometry(
         as_value(signal), as_value(frame_step), as_optional(window), as_optional(frame_length), onesided
     )
     samples = _from_parts(np.atleast_3d(signal))
@@ -156,7 +160,7 @@ def stft(
 def _stft_type(
     signal: Value, frame_step: Value, window: Value | None = None, frame_length: Value | None = None, *, onesided: int
 ) -> TensorType:
-    return TensorType(signal.dtype, _stft_geometry(signal, frame_step, window, frame_length, onesided)[2])
+    return TensorType(signal.dtype, stft_geometry(signal, frame_step, window, frame_length, onesided)[2])
 
 
 @stft.expand
@@ -169,7 +173,7 @@ def _stft_as_convolution(
     *,
     onesided: int,
 ) -> Value | None:
-    step, length, shape = _stft_geometry(signal, frame_step, window, frame_length, onesided)
+    step, length, shape = stft_geometry(signal, frame_step, window, frame_length, onesided)
     if not isinstance(step, int) or not _suits_a_product(length) or (signal.rank == 3 and _is_complex(signal)):
         return None
     samples = reshape(b, widen(b, signal), [signal.shape[0], 1, signal.shape[1]])
@@ -181,34 +185,32 @@ def _stft_as_convolution(
     return b.cast(reshape(b, transpose(b, sums, [0, 2, 1]), shape), signal.dtype)
 
 
-def _window_type(size: Value, *, output_datatype: int, **_: float) -> TensorType:
+def _cosine_sum(b: Builder, size: Value, coefficients: Sequence[float], output_datatype: int, periodic: int) -> Value:
     length = single(size, "size")
     require(length >= 0, "the size must not be negative")
-    return TensorType(dtypes.from_code(output_datatype), (length,))
+    period = b.cast(b.dims(maximum(length if periodic else length - 1, 1)), dtypes.FLOAT64)
+    cosine = b.Cos(b.Div(b.Mul(b.cast(positions(b, length), dtypes.FLOAT64), 2 * np.pi), period))
+    total = b.Add(b.Mul(cosine, coefficients[1]), coefficients[0])
+    if len(coefficients) > 2:
+        total = b.Add(total, b.Mul(b.Sub(b.Mul(b.Mul(cosine, cosine), 2), 1), coefficients[2]))
+    return b.Cast(total, to=output_datatype)
 
 
-def _cosine_sum(size: Array, coefficients: Sequence[float], output_datatype: int, periodic: int) -> Array:
-    dtype, shape = _window_type(as_value(size), output_datatype=output_datatype)
-    length = fix(shape[0])
-    angles = 2 * np.pi * np.arange(length) / max(length if periodic else length - 1, 1)
-    return (np.cos(np.outer(angles, range(len(coefficients)))) * coefficients).sum(1).astype(dtype)
+@composite("HannWindow")
+def hann_window(b: Builder, size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_sum(b, size, (0.5, -0.5), output_datatype, periodic)
 
 
-@operator("HannWindow", rule=_window_type)
-def hann_window(size: Array, *, output_datatype: int = 1, periodic: int = 1) -> Array:
-    return _cosine_sum(size, (0.5, -0.5), output_datatype, periodic)
-
-
-@operator("HammingWindow", rule=_window_type)
+@composite("HammingWindow")
 def hamming_window(
-    size: Array, *, alpha: float = 0.54, beta: float = 0.46, output_datatype: int = 1, periodic: int = 1
-) -> Array:
-    return _cosine_sum(size, (alpha, -beta), output_datatype, periodic)
+    b: Builder, size: Value, *, alpha: float = 0.54, beta: float = 0.46, output_datatype: int = 1, periodic: int = 1
+) -> Value:
+    return _cosine_sum(b, size, (alpha, -beta), output_datatype, periodic)
 
 
-@operator("BlackmanWindow", rule=_window_type)
-def blackman_window(size: Array, *, output_datatype: int = 1, periodic: int = 1) -> Array:
-    return _cosine_sum(size, (0.42, -0.5, 0.08), output_datatype, periodic)
+@composite("BlackmanWindow")
+def blackman_window(b: Builder, size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_sum(b, size, (0.42, -0.5, 0.08), output_datatype, periodic)
 
 
 def _mel_type(num_mel_bins: Value, dft_length: Value, *_: Value, output_datatype: int) -> TensorType:

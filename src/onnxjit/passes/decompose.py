@@ -45,11 +45,11 @@ class Spelling:
 
 
 # Each writes what replaces a node, or writes nothing to keep it.
-_DECOMPOSITIONS: dict[str, Callable[[Spelling, Node], None]] = {}
+DECOMPOSITIONS: dict[str, Callable[[Spelling, Node], None]] = {}
 
 
 def decomposes(op: str) -> Callable[[Callable[[Spelling, Node], None]], Callable[[Spelling, Node], None]]:
-    return lambda function: _DECOMPOSITIONS.setdefault(op, function)
+    return lambda function: DECOMPOSITIONS.setdefault(op, function)
 
 
 def decompose(graph: Graph) -> Graph:
@@ -68,8 +68,8 @@ def _respelt(node: Node, joined: dict[Value, Joining]) -> Iterator[Node]:
     spell = Spelling(node.label)
     if joining := next((joined[v] for v in (*node.inputs[:1], *node.outputs[:1]) if v in joined), None):
         _as_rows(spell, node, joining)
-    if not spell.nodes and node.op in _DECOMPOSITIONS:
-        _DECOMPOSITIONS[node.op](spell, node)
+    if not spell.nodes and node.op in DECOMPOSITIONS:
+        DECOMPOSITIONS[node.op](spell, node)
     return iter(spell.nodes or [node])
 
 

@@ -11,15 +11,15 @@ one, or else the last outer one, in which case every lane has reductions of its 
 A loop never reads what it writes, so an axis that vectors do not divide ends with one that overlaps its neighbour.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from onnxjit.codegen.memory import MAX_SHUFFLED_STRIDE
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import Index, Vector, where
+from onnxjit.codegen.vectors import Index
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, overlapping_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, overlapping_vectors, overlapping_widths
 from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops import jobs, terms
 from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, size_hint
@@ -84,7 +84,7 @@ class Loop(jobs.Loop, TiledJob):
                 place.run_interleaved(body.term, axis, stop)
             elif axis == body.rank + self.schedule.vector_axis:
                 size = stop if axis > len(outer) else k.argument(body.shape[axis])
-                for position, width in _vectors(k, start, stop, size, self.schedule.widths):
+                for position, width in overlapping_vectors(k, start, stop, size, self.schedule.widths):
                     inside = place.at({axis: position}, width)
                     if self.kept:
                         inside.known[self.kept[1]] = k.kept_bodies[self.kept[0]].load(position, width)
@@ -105,7 +105,7 @@ class Loop(jobs.Loop, TiledJob):
             return body, count - is_short, not is_short or _should_interleave(body)
         outer = [axis for axis in order if any(axis in reduction.axes for reduction in reductions)]
         inner = [axis for axis in order if axis not in outer]
-        contiguous = _lane_axis(body, reductions[-1])
+        contiguous = _lane_axis(body, reductions[-1], outer)
         if contiguous in outer:
             outer = [*(axis for axis in outer if axis != contiguous), contiguous]
         if contiguous in outer and not inner:
@@ -117,26 +117,20 @@ class Loop(jobs.Loop, TiledJob):
         return body, count, contiguous in outer
 
 
-def _vectors(
-    k: CpuKernel, start: Index, stop: Index, size: Index, widths: Sequence[int]
-) -> Iterator[tuple[Vector, int]]:
-    """Cover part of an axis with the widest vectors that the whole of it has room for."""
-    for wider, width in zip([None, *widths], widths, strict=False):
-        end = stop if wider is None else where(k.index(size) < wider, k.index(stop), start)
-        end = end if width == widths[-1] else where(k.index(size) >= width, k.index(end), start)
-        for position in k.range(start, end, width):
-            yield position.at_most(size - width) if width > 1 else position, width
+def _lane_axis(body: Tensor, reduction: Reduce, outer: Sequence[int]) -> int | None:
+    """A short reduction leaves the lanes to an outer axis, the last written first, if that skips few elements."""
+    extent, loads = reduction.extents[-1], reduction.find(Load)
 
+    def is_close(load: Load, axis: int) -> bool:
+        stride = load.index.strides[axis]
+        return axis not in load.shift.axes and isinstance(stride, int) and 0 <= stride <= MAX_SHUFFLED_STRIDE
 
-def _lane_axis(body: Tensor, reduction: Reduce) -> int | None:
-    """A short window leaves the lanes to an axis that it slides along, even if that skips a few elements."""
-    extent, largest = reduction.extents[-1], max(reduction.find(Load), key=lambda load: len(load.axes), default=None)
-    if largest and isinstance(extent, int) and extent < _LONG_WINDOW:
-        strides = {axis: stride for axis, stride in largest.index.by_axis().items() if axis not in largest.shift.axes}
-        for stride in range(1, MAX_SHUFFLED_STRIDE + 1):
-            for axis in body.long_axes:
-                if is_static(strides.get(axis, 0), stride) and size_hint(body.shape[axis]) >= _LONG_AXIS:
-                    return axis
+    if loads and isinstance(extent, int) and extent < _LONG_WINDOW:
+        most = max(len(load.axes) for load in loads)
+        for axis in reversed(outer):
+            is_long = size_hint(body.shape[axis]) >= _LONG_AXIS
+            if is_long and all(is_close(load, axis) for load in loads if len(load.axes) == most):
+                return axis
     return jobs.contiguous_axis(reduction)
 
 

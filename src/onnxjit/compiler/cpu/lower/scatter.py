@@ -41,7 +41,7 @@ def max_unpool(lowering: CpuLowering, node: Node) -> Tensor:
     result = lowering.allocate(x.dtype, [node.output.size])
     lowering.assign(result, Tensor.filled(0, x.dtype, result.shape))
     is_outside = (indices < 0) | (indices >= indices.size_like(result.size))
-    shifts = indices.checked(is_outside, lowering.failure(node, "the index {} is out of range"), indices)
+    shifts = indices.checked(is_outside, lowering.failure(node, "an index is outside the result: {}"), indices)
     targets = result.reindexed(x.shape, [[]] * x.rank)
     lowering.add(Scatter(targets, shifts, x, range(x.rank), None, labels=x.labels | indices.labels))
     return result.split(node.output.shape)

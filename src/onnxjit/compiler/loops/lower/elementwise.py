@@ -2,13 +2,16 @@
 
 import functools
 import math
+from dataclasses import replace
+
+import numpy as np
 
 from onnxjit.compiler.loops import terms
 from onnxjit.compiler.loops.lowering import Lowering, lowers
 from onnxjit.compiler.loops.scalars import SCALARS
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph import dtypes
-from onnxjit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT8, UINT8, DType
+from onnxjit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT64, UINT8, DType
 from onnxjit.graph.ir import Node
 
 _SCALAR_OF = {op: name for name, scalar in SCALARS.items() for op in scalar.operators}
@@ -107,6 +110,15 @@ def as_number(x: Tensor) -> Tensor | None:
     return byte.apply("shift_left", spare, 8).apply("shift_right", spare, 8)
 
 
+def decoded(lowering: Lowering, x: Tensor) -> Tensor | None:
+    """The same, and floats of a byte or less are looked up in a table."""
+    if not dtypes.is_float(x.dtype) or x.dtype.itemsize > 1:
+        return as_number(x)
+    bits = np.arange(256, dtype=np.uint8) & (1 << dtypes.element(x.dtype).bits) - 1
+    numbers = lowering.table(bits.view(x.dtype).astype(FLOAT32)).gathered(0, x.widened().to(INT64))
+    return replace(numbers, stride_hints=x.stride_hints)
+
+
 def from_number(x: Tensor, dtype: DType) -> Tensor | None:
     element = dtypes.element(dtype)
     if dtypes.is_integer(dtype) and element.bits < 8:
@@ -124,5 +136,5 @@ def from_number(x: Tensor, dtype: DType) -> Tensor | None:
 
 @lowers("Cast")
 def cast(lowering: Lowering, node: Node) -> Tensor | None:
-    x = as_number(lowering.read(node.input(0)))
+    x = decoded(lowering, lowering.read(node.input(0)))
     return x and from_number(x, node.output.dtype)

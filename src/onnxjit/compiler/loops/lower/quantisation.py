@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxjit.compiler.loops.lower.elementwise import as_number, from_number
+from onnxjit.compiler.loops.lower.elementwise import as_number, decoded, from_number
 from onnxjit.compiler.loops.lowering import Lowering, lowers
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Apply, Constant, Convert
@@ -23,7 +23,7 @@ def _parameter(lowering: Lowering, node: Node, position: int, dtype: DType) -> T
     if value is None:
         return Tensor.filled(0, dtype, shape)
     known = value.constant
-    parameter = as_number(lowering.read(value) if known is None else lowering.table(known.astype(dtype)))
+    parameter = decoded(lowering, lowering.read(value) if known is None else lowering.table(known.astype(dtype)))
     if parameter is None:
         return None
     parameter = parameter.to(dtype)
@@ -39,7 +39,7 @@ def _parameter(lowering: Lowering, node: Node, position: int, dtype: DType) -> T
 @lowers("DequantizeLinear")
 def dequantise(lowering: Lowering, node: Node) -> Tensor | None:
     working = dtypes.widened(node.output.dtype)
-    x = as_number(lowering.read(node.input(0)))
+    x = decoded(lowering, lowering.read(node.input(0)))
     scale, zero = _parameter(lowering, node, 1, working), _parameter(lowering, node, 2, working)
     if not (x and scale and zero):
         return None
