@@ -12,15 +12,18 @@ from types import CodeType
 import onnxjit.compiler.cpu.lower
 import onnxjit.ops.catalogue  # noqa: F401 (defines the operators)
 from onnxjit.compiler.cpu.lowering import LOWERINGS
+from onnxjit.compiler.plan.control import CONTROL
 from onnxjit.graph.operator import CUSTOM, OPERATORS
 from onnxjit.model.upgrade.rewrite import retired_operators
+from onnxjit.passes.decompose import DECOMPOSITIONS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
-_KERNEL, _EXPANDED, _MIXED, _SUBGRAPH, _NUMPY, _UPGRADED = _WAYS = (
+_KERNEL, _EXPANDED, _MIXED, _CONTROL, _SUBGRAPH, _NUMPY, _UPGRADED = _WAYS = (
     "Kernel",
     "Expanded",
     "Expanded or NumPy",
+    "Control flow",
     "Subgraph",
     "NumPy",
     "Upgraded",
@@ -37,17 +40,28 @@ Each is defined in its newest form, and nodes of older opsets are upgraded to th
 | {_KERNEL} | Generated machine code. |
 | {_EXPANDED} | Rewritten into operators that have kernels, which then fuse, or worked out before the run. |
 | {_MIXED} | The same for some attributes and operands. With others, all or part of it runs in NumPy. |
+| {_CONTROL} | Generated code drives a subgraph, which is compiled. |
 | {_SUBGRAPH} | Python drives a subgraph, which is compiled. |
 | {_NUMPY} | Evaluated by NumPy, between the compiled parts of the graph. |
 | {_UPGRADED} | Removed from ONNX, and replaced on loading by current operators. |
 
-`Constant` nodes become weights. NumPy also takes over from a kernel for strings and complex128, for casts of floats
-narrower than 16 bits, and for some rare forms, such as MaxPool's indices and the scatters' `mean`.
-DFT and STFT are expanded for a real signal and a fixed length of up to 512.
+`Constant` nodes become weights. NumPy takes over for strings and complex128, and for these forms:
 
-A fed string is looked up once, in Python, among those that the model names. Generated code then works on its number:
-in CategoryMapper, LabelEncoder, OneHotEncoder and TfIdfVectorizer, in Equal with the model's own strings, and in the
-operators that move strings to those, such as Gather, Concat and Where. Inside a subgraph, Python does all of this.
+| Operator | What NumPy does |
+|---|---|
+| Cast, QuantizeLinear | Results that are floats of under 16 bits, and casts from float64 to 16 bits |
+| DFT, STFT | A length that is open, or has a prime factor above 13, unless the signal is real and at most 512 long |
+| Det, Inverse | Matrices of over 32 rows |
+| The random operators | It draws a node's key, from which a kernel makes the elements. Multinomial with over 64 \
+samples, and Dropout in training with a seed or with fed settings, are NumPy's throughout. |
+| Unique | Along an `axis` |
+| Col2Im, ConvTranspose | Col2Im with both a stride and a dilation, and ConvTranspose with a dilation and fed weights |
+| MatMulNBits | Fed weights |
+| Range | Floats whose number depends on data |
+| ScatterElements, ScatterND | The reduction `mean` |
+| The sequence operators | All but a sequence that is only appended to and then joined, which grows in generated code |
+
+`make bench-operators` times each operator beside onnxruntime.
 """
 
 _NOTES = """\
@@ -138,6 +152,10 @@ def way_of(op: str) -> str:
     operator = OPERATORS[op]
     if op in LOWERINGS:
         return _KERNEL
+    if op in CONTROL or op == "Scan":
+        return _CONTROL
+    if op in DECOMPOSITIONS:
+        return _MIXED if op == "Unique" else _EXPANDED
     if operator.expansion is not None:
         return _EXPANDED if _is_compiled(op) else _MIXED
     return _SUBGRAPH if {"body", "then_branch", "decoder"} & operator.signature.parameters.keys() else _NUMPY

@@ -15,9 +15,11 @@ def test_the_page_is_current():
     [
         ("LSTM", "Kernel"),
         ("LayerNormalization", "Expanded"),
-        ("STFT", "Expanded or NumPy"),
-        ("Loop", "Subgraph"),
-        ("NonZero", "NumPy"),
+        ("NonZero", "Expanded"),
+        ("Einsum", "Expanded or NumPy"),
+        ("Loop", "Control flow"),
+        ("SequenceMap", "Subgraph"),
+        ("ImageDecoder", "NumPy"),
         ("Upsample", "Upgraded"),
     ],
 )
