@@ -50,7 +50,8 @@ Each is defined in its newest form, and nodes of older opsets are upgraded to th
 | Operator | What NumPy does |
 |---|---|
 | Cast, QuantizeLinear | Results that are floats of under 16 bits, and casts from float64 to 16 bits |
-| DFT, STFT | A length that is open, or has a prime factor above 13, unless the signal is real and at most 512 long |
+| DFT, STFT | A length that is open, or has a prime factor above 13, unless the signal is real and at most 512 long. \
+Also an inverse with a fixed result of up to 256 numbers. |
 | Det, Inverse | Matrices of over 32 rows |
 | The random operators | It draws a node's key, from which a kernel makes the elements. Multinomial with over 64 \
 samples, and Dropout in training with a seed or with fed settings, are NumPy's throughout. |

@@ -19,7 +19,7 @@ def test_lengths_of_small_factors(length):
 
 @pytest.mark.parametrize(("length", "onesided"), [(12, 0), (12, 1), (15, 1)])
 def test_inverses(length, onesided):
-    runs = [{"x": normal(4, bins, 2)} for bins in (7, 3, 20)]
+    runs = [{"x": normal(24, bins, 2)} for bins in (7, 3, 20)]
     check_kernel("fourier", transform(length, 2, inverse=1, onesided=onesided), *runs, tolerance=1e-6)
 
 

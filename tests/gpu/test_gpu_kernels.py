@@ -220,3 +220,28 @@ def test_a_nan_stays_in_its_transposed_window(provider, attributes):
     x[0, 0, 2, 2] = np.nan
     operands = {"x": x, "w": whole(2, 5, 3, 3), "b": whole(5)}
     check(provider, single_node("ConvTranspose", operands, constants=["w", "b"], **attributes), {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "attributes"),
+    [
+        ("MaxPool", {}, {"outputs": 2, "kernel_shape": [3], "pads": [1, 1]}),
+        ("LpPool", {}, {"kernel_shape": [3]}),
+        ("ReverseSequence", {"lengths": np.int64([0, 1, 2, 2])}, {}),
+        ("Col2Im", {"image": np.int64([19]), "block": np.int64([4])}, {"strides": [2], "pads": [1, 0]}),
+    ],
+)
+def test_other_windows_and_orders(provider, op, operands, attributes):
+    feeds = {"x": whole(2, 4, 9), **operands}
+    check(provider, single_node(op, feeds, constants=["image", "block"], **attributes), feeds, rtol=1e-6)
+
+
+def test_what_only_the_cpu_computes_is_left_to_it(provider):
+    text = """(int32[n] i, float[n] x) => (p, y) {
+        p = Pow(i, i)
+        noise = RandomNormalLike(x)
+        silence = Mul(noise, zero)
+        y = Add(x, silence)
+    }"""
+    feeds = {"i": np.arange(-2, 7, dtype=np.int32), "x": whole(9)}
+    check(provider, parse(text, zero=np.float32(0)), feeds, strict=False)

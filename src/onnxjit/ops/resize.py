@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxjit.graph import dims, dtypes
 from onnxjit.graph.builder import Builder
-from onnxjit.graph.dims import Dim, ceil_div, concrete, exact_quotient, maximum, minimum, same
+from onnxjit.graph.dims import Dim, ceil_div, concrete, exact_quotient, maximum, minimum, provably_at_most, same
 from onnxjit.graph.ir import Value
 from onnxjit.graph.operator import composite, require
 from onnxjit.ops.common import axis_indices, require_choice, require_shape
@@ -274,7 +274,7 @@ def resize(
     else:
         assert scales is not None
         resized = _scaled_axes(x, numbers, scales)
-    plan = _plan(resized, transformation, roi)
+    plan = _plan(resized, transformation, roi, bool(antialias))
     y = x if mode == "nearest" else b.cast(x, _working_dtype(x))
     interpolate = _Interpolator(b, cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
     for axis, coordinates in plan:
@@ -288,8 +288,10 @@ def resize(
     return b.cast(y, x.dtype)
 
 
-def _plan(axes: list[_Axis], transformation: str, roi: Value | None) -> list[tuple[_Axis, _Coordinates]]:
-    """The axes that change, the last first: gathering single elements costs least before the tensor has grown."""
+def _plan(
+    axes: list[_Axis], transformation: str, roi: Value | None, antialias: bool
+) -> list[tuple[_Axis, _Coordinates]]:
+    """The axes that change. The last gathers single elements, so it comes where the tensor is smallest."""
     regions = [[0.0, 1.0]] * len(axes)
     if transformation == _CROP and roi is not None and _is_given(roi):
         require_shape("roi", roi, [2 * len(axes)])
@@ -301,7 +303,10 @@ def _plan(axes: list[_Axis], transformation: str, roi: Value | None) -> list[tup
         require(axis.before > 0 or axis.after == 0, "an empty axis cannot be resized to a longer one")
         is_crop = transformation == _CROP
         plan.append((axis, _cropped_coordinates(axis, region) if is_crop else _coordinates(axis, transformation)))
-    return sorted(plan, key=lambda entry: -entry[0].number)
+    shrinking = [entry for entry in plan if antialias or provably_at_most(entry[0].up, entry[0].down)]
+    numbers = [axis.number for axis, _ in shrinking]
+    others = [entry for entry in plan if entry[0].number not in numbers]
+    return sorted(shrinking, key=lambda entry: entry[0].number) + sorted(others, key=lambda entry: -entry[0].number)
 
 
 def _working_dtype(x: Value) -> dtypes.DType:
