@@ -708,7 +708,8 @@ UNTIMED = {
         com.microsoft.DecoderMaskedMultiHeadAttention com.microsoft.GatedAdd com.microsoft.GatedDeltaNet
         com.microsoft.GatedRMSNorm com.microsoft.GreedySearch com.microsoft.LinearAttention
         com.microsoft.LinearAttentionGate com.microsoft.MRotaryEmbedding com.microsoft.MoE com.microsoft.QMoE
-        com.microsoft.Sampling com.microsoft.SparseAttention com.microsoft.WhisperBeamSearch""",
+        com.microsoft.Sampling com.microsoft.SparseAttention com.microsoft.WhisperBeamSearch
+        com.microsoft.VarlenCausalConvWithState""",
     "it is a dequantisation, and then an operator that has a case": """
         com.microsoft.DynamicQuantizeLSTM com.microsoft.QEmbedLayerNormalization""",
 }

@@ -232,8 +232,8 @@ def test_a_nan_stays_in_its_transposed_window(provider, attributes):
     ],
 )
 def test_other_windows_and_orders(provider, op, operands, attributes):
-    feeds = {"x": whole(2, 4, 9), **operands}
-    check(provider, single_node(op, feeds, constants=["image", "block"], **attributes), feeds, rtol=1e-6)
+    feeds = {"x": whole(2, 4, 9)}
+    check(provider, single_node(op, feeds | operands, constants=operands, **attributes), feeds, rtol=1e-6)
 
 
 def test_what_only_the_cpu_computes_is_left_to_it(provider):

@@ -171,9 +171,14 @@ class Function:
                 yield position, width
             start = end
 
-    def covering(self, start: Index, stop: Index, widths: Sequence[int]) -> Iterator[tuple[Vector, int]]:
-        """The same for work that may be repeated: only the widest that fits is used, and its last step overlaps."""
-        size = self.index(stop - start)
+    def covering(
+        self, start: Index, stop: Index, widths: Sequence[int], whole: Index | None = None
+    ) -> Iterator[tuple[Vector, int]]:
+        """The same for work that may be repeated: only the widest that fits is used, and its last step overlaps.
+
+        `whole` is the size of an axis that is cut at multiples of the widest. A step may then reach into another part.
+        """
+        size = self.index(stop - start if whole is None else whole)
         for wider, width in zip([None, *widths], widths, strict=False):
             end = self.index(stop) if width == widths[-1] else where(size >= width, self.index(stop), start)
             for position in self.range(start, end if wider is None else where(size < wider, end, start), width):

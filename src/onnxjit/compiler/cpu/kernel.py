@@ -160,22 +160,8 @@ def covering_widths(size: Dim, lanes: int, granule: int = 1) -> tuple[int, ...]:
 
 
 def overlapping_widths(size: Dim, lanes: int, widest: int) -> tuple[int, ...]:
-    """The same where the last vector may overlap the one before. A fixed size then needs just one width."""
+    """For `Function.covering` with a `whole`, where a fixed size needs just one width."""
     widths = vector_widths(size, lanes, widest)
     if not isinstance(size, int) or size < 4 or widths[0] >= lanes:
         return widths[:1] if isinstance(size, int) else widths
     return (min(1 << size.bit_length() - 1, lanes),)
-
-
-def overlapping_vectors(
-    k: CpuKernel, start: Index, stop: Index, size: Index, widths: Sequence[int]
-) -> Iterator[tuple[Vector, int]]:
-    """Cover part of an axis with the widest vectors that the whole of it has room for.
-
-    The last may overlap the one before, so doing a position twice must do no harm.
-    """
-    for wider, width in zip([None, *widths], widths, strict=False):
-        end = stop if wider is None else where(k.index(size) < wider, k.index(stop), start)
-        end = end if width == widths[-1] else where(k.index(size) >= width, k.index(end), start)
-        for position in k.range(start, end, width):
-            yield position.at_most(size - width) if width > 1 else position, width

@@ -17,7 +17,7 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import DType, Operand, Vector, fma
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, overlapping_vectors
+from onnxjit.compiler.cpu.kernel import CpuKernel
 from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops.jobs import buffer_of
 from onnxjit.compiler.loops.tensor import Tensor, index_of
@@ -67,9 +67,7 @@ class Fourier(TiledJob):
         (*outer, piece), length, widths = ranges, math.prod(self.radices), self.schedule.widths
         axis, dtype = len(outer), self.result.dtype
         halves = [k.scratch(dtype, 2 * length * widths[0]) for _ in range(2)]
-        for first, lanes in overlapping_vectors(
-            k, piece.start, piece.stop, k.argument(self.result.shape[axis]), widths
-        ):
+        for first, lanes in k.covering(piece.start, piece.stop, widths, k.argument(self.result.shape[axis])):
             (source, spare), signals = halves, Evaluator(k).at(starts(outer)).at({axis: first}, lanes)
             for position in k.range(length):
                 place = signals.at({axis + 1: position})

@@ -19,7 +19,7 @@ from onnxjit.codegen.memory import MAX_SHUFFLED_STRIDE
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import Index
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, overlapping_vectors, overlapping_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, overlapping_widths
 from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops import jobs, terms
 from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, size_hint
@@ -84,7 +84,7 @@ class Loop(jobs.Loop, TiledJob):
                 place.run_interleaved(body.term, axis, stop)
             elif axis == body.rank + self.schedule.vector_axis:
                 size = stop if axis > len(outer) else k.argument(body.shape[axis])
-                for position, width in overlapping_vectors(k, start, stop, size, self.schedule.widths):
+                for position, width in k.covering(start, stop, self.schedule.widths, size):
                     inside = place.at({axis: position}, width)
                     if self.kept:
                         inside.known[self.kept[1]] = k.kept_bodies[self.kept[0]].load(position, width)
