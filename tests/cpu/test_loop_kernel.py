@@ -33,6 +33,13 @@ def test_softmax_of_a_fixed_length(target, length):
     check(model, {"x": 30 * normal(9, length)}, target=target, tolerance=1e-6)
 
 
+@pytest.mark.parametrize("shape", ["n", "1,n", "2,n"])
+def test_softmax_of_one_or_two_rows(shape):
+    model = parse(f"(float[{shape}] x) => (y) {{ y = Softmax(x) }}")
+    rows = [int(size) for size in shape.split(",")[:-1]]
+    check(model, *({"x": normal(*rows, length)} for length in (2, 77, 20000)), tolerance=1e-6)
+
+
 @pytest.mark.parametrize("op", ["ReduceMax", "ReduceMin", "ReduceSum", "ArgMax", "ArgMin", "Softmax"])
 def test_nans_and_infinities_in_reductions(op):
     x = whole(6, 45)

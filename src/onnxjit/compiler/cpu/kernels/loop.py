@@ -159,7 +159,8 @@ def _worth_keeping(body: Tensor) -> tuple[Reduce, Term] | None:
     for term in body.term.find(terms.Apply):
         if axis in term.axes and SCALARS[term.function].cost > CHEAP_OPERAND:
             reduction = sums.get(term.reindexed(bind))
-            if reduction and same_shape(reduction.extents, body.shape[-1:]):
+            # One that depends on no axis is worked out before any tile has memory for it.
+            if reduction and reduction.axes and same_shape(reduction.extents, body.shape[-1:]):
                 return reduction, term
     return None
 
