@@ -95,6 +95,12 @@ def test_whole_powers_are_exact():
     np.testing.assert_array_equal(got, np.where((y < 0) & (abs(x) != 1), 0, x ** abs(y)))
 
 
+def test_the_exponential_is_the_same_at_every_width():
+    _, narrow = mapped(maths.exp, floats())
+    _, wide = mapped(lambda x: maths.exp(x.shuffle([*range(8)] * 4)).split(4)[3], floats())
+    np.testing.assert_array_equal(wide, narrow)
+
+
 @pytest.mark.parametrize("operation", [maths.tanh, maths.erf])
 def test_saturation_is_exact(operation):
     x, y = mapped(operation, np.float32([12, -12, 50, -50, 1e30, -1e30, np.inf, -np.inf]))

@@ -78,11 +78,22 @@ def _two_to(power: Vector) -> Vector:
     return ((power + 1023) << 52).view(F64) if power.dtype == I64 else ((power + 127) << 23).view(F32)
 
 
+def _scaled_at_once(x: Vector, power: Vector) -> Vector:
+    """`x * 2**power` by AVX-512's instruction for that, which rounds as scaling in two steps does."""
+    f, registers = x.function, x.lanes // 16
+    every_lane, usual_rounding = f.constant(0xFFFF, U16), f.constant(4, I32)
+    pairs = zip(x.split(registers), power.split(registers), strict=True)
+    name = "llvm.x86.avx512.mask.scalef.ps.512"
+    return join([f.external(name, [part, twos, part, every_lane, usual_rounding], F32, 16) for part, twos in pairs])
+
+
 def exp(x: Vector) -> Vector:
     if x.dtype == F64:
         excess, power = _wide_exp_parts(x.clamp(-746.0, 710.0))
         return (excess + 1.0) * _two_to(power >> 1) * _two_to(power - (power >> 1))
     fraction, shifted = _exp_parts(x.clamp(-104.0, 89.0))
+    if x.lanes % 16 == 0 and x.function.target.has("avx512f"):
+        return _scaled_at_once(fraction, shifted - ROUNDER)
     power = shifted.view(I32) - 0x4B400000
     # Scaling in two steps reaches the subnormals and infinity.
     half = power >> 1
