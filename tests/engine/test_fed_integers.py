@@ -5,6 +5,9 @@ import pytest
 from support import assert_same, parse, plain, run_with_kernels, session
 from tracing import normal
 
+from onnxjit.compiler.cpu.lowering import CpuLowering
+from onnxjit.graph.dims import fix
+
 SECRET = 987654321
 MOST = (1 << 63) - 1
 ANY = [SECRET, 2, -3, 0, 1, 300, -1, MOST, -MOST - 1, (1 << 32) + 2, 1 << 62, -7]
@@ -79,6 +82,13 @@ def test_pads_may_have_any_signs(mode, empty_cache, compilations):
 def test_a_window_whose_size_was_fed_is_left_to_numpy(empty_cache, compilations):
     text = "planes = Unsqueeze(x, zero) w = Slice(planes, zero, k, two) y = Conv(planes, w)"
     assert "numpy" in check(text, [[2], [3], [5], [SECRET]], empty_cache, compilations)
+
+
+def test_a_lowering_cannot_fix_a_size_that_was_fed(empty_cache, compilations, monkeypatch):
+    rule = CpuLowering.rules["Neg"]
+    fixing = rule._replace(lower=lambda lowering, node: fix(node.output.shape[0]) and rule.lower(lowering, node))
+    monkeypatch.setitem(CpuLowering.rules, "Neg", fixing)
+    assert "numpy" in check("part = Slice(x, zero, k) y = Neg(part)", [[2], [3], [SECRET]], empty_cache, compilations)
 
 
 def test_an_axis_that_was_fed_is_structure(compilations, empty_cache):

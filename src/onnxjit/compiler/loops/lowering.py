@@ -21,7 +21,7 @@ from onnxjit.graph import constants, dtypes, precision
 from onnxjit.graph.constants import Constants
 from onnxjit.graph.dims import Dim, product, same, same_shape, structure
 from onnxjit.graph.dtypes import Array, DType
-from onnxjit.graph.ir import Graph, Node, Value
+from onnxjit.graph.ir import Graph, NeedsData, Node, Value
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.providers.interface import Buffer, Failure, NodeCall
 
@@ -103,7 +103,10 @@ class Lowering:
         holds_bits = any(terms.register_dtype(value.dtype) != dtypes.widened(value.dtype) for value in values)
         if holds_bits and not (node.op in _TAKE_BITS or OPERATORS[node.op].moves or OPERATORS[node.op].elementwise):
             return None
-        results = self.rules[node.op].lower(self, node)
+        try:
+            results = self.rules[node.op].lower(self, node)
+        except NeedsData:  # the kernel wants a fixed size, and this one comes from data
+            return None
         return [results] if isinstance(results, Tensor) else results
 
     def _shared_values(self) -> set[Value]:

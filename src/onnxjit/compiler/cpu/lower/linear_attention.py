@@ -3,7 +3,7 @@
 from onnxjit.compiler.cpu.kernels.linear_attention import LinearAttention, Offsets
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.graph.dims import Dim, concrete, fix
+from onnxjit.graph.dims import Dim, concrete, fix_structure
 from onnxjit.graph.dtypes import FLOAT32
 from onnxjit.graph.ir import Node
 from onnxjit.ops.microsoft.linear_attention import BAD_OFFSETS, ragged_linear_attention
@@ -48,7 +48,7 @@ def linear_attention(lowering: CpuLowering, node: Node) -> list[Tensor] | None:
             present,
             history,
             Offsets(lowering.dense(bounds), lowering.failure(node, BAD_OFFSETS)) if bounds else None,
-            scale=node.attributes["scale"] or fix(key_size) ** -0.5,
+            scale=node.attributes["scale"] or fix_structure(key_size) ** -0.5,
             sharing=(heads * readers // query_heads, heads // key_heads),
         )
     )
