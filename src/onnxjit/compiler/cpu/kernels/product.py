@@ -32,7 +32,7 @@ _TASK_WORK = 400_000
 _LEAST_TASK_WORK = _TASK_WORK // 8
 _MIN_TASK_STRIPS = 2
 # How much dearer it is to move a value between cores than to read a weight that they share.
-_MOVING_COST = 4
+_MOVING_COST = 6
 _LEAST_BAND_ROWS = 24
 # Fewer rows than this take as long, waiting for the panels.
 _ROWS_BOUND_BY_MEMORY = 3
@@ -86,7 +86,9 @@ class Product(EpilogueJob, TiledJob):
     def _bands(self, rows: Dim, threads: Dim) -> Dim:
         """A thread that keeps its rows from layer to layer finds them in its own cache, but reads all the weights."""
         depth, columns = self._depth(), self.body.shape[-1]
-        least_rows = maximum(depth * columns // maximum(_MOVING_COST * (depth + columns), 1), _LEAST_BAND_ROWS)
+        weight_bytes = product(self.right.shape[-2:]) * self.micro_kernel.right.itemsize
+        row_bytes = (depth + columns) * self.micro_kernel.sums.itemsize
+        least_rows = maximum(weight_bytes // maximum(_MOVING_COST * row_bytes, 1), _LEAST_BAND_ROWS)
         return maximum(minimum(rows // least_rows, threads), 1)
 
     def _row_work(self) -> Dim:
@@ -144,7 +146,7 @@ class Product(EpilogueJob, TiledJob):
         # Each strip fetches its share of the next block.
         block_bytes = panels * panel_size * micro.right.itemsize
         strips = (band_rows + micro.rows - 1) // micro.rows
-        share, step = block_bytes // strips, micro.bytes_between_prefetches() // strips
+        share, step = block_bytes // strips, (micro.bytes_between_prefetches() + strips - 1) // strips
         for strip_start in k.range(rows.start, rows.stop, micro.rows):
             height = (rows.stop - strip_start).at_most(micro.rows)
             for row in k.range(height):

@@ -27,6 +27,7 @@ from onnxjit.graph.dtypes import Array
 # Few layers are deeper than this, so few need compensated sums. Products over pixels or samples are.
 MAX_PLAIN_DEPTH = 8192
 _UNROLL = 4
+_LINE_BYTES = 64
 _SHORT_RUN = 24
 _MAX_ROWS = 8  # each takes an address register
 _NOT_IN_PACKING = ("target", "accumulate", "run", "shift", "is_deep")
@@ -107,8 +108,12 @@ class Tile(MicroKernel):
         return np.ascontiguousarray(np.moveaxis(blocks, (-2, -3), (-5, -1)), self.right)
 
     def bytes_between_prefetches(self) -> int:
-        """How much of a panel the routine reads for each line that it asks for ahead."""
-        return 2 * self.group * self.columns * self.right.itemsize
+        """How much of a panel the routine reads for each `ahead_step` that it goes on by."""
+        return _LINE_BYTES
+
+    def lines_in(self, depth: int) -> int:
+        """The cache lines of a panel that lie wholly within this depth."""
+        return depth * self.columns * self.right.itemsize // _LINE_BYTES
 
     def depth_of(self, run: Dim) -> Dim:
         """How many multiply-adds a run of the left operand takes part in, for each column."""
@@ -214,32 +219,51 @@ def _multiply_rows(tile: Tile) -> Routine:
     """Multiply up to `tile.rows` rows by some panels. All products share this, so it is compiled once."""
     f = Function("tiles", tile.target)
     strip = Strip.parameters(f, tile)
+    # Where many strips share the fetching, one request for each pass of the loop reaches every line.
+    has_little_to_fetch = strip.ahead_step * tile.lines_in(_UNROLL * tile.group) <= _LINE_BYTES
+    if not tile.run:
+        with f.when((strip.height == tile.rows) & has_little_to_fetch):
+            _multiply_strip(tile, strip, tile.rows, fetches_each_line=False)
+            f.leave()
     for rows in heights(f, strip.height, tile.rows):
-        read, fetched = f.variable(0), f.variable(0)
-        # Only full tiles take much of the time, and unrolling the others would take much of the compiling.
-        run: Index = tile.run or strip.run
-        lengths = [(_UNROLL if rows == tile.rows else 2) * tile.group, tile.group]
-        if tile.run:
-            lengths = [tile.run if rows == tile.rows else tile.group]
-        for panel in f.range(strip.panels):
-            sums = tile.zeros(f, rows)
-            if tile.is_deep:
-                strip.store(tile, panel, sums)
-            read.value += tile.begin_panel(strip, strip.right + read.value, sums)
-            for tap in f.range(strip.taps):
-                left = strip.left + panel * tile.shift if tile.shift else strip.left
-                starts = [left + (strip.row_offsets[row] + strip.tap_offsets[tap]) for row in range(rows)]
-                for first, end in _blocks(f, run) if tile.is_deep else [(0, run)]:
-                    for depth, length in f.strips(first, end, lengths):
-                        for step in range(0, length, tile.group):
-                            if step % (2 * tile.group):
-                                strip.ahead.prefetch(fetched.value)
-                                fetched.value += strip.ahead_step
-                            panel_row = strip.right + read.value + step * tile.columns
-                            tile.step(sums, [start + depth + step for start in starts], panel_row)
-                        read.value += length * tile.columns
-                    if tile.is_deep:
-                        strip.carry(tile, panel, sums)
-            if not tile.is_deep:
-                strip.store(tile, panel, sums)
+        _multiply_strip(tile, strip, rows, fetches_each_line=not tile.run)
     return f.finish()
+
+
+def _multiply_strip(tile: Tile, strip: Strip, rows: int, *, fetches_each_line: bool) -> None:
+    f = strip.height.function
+    read, fetched = f.variable(0), f.variable(0)
+    # Only full tiles take much of the time, and unrolling the others would take much of the compiling.
+    run: Index = tile.run or strip.run
+    lengths = [(_UNROLL if rows == tile.rows else 2) * tile.group, tile.group]
+    if tile.run:
+        lengths = [tile.run if rows == tile.rows else tile.group]
+
+    def fetch(lines: int) -> None:
+        strip.ahead.prefetch(fetched.value)
+        fetched.value += strip.ahead_step * lines
+
+    for panel in f.range(strip.panels):
+        sums = tile.zeros(f, rows)
+        if tile.is_deep:
+            strip.store(tile, panel, sums)
+        read.value += tile.begin_panel(strip, strip.right + read.value, sums)
+        for tap in f.range(strip.taps):
+            left = strip.left + panel * tile.shift if tile.shift else strip.left
+            starts = [left + (strip.row_offsets[row] + strip.tap_offsets[tap]) for row in range(rows)]
+            for first, end in _blocks(f, run) if tile.is_deep else [(0, run)]:
+                for depth, length in f.strips(first, end, lengths):
+                    if not fetches_each_line:
+                        fetch(tile.lines_in(length))
+                    for step in range(0, length, tile.group):
+                        for _ in (
+                            range(tile.lines_in(step), tile.lines_in(step + tile.group)) if fetches_each_line else ()
+                        ):
+                            fetch(1)
+                        panel_row = strip.right + read.value + step * tile.columns
+                        tile.step(sums, [start + depth + step for start in starts], panel_row)
+                    read.value += length * tile.columns
+                if tile.is_deep:
+                    strip.carry(tile, panel, sums)
+        if not tile.is_deep:
+            strip.store(tile, panel, sums)

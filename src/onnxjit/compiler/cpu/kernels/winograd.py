@@ -232,7 +232,7 @@ class Winograd(EpilogueJob, TiledJob):
         for offset in range(tile.rows):
             row_offsets[offset] = input_stride * offset
         strips, point_bytes = k.index(count + tile.rows - 1) // tile.rows, depth * width * tile.right.itemsize
-        share, step = point_bytes // strips, tile.bytes_between_prefetches() // strips
+        share, step = point_bytes // strips, (tile.bytes_between_prefetches() + strips - 1) // strips
         for point in k.range(points):
             right = k.start_of(self.weights) + (filters.start * points + point * width) * depth
             for strip in k.range(strips):
