@@ -51,6 +51,8 @@ bench-operators: .venv/has-bench
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# pip byte-compiles every package but an editable one, which Python may then compile again at each start.
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m compileall -q src
 	@touch $@

@@ -188,3 +188,23 @@ def test_a_manifest_survives_json():
 def test_opening_a_model_needs_no_slow_imports():
     code = "import sys, onnxjit.model.source, onnxjit.model.manifest; assert not {'onnx', 'ml_dtypes'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("is_imported_first", [False, True])
+def test_loading_shares_the_onnx_package_without_importing_it(is_imported_first):
+    code = f"""
+import sys
+{"import onnx" * is_imported_first}
+import onnxjit.model.load
+from onnxjit.model import official
+assert {is_imported_first} or not {{"onnx", "ml_dtypes"}} & {{*sys.modules}}
+assert official.defs.has_schema("Relu")
+import onnx.parser
+assert onnx.ModelProto is onnx.onnx_ml_pb2.ModelProto is official.ModelProto
+assert onnx.onnx_cpp2py_export.defs is official.defs
+assert onnx.onnx_cpp2py_export.__spec__.origin == official.EXTENSION_FILE
+text = '<ir_version: 8, opset_import: ["": 18]> g (float[2] x) => (float[2] y) {{y = Relu(x)}}'
+model = onnx.parser.parse_model(text)
+onnx.checker.check_model(model, full_check=True)
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)

@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto
-
 from onnxjit import errors, limits
 from onnxjit.graph.operator import OPERATORS
+from onnxjit.model.official import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
 from onnxjit.model.protobuf import text
 from onnxjit.model.upgrade import is_retired
 
@@ -21,7 +19,7 @@ def operator_name(domain: str, op_type: str) -> str:
     return f"{domain}.{text(op_type)}" if domain else text(op_type)
 
 
-def opset_versions(imports: Iterable[onnx.OperatorSetIdProto]) -> Mapping[str, int]:
+def opset_versions(imports: Iterable[OperatorSetIdProto]) -> Mapping[str, int]:
     """Of a domain that is imported twice, the later import counts."""
     return {domain_name(entry.domain): entry.version for entry in imports}
 
@@ -31,7 +29,7 @@ class Functions:
     by_name: dict[tuple[str, str], FunctionProto]
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> "Functions":
+    def of(cls, model: ModelProto) -> "Functions":
         return cls({(operator_name(f.domain, f.name), f.overload): f for f in model.functions})
 
     def called_by(self, node: NodeProto) -> FunctionProto | None:
@@ -95,7 +93,7 @@ class _Survey:
         return sizes
 
 
-def survey(graph: onnx.GraphProto, functions: Functions) -> None:
+def survey(graph: GraphProto, functions: Functions) -> None:
     """Refuse a model that is too large or needs unknown operators, in time linear in the file."""
     found = _Survey(functions)
     check_size(found.measure(graph.node, 0).nodes)

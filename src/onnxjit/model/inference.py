@@ -9,10 +9,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import onnx_cpp2py_export
 
+from onnxjit.model.official import EXTENSION_FILE, GraphProto, ModelProto, TensorShapeProto, TypeProto
 from onnxjit.model.protobuf import text
 
 _TIMEOUT_SECONDS = 5
@@ -33,16 +32,16 @@ os._exit(0)
 """
 
 
-def output_types(model: onnx.ModelProto, fixed_dims: Mapping[str, int]) -> list[onnx.TypeProto] | None:
+def output_types(model: ModelProto, fixed_dims: Mapping[str, int]) -> list[TypeProto] | None:
     """What the nodes imply, whatever shapes the outputs state. None if that cannot be found."""
     # In a frozen or embedded application, the executable is the application itself.
     if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python"):
         return None
     prepared = _prepared(model, fixed_dims)
-    command = [sys.executable, "-I", "-S", "-c", _CHILD, str(onnx_cpp2py_export.__file__)]
+    command = [sys.executable, "-I", "-S", "-c", _CHILD, EXTENSION_FILE]
     try:
         child = subprocess.run(command, input=prepared, capture_output=True, timeout=_TIMEOUT_SECONDS, check=True)
-        types = [info.type for info in onnx.ModelProto.FromString(child.stdout).graph.output]
+        types = [info.type for info in ModelProto.FromString(child.stdout).graph.output]
     except (OSError, subprocess.SubprocessError, DecodeError):
         return None
     if len(types) != len(model.graph.output):
@@ -55,9 +54,9 @@ def output_types(model: onnx.ModelProto, fixed_dims: Mapping[str, int]) -> list[
     return types
 
 
-def _prepared(model: onnx.ModelProto, fixed_dims: Mapping[str, int]) -> bytes:
+def _prepared(model: ModelProto, fixed_dims: Mapping[str, int]) -> bytes:
     """A copy is cheap, since large weights were cut out before parsing."""
-    copy = onnx.ModelProto()
+    copy = ModelProto()
     copy.CopyFrom(model)
     for info in copy.graph.output:
         if info.type.HasField("tensor_type"):
@@ -70,5 +69,5 @@ def _prepared(model: onnx.ModelProto, fixed_dims: Mapping[str, int]) -> bytes:
     return copy.SerializeToString()
 
 
-def _stated_dims(graph: onnx.GraphProto) -> list[onnx.TensorShapeProto.Dimension]:
+def _stated_dims(graph: GraphProto) -> list[TensorShapeProto.Dimension]:
     return [dim for info in (*graph.input, *graph.output, *graph.value_info) for dim in info.type.tensor_type.shape.dim]

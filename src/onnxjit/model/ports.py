@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import onnx
-from onnx import TypeProto
-
 from onnxjit.graph import dtypes
 from onnxjit.graph.ir import Declared, Graph
 from onnxjit.model import inference
 from onnxjit.model.manifest import Manifest, Port
+from onnxjit.model.official import ModelProto, TensorShapeProto, TypeProto
 from onnxjit.model.protobuf import text
 
 _ELEMENTS = {element.code: element for element in dtypes.ELEMENTS}
@@ -41,9 +39,7 @@ def type_string(proto: TypeProto) -> str:
     return ""
 
 
-def describe(
-    model: onnx.ModelProto, graph: Graph, external_files: Sequence[str], fixed_dims: Mapping[str, int]
-) -> Manifest:
+def describe(model: ModelProto, graph: Graph, external_files: Sequence[str], fixed_dims: Mapping[str, int]) -> Manifest:
     """The manifest of a model that has been validated."""
     inputs = {text(info.name): _port(info.name, info.type, fixed_dims) for info in model.graph.input}
     return Manifest(
@@ -61,7 +57,7 @@ def describe(
     )
 
 
-def _outputs(model: onnx.ModelProto, fixed_dims: Mapping[str, int]) -> list[Port]:
+def _outputs(model: ModelProto, fixed_dims: Mapping[str, int]) -> list[Port]:
     stated = [_port(info.name, info.type, fixed_dims) for info in model.graph.output]
     if any(map(_is_open, stated)) and (types := inference.output_types(model, fixed_dims)):
         return [_merged(port, _port(port.name, found, fixed_dims)) for port, found in zip(stated, types, strict=True)]
@@ -118,7 +114,7 @@ def _shape(proto: TypeProto, fixed_dims: Mapping[str, int]) -> list[int | str | 
     return [_dim(dim, fixed_dims) for dim in getattr(proto, kind).shape.dim]
 
 
-def _dim(dim: onnx.TensorShapeProto.Dimension, fixed_dims: Mapping[str, int]) -> int | str | None:
+def _dim(dim: TensorShapeProto.Dimension, fixed_dims: Mapping[str, int]) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     name = text(dim.dim_param)

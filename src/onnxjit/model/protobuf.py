@@ -6,10 +6,10 @@ taken from it. So large weights are cut out before parsing and become references
 
 from collections.abc import Iterator
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from onnxjit.errors import InvalidProtobuf
+from onnxjit.model.official import ModelProto, StringStringEntryProto, TensorProto
 from onnxjit.model.source import Content
 
 # The key, in a tensor's `external_data`, of "field offset length" within the model's own file.
@@ -20,7 +20,7 @@ _MAX_CUT_DEPTH = 32
 _MAX_MESSAGE_BYTES = (1 << 31) - 1
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 # Packed floats are laid out as raw data is.
-_WEIGHTS = (onnx.TensorProto.RAW_DATA_FIELD_NUMBER, onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER)
+_WEIGHTS = (TensorProto.RAW_DATA_FIELD_NUMBER, TensorProto.FLOAT_DATA_FIELD_NUMBER)
 # By field number, the messages inside each message that may lead to a weight.
 _ROUTES = {
     "model": {7: "graph"},
@@ -53,9 +53,9 @@ _SIGNATURES = (
 )
 
 
-def parse(content: Content) -> onnx.ModelProto:
+def parse(content: Content) -> ModelProto:
     try:
-        model = onnx.ModelProto.FromString(_cut(content, "model", 0, content.size, 0))
+        model = ModelProto.FromString(_cut(content, "model", 0, content.size, 0))
     except DecodeError as error:
         raise _not_a_model(content, "truncated, damaged or nested too deeply") from error
     if not model.HasField("graph"):
@@ -83,8 +83,8 @@ def _cut(content: Content, message: str, start: int, end: int, depth: int) -> by
     for number, field_start, body_start, field_end in _large_fields(content, message, start, end):
         if message == "tensor" and number in _WEIGHTS:
             place = f"{number} {body_start} {field_end - body_start}"
-            entry = onnx.StringStringEntryProto(key=IN_MODEL_FILE, value=place)
-            replacement = onnx.TensorProto(external_data=[entry]).SerializeToString()
+            entry = StringStringEntryProto(key=IN_MODEL_FILE, value=place)
+            replacement = TensorProto(external_data=[entry]).SerializeToString()
         elif number in _ROUTES[message] and depth < _MAX_CUT_DEPTH:
             body = _cut(content, _ROUTES[message][number], body_start, field_end, depth + 1)
             replacement = _encode(number << 3 | _DELIMITED) + _encode(len(body)) + body

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
 from onnxjit.errors import InvalidGraph
 from onnxjit.graph import ir
@@ -17,6 +15,16 @@ from onnxjit.graph.ir import Declared, Graph, Node, Value
 from onnxjit.graph.operator import require
 from onnxjit.labels import Label
 from onnxjit.model import functions, order, ports, validate
+from onnxjit.model.official import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+)
 from onnxjit.model.protobuf import text
 from onnxjit.model.tensors import TensorReader
 from onnxjit.model.upgrade import upgrade
@@ -55,7 +63,7 @@ class _Attribute:
 
 
 class GraphReader:
-    def __init__(self, model: onnx.ModelProto, tensors: TensorReader, fixed_dims: Mapping[str, int]) -> None:
+    def __init__(self, model: ModelProto, tensors: TensorReader, fixed_dims: Mapping[str, int]) -> None:
         self.model = model
         self.tensors = tensors
         self.fixed_dims = fixed_dims
@@ -96,7 +104,7 @@ class GraphReader:
 
     def _weights(self, proto: GraphProto) -> dict[str, Value]:
         """Of two weights with one name, the later counts: some exporters repeat shared ones."""
-        stored: list[tuple[str, onnx.TensorProto | onnx.SparseTensorProto]] = [(t.name, t) for t in proto.initializer]
+        stored: list[tuple[str, TensorProto | SparseTensorProto]] = [(t.name, t) for t in proto.initializer]
         stored += [(t.values.name, t) for t in proto.sparse_initializer]
         weights = {}
         for raw_name, tensor in stored:

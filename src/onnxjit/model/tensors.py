@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto
 
 from onnxjit import limits
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.graph.operator import require
+from onnxjit.model.official import SparseTensorProto, TensorProto
 from onnxjit.model.protobuf import IN_MODEL_FILE, text
 from onnxjit.model.source import Content, ModelSource
 

@@ -8,13 +8,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import SupportsInt, cast
 
-import onnx.defs
-from onnx import AttributeProto
-
 from onnxjit import errors
 from onnxjit.graph.ir import Node, Value, describe
 from onnxjit.graph.operator import OPERATORS, require
 from onnxjit.model.functions import operator_name
+from onnxjit.model.official import AttributeProto, defs
 from onnxjit.model.upgrade import retired_signature
 
 _ANY_NUMBER = sys.maxsize
@@ -131,7 +129,7 @@ def newest_form(op_type: str) -> Form:
     return form
 
 
-def _type_code(attribute: onnx.defs.OpSchema.Attribute) -> int:
+def _type_code(attribute: defs.OpSchema.Attribute) -> int:
     return int(cast(SupportsInt, attribute.type))
 
 
@@ -141,21 +139,21 @@ def _type_name(kind: int) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _schema_form(domain: str, op_type: str, version: int | None) -> Form | None:
-    if not (domain + op_type).isascii() or not onnx.defs.has(op_type, domain):
+    if not (domain + op_type).isascii() or not defs.has_schema(op_type, domain):
         return None
-    newest = onnx.defs.onnx_opset_version()
+    newest = defs.schema_version_map()[""][1]
     if version is not None and version > newest:
         raise errors.NotImplemented(f"it uses opset {version}, and the newest that onnxjit knows is {newest}")
     if version is None:
-        schema = onnx.defs.get_schema(op_type, domain)
-    elif version > 0 and onnx.defs.has(op_type, version, domain):
-        schema = onnx.defs.get_schema(op_type, version, domain)
+        schema = defs.get_schema(op_type, domain)
+    elif version > 0 and defs.has_schema(op_type, version, domain):
+        schema = defs.get_schema(op_type, version, domain)
     elif op_type in _EARLY_OPERATORS:
         return None
     else:
         raise ValueError(f"opset {version} does not have this operator yet")
-    single = onnx.defs.OpSchema.FormalParameterOption.Single
-    variadic = onnx.defs.OpSchema.FormalParameterOption.Variadic
+    single = defs.OpSchema.FormalParameterOption.Single
+    variadic = defs.OpSchema.FormalParameterOption.Variadic
     required = {
         position: formal.name
         for position, formal in enumerate(schema.inputs)
