@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxjit import forking
+from onnxjit import collector, forking
 from onnxjit.api.assignment import OrtEpAssignedSubgraph, assignment
 from onnxjit.api.binding import IOBinding
 from onnxjit.api.feeds import FeedReader
@@ -225,6 +225,7 @@ class InferenceSession:
             self._unended_profile = weakref.finalize(self, _write_last_profile, trace, prefix)
 
     @forking.postponed()
+    @collector.run_seldom()
     def _start_engine(self, providers: Choice) -> None:
         # Imported here, so that importing the package stays quick.
         from onnxjit.engine.engine import Engine

@@ -1,5 +1,6 @@
 """Everything that touches LLVM: IR text to object code, and object code to callable addresses."""
 
+import ctypes
 import functools
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -42,25 +43,62 @@ def _target_machine(machine: Machine, level: int = 2) -> binding.TargetMachine:
     )
 
 
+# One that is only used under llvmlite's lock may be shared. One that emits code serves one thread at a time.
 _shared_target_machine = functools.cache(_target_machine)
+_idle_target_machines: dict[tuple[Machine, int], list[binding.TargetMachine]] = {}
 
 
-@functools.lru_cache(maxsize=512)
+class Module:
+    """IR on its way to object code. Its context is its own, so LLVM may work on several at once."""
+
+    def __init__(self, source: str, machine: Machine) -> None:
+        """Kernels arrive already unrolled and vectorised, so the only pass they need puts variables in registers."""
+        # The attribute alone would still leave such a function to the slow register allocator.
+        self._target = machine, 0 if " optnone " in source else 2
+        self._context, self._buffer, self._error = binding.create_context(), None, binding.ffi.OutputString()
+        target_machine = _shared_target_machine(*self._target)
+        module = binding.parse_assembly(source, self._context)
+        try:
+            module.triple, module.data_layout = machine.triple, str(target_machine.target_data)
+            module.verify()
+            with (
+                binding.create_pipeline_tuning_options() as options,
+                binding.create_pass_builder(target_machine, options) as builder,
+                binding.create_new_module_pass_manager() as passes,
+            ):
+                passes.add_sroa_pass()
+                passes.run(module, builder)
+            self._module = module._as_parameter_
+        finally:
+            module.detach()  # the context frees it; with two owners, the collector might free them in the wrong order
+
+    def emit(self) -> None:
+        """Nine tenths of the work, in one call that holds neither the GIL nor llvmlite's lock."""
+        idle = _idle_target_machines.setdefault(self._target, [])
+        try:
+            target_machine = idle.pop()
+        except IndexError:
+            target_machine = _target_machine(*self._target)
+        emit_unlocked = binding.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+        self._buffer = emit_unlocked(target_machine, self._module, True, self._error)
+        idle.append(target_machine)
+
+    def take_object(self) -> bytes:
+        """What was emitted. This frees the module."""
+        lib = binding.ffi.lib
+        with self._context, self._error:
+            if not self._buffer:
+                raise RuntimeError(f"LLVM gave no object code: {self._error or 'it was stopped'}")
+            try:
+                return ctypes.string_at(lib.LLVMPY_GetBufferStart(self._buffer), lib.LLVMPY_GetBufferSize(self._buffer))
+            finally:
+                lib.LLVMPY_DisposeMemoryBuffer(self._buffer)
+
+
 def compile_object(source: str, machine: Machine) -> bytes:
-    """Kernels arrive already unrolled and vectorised, so the only pass they need puts variables in registers."""
-    # The attribute alone would still leave such a function to the slow register allocator.
-    target_machine = _shared_target_machine(machine, 0 if " optnone " in source else 2)
-    with binding.create_context() as context, binding.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = machine.triple, str(target_machine.target_data)
-        module.verify()
-        with (
-            binding.create_pipeline_tuning_options() as options,
-            binding.create_pass_builder(target_machine, options) as builder,
-            binding.create_new_module_pass_manager() as passes,
-        ):
-            passes.add_sroa_pass()
-            passes.run(module, builder)
-        return target_machine.emit_object(module)
+    module = Module(source, machine)
+    module.emit()
+    return module.take_object()
 
 
 class Engine:

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from onnxjit.codegen import targets
+from onnxjit.codegen.batch import Batch
 from onnxjit.compiler.cpu.provider import CpuProvider
 from onnxjit.compiler.parts import in_parts
-from onnxjit.compiler.plan.planner import Planner
+from onnxjit.compiler.plan.planner import Planner, usual_routines
 from onnxjit.errors import Fail
 from onnxjit.graph.excerpts import Excerpt, Numbering
 from onnxjit.graph.ir import Graph
@@ -18,6 +19,7 @@ from onnxjit.passes.widening import widen_narrow_floats
 from onnxjit.providers import pieces
 from onnxjit.providers.interface import Buffer, Provider
 from onnxjit.providers.partition import Partition
+from onnxjit.runtime import threads
 from onnxjit.runtime.plan import Plan
 from onnxjit.runtime.weights import Weights
 from onnxjit.settings import Settings
@@ -48,25 +50,29 @@ def plan(
 ) -> Plan:
     """`others` are the providers that are preferred to the CPU. `unrounded` says which inputs come as float32."""
     target, graph = targets.select(settings.target, checked=settings.checked), region.graph
-    cpu = CpuProvider(target, settings.allows, weights, region.scope.threads)
-    for provider in others:
-        provider.allows = settings.allows
-    if others:
-        if plain := spell_out_primitives(graph, frozenset.intersection(*(other.primitives for other in others))):
-            graph = optimise(plain, settings.disabled_rules) if settings.optimise else plain
-        inputs, partition = [*map(Buffer.holding, graph.inputs)], Partition(graph, [*others, cpu])
-        refusals = partition.refusals()
-        if not settings.cpu_fallback and (labels := partition.fallbacks()):
-            raise _forbidden_fallback(labels, refusals)
-        steps, outputs = pieces.lower(partition, inputs)
-    else:
-        wide = {value for value, is_wide in zip(graph.inputs, unrounded, strict=False) if is_wide}
-        wide_outputs = range(len(graph.outputs)) if region.rest else source.unrounded
-        fold = settings.allows("fold_constants")
-        graph = widen_narrow_floats(graph, fold=fold, wide_inputs=wide, wide_outputs=wide_outputs)
-        inputs = [*map(Buffer.holding, graph.inputs)]
-        (steps, outputs), refusals = cpu.lower_widened(graph, inputs), []
-    return Planner(region, inputs, steps, outputs, target, weights).plan(source, refusals, has_devices=bool(others))
+    with Batch(target.machine, settings.threads or threads.default_count()) as batch:
+        for routine in usual_routines(target):
+            batch.start(routine)
+        cpu = CpuProvider(target, settings.allows, weights, region.scope.threads, batch)
+        for provider in others:
+            provider.allows = settings.allows
+        if others:
+            if plain := spell_out_primitives(graph, frozenset.intersection(*(other.primitives for other in others))):
+                graph = optimise(plain, settings.disabled_rules) if settings.optimise else plain
+            inputs, partition = [*map(Buffer.holding, graph.inputs)], Partition(graph, [*others, cpu])
+            refusals = partition.refusals()
+            if not settings.cpu_fallback and (labels := partition.fallbacks()):
+                raise _forbidden_fallback(labels, refusals)
+            steps, outputs = pieces.lower(partition, inputs)
+        else:
+            wide = {value for value, is_wide in zip(graph.inputs, unrounded, strict=False) if is_wide}
+            wide_outputs = range(len(graph.outputs)) if region.rest else source.unrounded
+            fold = settings.allows("fold_constants")
+            graph = widen_narrow_floats(graph, fold=fold, wide_inputs=wide, wide_outputs=wide_outputs)
+            inputs = [*map(Buffer.holding, graph.inputs)]
+            (steps, outputs), refusals = cpu.lower_widened(graph, inputs), []
+        planner = Planner(region, inputs, steps, outputs, target, weights)
+        return planner.plan(source, refusals, batch, has_devices=bool(others))
 
 
 def _forbidden_fallback(labels: list[str], refusals: list[tuple[str, str, str]]) -> Fail:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from blake3 import blake3
 
-from onnxjit import forking
+from onnxjit import collector, forking
 from onnxjit.engine.evaluator import Evaluator
 from onnxjit.errors import Error, Fail
 from onnxjit.graph import dtypes
@@ -120,6 +120,7 @@ class Program:
             free_number = random.SystemRandom().randrange(_MAX_CACHED_VARIANTS)
         return self._compile(arguments, free_number)
 
+    @collector.run_seldom()
     def _compile(self, arguments: Arguments, number: int) -> Variant:
         from onnxjit.compiler import pipeline
 

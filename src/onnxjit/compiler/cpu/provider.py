@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import onnxjit.compiler.cpu.lower  # noqa: F401 (registers the lowerings)
+from onnxjit.codegen.batch import Batch
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.cpu.calls import CallWriter
 from onnxjit.compiler.cpu.kernels.loop import Loop
@@ -22,10 +23,15 @@ from onnxjit.runtime.weights import Weights
 class CpuProvider(Provider):
     name = CPU
 
-    def __init__(self, target: Target, allows: Callable[[str], bool], weights: Weights, threads: Dim) -> None:
-        """`allows` says whether an optional method is on: "fuse", "planar", "winograd" or "fold_constants"."""
+    def __init__(
+        self, target: Target, allows: Callable[[str], bool], weights: Weights, threads: Dim, batch: Batch | None = None
+    ) -> None:
+        """`allows` says whether an optional method is on: "fuse", "planar", "winograd" or "fold_constants".
+
+        `batch` is given each routine as soon as it is written.
+        """
         self._target, self.allows = target, allows
-        self._weights, self._threads = weights, threads
+        self._weights, self._threads, self._batch = weights, threads, batch
 
     def declined(self, graph: Graph) -> dict[Node, str]:
         return {}  # what has no kernel is evaluated by NumPy
@@ -46,6 +52,8 @@ class CpuProvider(Provider):
             if isinstance(job, Loop):
                 job = as_transposition(job, self._target) or job
             written = writer.call(job, sorted(job.labels & order.keys(), key=order.__getitem__))
+            if self._batch:
+                self._batch.start(written.routine)
             return replace(written, copies=job.copies() if isinstance(job, Loop) else None, overwrites=job.overwrites())
 
         return [call(job) if isinstance(job, Job) else job for job in jobs], outputs

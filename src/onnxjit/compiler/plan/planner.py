@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnxjit.codegen import llvm
+from onnxjit.codegen.batch import Batch
+from onnxjit.codegen.function import Routine
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.plan import arena, pool, steps
 from onnxjit.compiler.plan.binder import binder
@@ -84,7 +85,7 @@ class Planner:
         # The buffers whose slots hold a reference, which must be released or passed on.
         self._held: set[Buffer | None] = set(inputs)
 
-    def plan(self, source: Graph, refusals: list[tuple[str, str, str]], *, has_devices: bool) -> Plan:
+    def plan(self, source: Graph, refusals: list[tuple[str, str, str]], batch: Batch, *, has_devices: bool) -> Plan:
         frame, writer, region = self.frame, self.writer, self._region
         read = {n: self._address(buffer) for n, buffer in enumerate(self._inputs) if buffer in self._read_by_kernels}
         if has_devices and read:
@@ -114,7 +115,7 @@ class Planner:
             binder=bind,
             entry=entry,
             worker=worker,
-            code={name: llvm.compile_object(x.source, writer.target.machine) for name, x in writer.routines.items()},
+            code=batch.objects(writer.routines.values()),
         )
 
     def _add(self, call: Step | PythonCall) -> None:
@@ -280,6 +281,12 @@ class Planner:
         are_distinct = len(set(self._outputs)) == len(self._outputs)
         are_written = all(buffer in self._slots for buffer in self._outputs)
         return [*map(self.slot, self._outputs)] if is_last and are_distinct and are_written else None
+
+
+def usual_routines(target: Target) -> list[Routine]:
+    """Those that nearly every plan needs, whatever its graph."""
+    writers = steps.entry, pool.worker, pool.launch, steps.allocate, steps.transfer, steps.finish
+    return [write(replace(target, checked=False)) for write in writers]
 
 
 def _destinations(region: Region, outputs: Sequence[Buffer]) -> dict[Buffer, int]:

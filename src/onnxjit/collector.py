@@ -1,0 +1,27 @@
+"""Keeping Python's garbage collector from slowing a compilation.
+
+Loading and compiling make millions of objects, most of which stay. The usual thresholds go through all of them again
+and again, which takes a tenth of the time.
+"""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+# Young garbage is still found, after some megabytes of it.
+_SELDOM = 100_000
+
+
+@contextlib.contextmanager
+def run_seldom() -> Iterator[None]:
+    """Of several threads that ask, the first decides for how long. A program's own higher threshold stays."""
+    usual = gc.get_threshold()[0]
+    if not 0 < usual < _SELDOM:
+        yield
+        return
+    try:
+        gc.set_threshold(_SELDOM)
+        yield
+    finally:
+        if gc.get_threshold()[0] == _SELDOM:
+            gc.set_threshold(usual)
