@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from kernel_support import check_kernel
 from support import parse, single_node
 
+from onnxjit.codegen.targets import select
+
 KIND = "planarconvolution"
 
 
@@ -61,3 +63,12 @@ def test_a_network_keeps_its_channels_last():
     text = "(float[1,3,20,20] x) => (y) { a = Conv(x, u) b = Conv(a, v) y = GlobalAveragePool(b) }"
     model = parse(text, u=whole(16, 3, 3, 3), v=whole(16, 16, 1, 1))
     assert KIND not in check(model, {"x": whole(1, 3, 20, 20)}, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("target", ["avx512", "baseline"])
+@pytest.mark.parametrize(("height", "width"), [(28, 14), (17, 33), (70, 300)])
+@pytest.mark.parametrize("window", ["pads=[2,2,2,2]", "strides=[2,2], dilations=[3,1], pads=[5,0,5,1]"])
+def test_a_lone_filter_shares_its_loads_among_rows(target, height, width, window):
+    text = f"(float[1,6,{height},{width}] x) => (y) {{ y = Conv<group=3, {window}>(x, w) }}"
+    feeds = {"x": whole(1, 6, height, width)}
+    assert KIND in check(parse(text, w=whole(3, 2, 5, 4)), feeds, target=select(target))

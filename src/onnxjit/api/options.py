@@ -26,7 +26,7 @@ LOGITS = "onnxjit.genai.logits"
 # onnxruntime's optimisers that are one of our rules.
 _RULE_NAMES = {"ConstantFolding": "fold_constants", "CommonSubexpressionElimination": "merge_common_subexpressions"}
 # What can be switched off in lowering.
-_METHODS = ("fuse", "planar", "winograd")
+_METHODS = ("chain", "fuse", "planar", "winograd")
 
 
 class GraphOptimizationLevel(enum.IntEnum):

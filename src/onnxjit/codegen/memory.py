@@ -11,6 +11,7 @@ from onnxjit.codegen.vectors import BOOL, I64, U8, DType, Index, Operand, Vector
 if TYPE_CHECKING:
     from onnxjit.codegen.function import Function
 
+CACHE_LINE = 64  # in bytes
 _WIDEST_LOAD_BYTES = 512
 # Up to this stride, elements are picked out of whole vectors.
 MAX_SHUFFLED_STRIDE = 4

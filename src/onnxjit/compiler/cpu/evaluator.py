@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from onnxjit.codegen.memory import CACHE_LINE
 from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, join, picked, where
 from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.kernel import CpuKernel, dot, overlapping_widths
@@ -103,6 +104,15 @@ class Evaluator:
             pointer = self.k.buffer(store.buffer) + places[0]._first(store.index)
             for start in range(0, len(order), lanes):
                 pointer[start] = parts[start] if lanes == 1 else picked(parts, order[start : start + lanes])
+
+    def prefetch(self, body: Term, axis: int, start: Index, size: Index) -> None:
+        """Ask for the memory that a stretch of the innermost axis streams through."""
+        accesses: list[Store | Load] = [*body.find(Store), *filter(terms.is_plain_load, body.find(Load))]
+        for access in accesses:
+            if len(access.index.axes) > 1 and terms.is_static(access.index.strides[axis], 1):
+                pointer = self.k.buffer(access.buffer) + self.at({axis: start})._first(access.index)
+                for offset in self.k.range(0, size, CACHE_LINE // pointer.dtype.itemsize):
+                    pointer.prefetch(offset)
 
     def storable(self, store: Store) -> Vector:
         narrow = conversions.NARROW.get(store.buffer.dtype.name)

@@ -62,11 +62,13 @@ class CpuKernel(Function):
             self.arguments.append(buffer)
             with self.at_entry():
                 start = self._frame.pointer(self._next_word(), U8) + self._frame[self._next_word()]
-                pointer = start.view(
-                    U16 if buffer.dtype.itemsize == 2 and _is_widened(buffer) else register_dtype(buffer.dtype)
-                )
+                pointer = start.view(_element_type(buffer))
                 self._buffers[buffer] = pointer.limited(self.argument(buffer.size)) if self.target.checked else pointer
         return self._buffers[buffer]
+
+    def keep_in_scratch(self, buffer: Buffer, first: Vector, count: Dim) -> None:
+        """From here on the buffer is only these elements of it, which belong to this thread."""
+        self._buffers[buffer] = self.scratch(_element_type(buffer), count) + -first
 
     def start_of(self, tensor: Tensor) -> Pointer:
         """The first element of a tensor that lies in memory."""
@@ -110,8 +112,10 @@ class CpuKernel(Function):
         return [rest, *reversed(coordinates)][: len(sizes)]
 
 
-def _is_widened(buffer: Buffer) -> bool:
-    return register_dtype(buffer.dtype).itemsize > buffer.dtype.itemsize
+def _element_type(buffer: Buffer) -> DType:
+    """Narrow floats are loaded as their bits."""
+    in_register = register_dtype(buffer.dtype)
+    return U16 if buffer.dtype.itemsize == 2 < in_register.itemsize else in_register
 
 
 class Odometer:

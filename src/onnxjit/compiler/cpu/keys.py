@@ -48,7 +48,7 @@ class Description:
         self._numbers: dict[int, int] = {}  # of sizes and shared things, by identity
         self.is_generic = isinstance(job, TiledJob) and job.is_generic
         self._vector_axis = job.schedule.vector_axis if isinstance(job, TiledJob) else -1
-        root = self._record(job, labels=(frozenset,))
+        root = self._describe(job)
         self.key = root, tuple(self._shared_keys), tuple(self._least_sizes)
 
     def _describe(self, item: Any) -> Hashable:
@@ -71,6 +71,8 @@ class Description:
             )
         if isinstance(item, (tuple, list)):
             return {tuple: _tuple, list: _list}.get(type(item), type(item)), *map(self._describe, item)
+        if isinstance(item, Job):
+            return self._record(item, labels=(frozenset,))
         if dataclasses.is_dataclass(item):
             return self._record(item)
         raise TypeError(f"a job's code key cannot hold a {type(item).__name__}")

@@ -7,6 +7,7 @@ import onnxjit.compiler.cpu.lower  # noqa: F401 (registers the lowerings)
 from onnxjit.codegen.batch import Batch
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.cpu.calls import CallWriter
+from onnxjit.compiler.cpu.chaining import chained
 from onnxjit.compiler.cpu.kernels.loop import Loop
 from onnxjit.compiler.cpu.kernels.transposition import as_transposition
 from onnxjit.compiler.cpu.lowering import CpuLowering
@@ -26,7 +27,7 @@ class CpuProvider(Provider):
     def __init__(
         self, target: Target, allows: Callable[[str], bool], weights: Weights, threads: Dim, batch: Batch | None = None
     ) -> None:
-        """`allows` says whether an optional method is on: "fuse", "planar", "winograd" or "fold_constants".
+        """`allows` says whether an optional method, such as "fuse" or "winograd", is switched on.
 
         `batch` is given each routine as soon as it is written.
         """
@@ -45,6 +46,8 @@ class CpuProvider(Provider):
         jobs = fusion.without_dead_work(lowering.jobs, outputs)
         if lowering.fuse:
             jobs = fusion.fused(jobs, outputs)
+        if lowering.fuse and self.allows("chain"):
+            jobs = chained(jobs, outputs, self._target)
         order = {node.label: position for position, node in enumerate(graph.nodes)}
         writer = CallWriter(self._target, self._threads)
 

@@ -19,7 +19,7 @@ Work = Job | NodeCall
 _MAX_CANDIDATES = 4
 
 
-def _reads(work: Work) -> list[Buffer]:
+def reads_of(work: Work) -> list[Buffer]:
     return work.reads() if isinstance(work, Job) else [b for b in (*work.inputs, *work.captures) if b is not None]
 
 
@@ -35,7 +35,7 @@ def without_dead_work(jobs: Sequence[Work], outputs: Sequence[Buffer]) -> list[W
             continue
         if isinstance(work, EpilogueJob):
             work.body = work.body.with_term(Group(tuple(store for store in work.stores if store.buffer in needed)))
-        needed.update(_reads(work))
+        needed.update(reads_of(work))
         kept.append(work)
     return kept[::-1]
 
@@ -61,7 +61,7 @@ class _Fuser:
         owner = self._fuse(work, position) if isinstance(work, Loop) else None
         if owner is None:
             self.positions[work] = position
-        for buffer in _reads(work):
+        for buffer in reads_of(work):
             self._readers[buffer].add(owner or work)
         for buffer in _writes(work):
             self._writers[buffer].append(owner or work)

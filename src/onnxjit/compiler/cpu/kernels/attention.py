@@ -11,9 +11,12 @@ and a second kernel merges the parts in order, so the results do not depend on t
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from onnxjit.codegen import maths
+from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, fma
 from onnxjit.compiler.cpu.kernel import CpuKernel
 from onnxjit.compiler.cpu.kernels import attention_panels, attention_rows
@@ -30,8 +33,9 @@ from onnxjit.compiler.cpu.kernels.attention_task import (
 )
 from onnxjit.compiler.cpu.kernels.tiles import float_tile
 from onnxjit.compiler.cpu.lowering import CpuLowering
+from onnxjit.compiler.cpu.schedule import TASKS_PER_THREAD, Range, Schedule, TiledJob
 from onnxjit.compiler.loops import attention_job
-from onnxjit.compiler.loops.jobs import Job, buffer_of
+from onnxjit.compiler.loops.jobs import buffer_of
 from onnxjit.compiler.loops.lowering import Lowering
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import is_static
@@ -40,7 +44,7 @@ from onnxjit.providers.interface import Buffer
 
 
 @dataclass(eq=False)
-class Attention(attention_job.Attention):
+class Attention(attention_job.Attention, TiledJob):
     # [*batch, splits, rows, width + 2], written in place of the result if there are several splits.
     # A row's sums are followed by its peak and its total weight.
     parts: Tensor | None = None
@@ -61,33 +65,34 @@ class Attention(attention_job.Attention):
     def writes(self) -> list[Buffer]:
         return [buffer_of(x) for x in (self.result, self.parts) if x]
 
-    def emit(self, k: CpuKernel) -> Dim:
-        tile = float_tile(k.target, F32)
-        panels = ceil_div(self.rows, tile.columns)
-        # Few heads are cut finer, so that every thread has work.
-        task_panels = maximum(minimum(panels * product(self.batch_shape) // 16, MAX_TASK_PANELS), 1)
-        grid = [*self.batch_shape, ceil_div(panels, task_panels), self.parts.shape[-3] if self.parts else 1]
-        *batch, stretch, split = k.unravel(k.task, [*map(k.count, grid)])
-        task_rows = k.argument(task_panels * tile.columns)
-        first_row = stretch * task_rows
-        task = Task(self, k, tile, batch, first_row, (k.argument(self.rows) - first_row).at_most(task_rows))
+    def scheduled(self, target: Target, threads: Dim) -> Self:
+        panel_rows, splits = target.tile_columns, self.parts.shape[-3] if self.parts else 1
+        # Few heads are cut finer, so that every thread has work. Causal tasks differ in length, so each needs more.
+        all_panels = ceil_div(self.rows, panel_rows) * product(self.batch_shape)
+        panels = maximum(minimum(all_panels // (2 * TASKS_PER_THREAD * threads), MAX_TASK_PANELS), 1)
+        return replace(self, schedule=Schedule((*self.batch_shape, self.rows, splits), (panels * panel_rows, 1)))
+
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        tile, (*batch, rows, split) = float_tile(k.target, F32), ranges
+        task = Task(self, k, tile, [along.start for along in batch], rows.start, k.index(rows.size))
         if self.parts:
-            task.take_split(split, self.parts)
+            task.take_split(split.start, self.parts)
 
         few_rows = attention_rows.most_rows(self, tile)
         if provably_at_most(self.rows, few_rows):
             attention_rows.attend(task)
-            return product(grid)
-        if not provably_at_most(few_rows, 0) and not provably_at_most(few_rows + 1, self.rows):
-            with k.when(k.argument(self.rows) <= k.argument(few_rows)):
+        elif provably_at_most(few_rows, 0) or provably_at_most(few_rows + 1, self.rows):
+            attention_panels.attend(task)
+        else:
+            has_few_rows = k.argument(self.rows) <= k.argument(few_rows)
+            with k.when(has_few_rows):
                 attention_rows.attend(task)
-                k.leave()
-        attention_panels.attend(task)
-        return product(grid)
+            with k.when(~has_few_rows):
+                attention_panels.attend(task)
 
 
 @dataclass(eq=False)
-class Merge(Job):
+class Merge(TiledJob):
     """Adds up the parts of an attention whose keys were split. It has no tasks when they were not."""
 
     parts: Tensor
@@ -100,10 +105,13 @@ class Merge(Job):
     def writes(self) -> list[Buffer]:
         return [buffer_of(self.result)]
 
-    def emit(self, k: CpuKernel) -> Dim:
+    def scheduled(self, target: Target, threads: Dim) -> Self:
         *batch_shape, splits, _, _ = self.parts.shape
-        group, queries, width = self.result.shape[-3:]
-        batch = k.unravel(k.task, [*map(k.count, batch_shape)])
+        return replace(self, schedule=Schedule((*batch_shape, minimum(splits - 1, 1))))
+
+    def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
+        splits, (group, queries, width) = self.parts.shape[-3], self.result.shape[-3:]
+        batch = [along.start for along in ranges[:-1]]
         parts, result = Matrix.of(k, self.parts, batch), Matrix.of(k, self.result, batch)
         count, sums, weights = k.argument(splits), k.scratch(F32, width), k.stack(F32, MAX_SPLITS)
         peak_column, total_column = k.size(width), k.size(width + 1)
@@ -122,4 +130,3 @@ class Merge(Job):
                 sums[column] = weighted.value
             target = result.row(row // k.size(group), row % k.size(group))
             write_row(k, target, sums, width, total.value, gives_zeros(self.zero_rows, total.value))
-        return product(batch_shape) * minimum(splits - 1, 1)

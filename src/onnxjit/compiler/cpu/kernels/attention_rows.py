@@ -7,7 +7,7 @@ The heads of one query go together, so that each key and value is loaded once fo
 import math
 
 from onnxjit.codegen import maths
-from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.memory import CACHE_LINE, Pointer
 from onnxjit.codegen.vectors import F32, Index, Vector, fma, where
 from onnxjit.compiler.cpu.kernels.attention_task import BLOCK_KEYS, Matrix, Task, along_row, load_widened, softmax_shift
 from onnxjit.compiler.cpu.kernels.tiles import Tile
@@ -21,7 +21,6 @@ _MAX_HEADS_TOGETHER = 8
 _MAX_VECTORS = 8  # of one key or value, in one pass of a loop
 # In keys. Several heads do so much between two loads that the processor's own look-ahead falls short.
 _PREFETCH_DISTANCE = 32
-_CACHE_LINE = 64
 
 
 def most_rows(job: Attention, tile: Tile) -> Dim:
@@ -62,7 +61,7 @@ def attend(task: Task) -> None:
 def _load(tensor: Tensor, matrix: Matrix, key: Vector, column: Index, lanes: int, heads: int) -> Vector:
     if heads > 1:
         ahead = matrix.row(key + _PREFETCH_DISTANCE) + column
-        for offset in range(0, lanes, _CACHE_LINE // tensor.dtype.itemsize):
+        for offset in range(0, lanes, CACHE_LINE // tensor.dtype.itemsize):
             ahead.prefetch(offset)
     return load_widened(tensor, matrix.row(key), column, lanes)
 

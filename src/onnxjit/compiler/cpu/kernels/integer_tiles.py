@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxjit.codegen.memory import Pointer, Variable
+from onnxjit.codegen.memory import CACHE_LINE, Pointer, Variable
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I8, I32, I64, Index
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
@@ -15,7 +15,6 @@ from onnxjit.graph.dtypes import Array
 _SAFE_PAIR_SUM = 128
 # With more steps for the excess than this share of the depth, widening the left operand is quicker.
 _MAX_EXCESS = 0.18
-_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class SplitByteTile(Tile):
         steps = np.argsort(~needed, axis=1, stable=True)[:, :capacity]
         listed = np.take_along_axis(excess, steps[..., None], axis=1)
         places = np.stack([steps // max(groups, 1), steps % max(groups, 1) * self.group], axis=-1).astype(np.int32)
-        header = np.zeros((len(main), _LINE // 4), np.int32)
+        header = np.zeros((len(main), CACHE_LINE // 4), np.int32)
         header[:, 0], header[:, 1] = counts, capacity
         parts = [part.reshape(len(main), part[:1].size).view(np.int8) for part in (header, listed, places, main)]
         return np.concatenate(parts, axis=1).reshape(*outer, sum(part.shape[1] for part in parts))
@@ -51,7 +50,7 @@ class SplitByteTile(Tile):
     def begin_panel(self, strip: Strip, panel: Pointer, sums: Sequence[Sequence[Variable]]) -> Index:
         count, capacity = (panel.view(I32)[field].to(I64) for field in range(2))
         step_size = self.columns * self.group
-        listed = panel + _LINE
+        listed = panel + CACHE_LINE
         places = (listed + capacity * step_size).view(I32)
         for step in panel.function.range(count):
             for vector in range(self.vectors):
@@ -64,7 +63,7 @@ class SplitByteTile(Tile):
                     totals[vector].value = self.accumulate(
                         totals[vector].value, self.load_left(left + strip.row_offsets[row]), right
                     )
-        return capacity * (step_size + 8 * self.vectors) + _LINE
+        return capacity * (step_size + 8 * self.vectors) + CACHE_LINE
 
 
 def _overflows(weights: Array) -> Array:

@@ -10,13 +10,15 @@ A block's rows are multiplied as one long line, borders and all, so a narrow ima
 convolution copies each remainder by the stride as a plane of its own, in which the taps are shifts again.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
+from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I64, Index, Vector
+from onnxjit.codegen.vectors import I64, DType, Index, Vector, fma
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths, dot
 from onnxjit.compiler.cpu.kernels.depthwise import Taps
@@ -24,14 +26,22 @@ from onnxjit.compiler.cpu.kernels.line_tiles import CHUNK, Left, Lines, Sums, la
 from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob, even_pieces, starts
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.compiler.loops.terms import Term
-from onnxjit.graph.dims import Dim, fix, maximum, minimum
+from onnxjit.compiler.loops.terms import Term, is_static
+from onnxjit.graph.dims import Dim, fix, maximum, minimum, same
 
 _BLOCK_FILTERS = 96
 # A tile has about this many sums, within these bounds for each filter.
 _BLOCK_SUMS, _LEAST_PIXELS, _MOST_PIXELS = 24_576, 256, 2048
 _BLOCK_WIDTH = 256
+_MAX_SHARED_TAPS = 9
 _FILTER, _SLAB, _ROW, _COLUMN = range(2, 6)
+
+
+class _Columns(NamedTuple):
+    """A tile's. They are plain numbers if it has whole rows of a fixed width, which simplifies the borders."""
+
+    start: Index
+    size: Index
 
 
 @dataclass(eq=False)
@@ -53,12 +63,21 @@ class PlanarConvolution(EpilogueJob, TiledJob):
     def multiply_adds(self) -> Dim:
         return self.body.size * self.weights.shape[-1]
 
+    @property
+    def _rows_together(self) -> int:
+        """A lone filter would use each load once, so neighbouring rows share them instead."""
+        _, _, filters, _, height, _ = self.body.shape
+        is_one_chunk = fix(self.weights.shape[-1]) <= CHUNK
+        if not (is_static(filters, 1) and is_one_chunk and 1 < self.down.length <= _MAX_SHARED_TAPS):
+            return 1
+        return 7 if isinstance(height, int) and -height % 7 < -height % 8 else 8
+
     def scheduled(self, target: Target, threads: Dim) -> Self:
         batch, groups, filters, slabs, height, width = self.body.shape
         block_filters = even_pieces(filters, _BLOCK_FILTERS, target.tile_rows)
         pixels = minimum(maximum(_BLOCK_SUMS // block_filters, _LEAST_PIXELS), _MOST_PIXELS)
         block_width = even_pieces(width, maximum(pixels // maximum(height, 1), _BLOCK_WIDTH))
-        block_height = even_pieces(height, maximum(pixels // block_width, 1))
+        block_height = even_pieces(height, maximum(pixels // block_width, 1), self._rows_together)
         work = minimum(filters, block_filters) * block_height * block_width * (self.weights.shape[-1] + 8)
         schedule = Schedule(
             domain=(batch, groups, slabs, height, width, filters),
@@ -74,7 +93,11 @@ class PlanarConvolution(EpilogueJob, TiledJob):
         return height + self.down.reach, width + self.across.reach
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
-        (image, _), (group, _), (slab, _), rows, columns, filters = ranges
+        (image, _), (group, _), (slab, _), rows, block_columns, filters = ranges
+        if same(self.schedule.tile[1], self.body.shape[_COLUMN]):
+            columns = _Columns(0, k.size(self.body.shape[_COLUMN]))
+        else:
+            columns = _Columns(*block_columns)
         dtype, (copy_height, copy_width) = self.source.dtype, self._copy_shape()
         taps, planes = self.down.length * self.across.length, fix(self.source.shape[3] * self.source.shape[4])
         chunk = max(min(CHUNK // taps, planes), 1)
@@ -94,7 +117,11 @@ class PlanarConvolution(EpilogueJob, TiledJob):
                     k, Evaluator(k).at(dict(enumerate(coordinates))), rows, columns, copy + plane * k.size(plane_size)
                 )
             lines = Lines(copy, offsets, count * taps, k.index((rows.size - 1) * pitch + columns.size))
-            for number, totals in sums.add_chunk(left, filters.size, first * taps, lines):
+            if self._rows_together > 1:
+                finished = self._filter_alone(k, left, lines, rows, columns, sums.row(0))
+            else:
+                finished = sums.add_chunk(left, filters.size, first * taps, lines)
+            for number, totals in finished:
                 place = Evaluator(k).at({**starts(ranges[:2]), _FILTER: filters.start + number, _SLAB: slab})
                 place.hoist(body)
                 for row in k.range(rows.size):
@@ -102,6 +129,17 @@ class PlanarConvolution(EpilogueJob, TiledJob):
                     for column, lanes in k.covering(0, columns.size, self.schedule.widths):
                         total = totals.load(row * pitch + column, lanes)
                         in_row.at({_COLUMN: columns.start + column}, lanes).with_accumulator(total).run(body)
+
+    def _filter_alone(
+        self, k: CpuKernel, left: Left, lines: Lines, rows: Range, columns: _Columns, sums: Pointer
+    ) -> Iterator[tuple[Vector, Pointer]]:
+        height, pitch = map(k.size, self._copy_shape())
+        routine = _convolve_rows(k.target, sums.dtype, self.down, self._rows_together)
+        for row in k.range(0, rows.size, self._rows_together):
+            shifted = lines._replace(start=lines.start + row * pitch, columns=k.index(columns.size))
+            geometry = self.across.length, pitch, height * pitch
+            k.call(routine, left.start, left.depth_stride, *shifted, *geometry, sums + row * pitch)
+        yield k.constant(0), sums
 
     def _tap_offsets(self, k: CpuKernel, planes: int, plane_size: Dim) -> Pointer:
         down, across, (height, width) = self.down, self.across, map(k.size, self._copy_shape())
@@ -111,12 +149,12 @@ class PlanarConvolution(EpilogueJob, TiledJob):
             for number in k.range(count):
                 plane, row_tap, column_tap = k.unravel(number, [planes, down.length, across.length])
                 below, right = row_tap * down.dilation, column_tap * across.dilation
-                phase = below % down.stride * across.phases + right % across.stride
+                phase = right % across.stride * down.phases + below % down.stride
                 within = (phase * height + below // down.stride) * width + right // across.stride
                 offsets[number] = plane * k.size(plane_size) + within
         return offsets
 
-    def _copy(self, k: CpuKernel, place: Evaluator, rows: Range, columns: Range, copy: Pointer) -> None:
+    def _copy(self, k: CpuKernel, place: Evaluator, rows: Range, columns: _Columns, copy: Pointer) -> None:
         """Lines are written in order, so that each mends what the zeros of the one before it ran over."""
         down, across, (height, pitch) = self.down, self.across, map(k.size, self._copy_shape())
         source_height, source_width = map(k.size, self.source.shape[-2:])
@@ -128,19 +166,23 @@ class PlanarConvolution(EpilogueJob, TiledJob):
             for column in k.range(start, stop, lanes):
                 line[column] = k.constant(0, copy.dtype, lanes)
 
-        for phase in k.range(down.phases * across.phases):
-            top = rows.start * down.stride + phase // across.phases - k.size(self.pads[0])
-            left = columns.start * across.stride + phase % across.phases - k.size(self.pads[1])
-            low, high = (_steps_before(edge - left, across.stride).at_most(pitch) for edge in (0, source_width))
-            for number in k.range(rows.size + down.reach):
-                row, line = top + number * down.stride, copy + (phase * height + number) * pitch
-                end = ((row >= 0) & (row < source_height)).select(high, low)
-                clear(line, 0, low)
-                with k.when(end > low):
-                    in_row = place.at({5: row, 7: left}).hoist(term)
-                    for column, width in k.covering(low, end, self.schedule.widths):
-                        line[column] = in_row.at({6: column}, width).value(term).splat(width)
-                clear(line, end, pitch)
+        for across_phase in range(across.phases) if across.phases <= 2 else k.range(across.phases):
+            left = columns.start * across.stride + across_phase - k.size(self.pads[1])
+            low, high = (_steps_before(edge - left, across.stride, pitch) for edge in (0, source_width))
+            for down_phase in k.range(down.phases):
+                top = rows.start * down.stride + down_phase - k.size(self.pads[0])
+                plane = copy + (down_phase + across_phase * down.phases) * height * pitch
+                for number in k.range(rows.size + down.reach):
+                    row, line = top + number * down.stride, plane + number * pitch
+                    is_inside = (row >= 0) & (row < source_height)
+                    with k.when(~is_inside):
+                        clear(line, 0, pitch)
+                    with k.when(is_inside):
+                        clear(line, 0, low)
+                        in_row = place.at({5: row, 7: left}).hoist(term)
+                        for column, width in k.covering(low, high, self.schedule.widths):
+                            line[column] = in_row.at({6: column}, width).value(term).splat(width)
+                        clear(line, high, pitch)
 
     def _strided_source(self) -> Term:
         """The source, with its width as two axes: steps of the stride, and then where they start."""
@@ -148,5 +190,31 @@ class PlanarConvolution(EpilogueJob, TiledJob):
         return self.source.reindexed([*self.source.shape[:6], 2, 2], moves).term
 
 
-def _steps_before(distance: Vector, stride: int) -> Vector:
-    return (distance.at_least(0) + (stride - 1)) // stride
+@functools.cache
+def _convolve_rows(target: Target, dtype: DType, down: Taps, rows: int) -> Routine:
+    """One filter over some rows of the copy. It goes from the right, as a row's last vector runs on into the next."""
+    f, lanes = Function("planar_rows", target), lanes_of(target, dtype)
+    weights, weight_stride = f.pointer_parameter(dtype), f.parameter()
+    lines = Lines(f.pointer_parameter(dtype), f.pointer_parameter(I64), f.parameter(), f.parameter())
+    across, pitch, phase_stride, sums = f.parameter(), f.parameter(), f.parameter(), f.pointer_parameter(dtype)
+    last = (lines.columns - 1) & -lanes
+    for done in f.range(0, lines.columns, lanes):
+        column, totals = last - done, [f.variable(f.constant(0, dtype, lanes)) for _ in range(rows)]
+        for plane in f.range(0, lines.depth, across * down.length):
+            for top in f.range(plane, plane + across):
+                taps = [weights[(top + across * tap) * weight_stride] for tap in range(down.length)]
+                start = lines.start + (lines.offsets[top] + column)
+                for line, uses in down.readers(rows).items():
+                    value = start.load(phase_stride * (line % down.stride) + pitch * (line // down.stride), lanes)
+                    for row, tap in uses:
+                        totals[row].value = fma(value, taps[tap], totals[row].value)
+        for row, total in enumerate(totals):
+            sums[pitch * row + column] = total.value
+    return f.finish()
+
+
+def _steps_before(distance: Index, stride: int, most: Index) -> Index:
+    if isinstance(distance, int) and isinstance(most, int):
+        return min(max(-(-distance // stride), 0), most)
+    f = next(x.function for x in (distance, most) if isinstance(x, Vector))
+    return ((f.index(distance).at_least(0) + (stride - 1)) // stride).at_most(most)

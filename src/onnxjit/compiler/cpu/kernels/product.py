@@ -57,11 +57,14 @@ class Product(EpilogueJob, TiledJob):
     def _taps(self) -> slice:
         return slice(self.body.rank - 1, -1)
 
-    def _depth(self) -> Dim:
+    def depth(self) -> Dim:
         return product(self.left.shape[self._taps]) * self.micro_kernel.depth_of(self.left.shape[-1])
 
+    def weight_bytes(self) -> Dim:
+        return product(self.right.shape[-2:]) * self.micro_kernel.right.itemsize
+
     def multiply_adds(self) -> Dim:
-        return self.body.size * self._depth()
+        return self.body.size * self.depth()
 
     def scheduled(self, target: Target, threads: Dim) -> Self:
         body, left, right, micro = self.body, self.left, self.right, self.micro_kernel
@@ -85,15 +88,14 @@ class Product(EpilogueJob, TiledJob):
 
     def _bands(self, rows: Dim, threads: Dim) -> Dim:
         """A thread that keeps its rows from layer to layer finds them in its own cache, but reads all the weights."""
-        depth, columns = self._depth(), self.body.shape[-1]
-        weight_bytes = product(self.right.shape[-2:]) * self.micro_kernel.right.itemsize
+        depth, columns = self.depth(), self.body.shape[-1]
         row_bytes = (depth + columns) * self.micro_kernel.sums.itemsize
-        least_rows = maximum(weight_bytes // maximum(_MOVING_COST * row_bytes, 1), _LEAST_BAND_ROWS)
+        least_rows = maximum(self.weight_bytes() // maximum(_MOVING_COST * row_bytes, 1), _LEAST_BAND_ROWS)
         return maximum(minimum(rows // least_rows, threads), 1)
 
     def _row_work(self) -> Dim:
         """The multiply-adds of one row by one panel."""
-        return maximum(self._depth() * self.micro_kernel.columns, 1)
+        return maximum(self.depth() * self.micro_kernel.columns, 1)
 
     def _block_panels(self, target: Target, rows: Dim, threads: Dim) -> Dim:
         micro, (panels, panel_size) = self.micro_kernel, self.right.shape[-2:]
@@ -128,6 +130,13 @@ class Product(EpilogueJob, TiledJob):
         rows = Range(before + rows.start, (all_rows - before - rows.start).at_most(rows.size))
         self.multiply(k, starts(batch), columns, rows, (all_rows - before).clamp(1, band_rows))
 
+    def multiply_rows(self, k: CpuKernel, rows: Range) -> None:
+        """By all the columns of a product that has no batch."""
+        columns, block = k.argument(self.body.shape[-1]), k.argument(self.schedule.tile[0])
+        for first in k.range(0, columns, block):
+            share = Range(first, (columns - first).at_most(block))
+            self.multiply(k, {0: k.constant(0)}, share, rows, k.index(rows.size).at_least(1))
+
     def multiply(self, k: CpuKernel, batch: dict[int, Vector], columns: Range, rows: Range, band_rows: Vector) -> None:
         """`band_rows` is how many this thread expects to multiply by these columns before it goes on to the next."""
         body, micro, last = self.body, self.micro_kernel, self.body.rank - 1
@@ -154,6 +163,8 @@ class Product(EpilogueJob, TiledJob):
                 row_offsets[row] = dot(position, left_strides[len(batch) :])
                 for axis, coordinate in zip(coordinates, position, strict=True):
                     coordinates[axis][row] = coordinate
+                # The epilogue's memory arrives while the strip is multiplied.
+                place.at(dict(zip(coordinates, position, strict=True))).prefetch(body.term, last, *columns)
             ahead = right.view(U8) + (block_bytes + strip_start // micro.rows % strips * share)
             multiply(Strip(height, left, row_offsets, *taps, run, right, panels, sums, sums_stride, ahead, step))
             for row in k.range(height):
@@ -171,8 +182,8 @@ class Product(EpilogueJob, TiledJob):
         expansion = self.micro_kernel.expansion()
         if expansion is None:
             return lambda strip: k.call(self.micro_kernel.routine(), *strip)
-        expanded = k.scratch(expansion.tile.right, self.schedule.tile[0] * self._depth())
-        has_many_rows, depth = rows > expansion.few_rows, k.argument(self._depth())
+        expanded = k.scratch(expansion.tile.right, self.schedule.tile[0] * self.depth())
+        has_many_rows, depth = rows > expansion.few_rows, k.argument(self.depth())
         with k.when(has_many_rows), k.unless_repeated(right.address()):
             for panel in k.range(panels):
                 source = right + panel * k.argument(self.right.shape[-1])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from onnxjit.codegen.function import Function, Routine
-from onnxjit.codegen.memory import Pointer, Variable
+from onnxjit.codegen.memory import CACHE_LINE, Pointer, Variable
 from onnxjit.codegen.targets import MicroKernel, Target
 from onnxjit.codegen.vectors import F32, I32, I64, U8, U16, DType, Index, Vector
 from onnxjit.compiler.cpu import conversions
@@ -27,7 +27,6 @@ from onnxjit.graph.dtypes import Array
 # Few layers are deeper than this, so few need compensated sums. Products over pixels or samples are.
 MAX_PLAIN_DEPTH = 8192
 _UNROLL = 4
-_LINE_BYTES = 64
 _SHORT_RUN = 24
 _MAX_ROWS = 8  # each takes an address register
 _NOT_IN_PACKING = ("target", "accumulate", "run", "shift", "is_deep")
@@ -109,11 +108,11 @@ class Tile(MicroKernel):
 
     def bytes_between_prefetches(self) -> int:
         """How much of a panel the routine reads for each `ahead_step` that it goes on by."""
-        return _LINE_BYTES
+        return CACHE_LINE
 
     def lines_in(self, depth: int) -> int:
         """The cache lines of a panel that lie wholly within this depth."""
-        return depth * self.columns * self.right.itemsize // _LINE_BYTES
+        return depth * self.columns * self.right.itemsize // CACHE_LINE
 
     def depth_of(self, run: Dim) -> Dim:
         """How many multiply-adds a run of the left operand takes part in, for each column."""
@@ -220,7 +219,7 @@ def _multiply_rows(tile: Tile) -> Routine:
     f = Function("tiles", tile.target)
     strip = Strip.parameters(f, tile)
     # Where many strips share the fetching, one request for each pass of the loop reaches every line.
-    has_little_to_fetch = strip.ahead_step * tile.lines_in(_UNROLL * tile.group) <= _LINE_BYTES
+    has_little_to_fetch = strip.ahead_step * tile.lines_in(_UNROLL * tile.group) <= CACHE_LINE
     if not tile.run:
         with f.when((strip.height == tile.rows) & has_little_to_fetch):
             _multiply_strip(tile, strip, tile.rows, fetches_each_line=False)

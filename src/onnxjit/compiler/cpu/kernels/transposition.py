@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from onnxjit.codegen.function import Function, Routine
+from onnxjit.codegen.memory import CACHE_LINE
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import BOOL, F32, DType, Index, transposed
 from onnxjit.compiler.cpu.evaluator import Evaluator
@@ -23,7 +24,6 @@ from onnxjit.graph.dims import Dim
 from onnxjit.providers.interface import Buffer
 
 _LEAST_SIDE = 8
-_LINE_BYTES = 64
 _BLOCK_WRITTEN, _BLOCK_READ = 64, 128
 
 
@@ -52,7 +52,7 @@ class Transposition(TiledJob):
         if is_plain_load(value) and value.buffer.dtype == store.buffer.dtype and is_static(value.index.strides[-1], 1):
             block, stride = k.buffer(value.buffer) + corner.value(value.index), k.argument(value.index.strides[-2])
         else:
-            stride = _BLOCK_READ + _LINE_BYTES // 4  # keeps a square's rows out of one cache set
+            stride = _BLOCK_READ + CACHE_LINE // 4  # keeps a square's rows out of one cache set
             block = k.scratch(destination.dtype, _BLOCK_WRITTEN * stride)
             for row in k.range(rows):
                 in_row = place.at({axis: top + row}).hoist(store)
@@ -89,7 +89,7 @@ def transpose_block(target: Target, dtype: DType) -> Routine:
     square = min(target.lanes, 4 * target.lanes // dtype.itemsize)
     for side in sorted({square, min(square, 4), 1}, reverse=True):
         # Squares of a whole cache line use it up at once, as a stride that is a power of two soon evicts it.
-        line = max(side, _LINE_BYTES // 4) if side == square else side
+        line = max(side, CACHE_LINE // 4) if side == square else side
         with f.when((rows >= side) & (columns >= side)):
             for first in f.range(0, columns, line):
                 for row, _ in f.covering(0, rows, [side]):

@@ -25,8 +25,9 @@ from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, is_at_most, maximum, minimum, product, provably_at_most
 
 _BLOCK_ROWS, _BLOCK_COLUMNS = 256, 128
-# Few rows are bound by memory, which is quickest when a few long lines are read at a time.
-_FEW_ROWS, _FEW_ROWS_CHUNK, _FEW_ROWS_COLUMNS = 4, 16, 1024
+# Few rows are bound by memory, which is quickest when a few long lines are read at a time: no more than a
+# set of the first-level cache holds, in case their stride is a power of two.
+_FEW_ROWS, _FEW_ROWS_CHUNK, _FEW_ROWS_COLUMNS = 4, 8, 1024
 
 
 @dataclass(eq=False)

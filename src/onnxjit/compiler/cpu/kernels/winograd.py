@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from onnxjit.codegen.function import Function, Routine
-from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.memory import CACHE_LINE, Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I32, I64, U8, DType, Vector, fma
 from onnxjit.compiler.cpu.evaluator import Evaluator
@@ -34,7 +34,6 @@ from onnxjit.graph.dtypes import Array
 # Besides 0 and infinity, each of these and its negative. Points near 1, in reciprocal pairs, lose the least accuracy.
 _POINTS = {4: (1.0,), 6: (0.5**0.5, 2**0.5), 8: (0.5, 1.0, 2.0)}
 _WHOLE_POINTS, _EXACT_GAINS = {4: (1.0,), 6: (1.0, 2.0)}, {4: 2, 6: 24}
-_LINE_BYTES = 64
 
 
 class Axis(NamedTuple):
@@ -215,8 +214,8 @@ class Winograd(EpilogueJob, TiledJob):
 
         # One line more keeps a strip's rows out of one cache set.
         input_size, product_size = (
-            points * channels + _LINE_BYTES // tile.left.itemsize,
-            points * columns + _LINE_BYTES // 4,
+            points * channels + CACHE_LINE // tile.left.itemsize,
+            points * columns + CACHE_LINE // 4,
         )
         inputs, products = k.scratch(tile.left, most * input_size), k.scratch(tile.sums, most * product_size)
         input_stride, product_stride, depth = k.argument(input_size), k.argument(product_size), k.argument(channels)

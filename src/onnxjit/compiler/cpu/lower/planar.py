@@ -3,6 +3,7 @@
 import numpy as np
 
 from onnxjit.compiler.cpu.kernels.depthwise import Taps
+from onnxjit.compiler.cpu.kernels.line_tiles import CHUNK
 from onnxjit.compiler.cpu.kernels.planar import PlanarConvolution
 from onnxjit.compiler.cpu.lower.products import is_cheap_along, unpacked
 from onnxjit.compiler.cpu.lower.winograd import winograd_axes
@@ -23,8 +24,6 @@ _MAX_RANK = 5
 _LEAST_PIXELS = 64
 # Each remainder by the stride is a plane to copy.
 _MAX_PHASES = 16
-# With the channels along the lanes, a row of taps shares its loads. Beyond this many, that repays two transposes.
-_MAX_DEPTHWISE_TAPS = 32
 _LOOK_AHEAD = 16
 
 
@@ -42,7 +41,8 @@ def suits_planes(lowering: CpuLowering, node: Node, x: Tensor, weights: Tensor |
     if filters < lowering.target.lanes:
         return True
     groups = node.attributes["group"]
-    if groups == filters and product(window.kernel[-2:]) > _MAX_DEPTHWISE_TAPS and x.rank < _MAX_RANK:
+    # With the channels along the lanes, the taps of a large depthwise filter share their loads.
+    if groups == filters and product(window.kernel[-2:]) > CHUNK:
         return False
     if groups == 1 and isinstance(weights, np.ndarray) and winograd_axes(lowering, x, weights, window):
         return False

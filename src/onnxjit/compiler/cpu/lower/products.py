@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxjit.codegen.memory import MAX_SHUFFLED_STRIDE
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.cpu.kernels.attention import Attention
 from onnxjit.compiler.cpu.kernels.product import Product
@@ -96,6 +97,12 @@ def suits_dot_products(target: Target, depth: Dim, columns: Dim) -> bool:
     return columns <= FEW_COLUMNS or is_quicker
 
 
+def _is_nearly_elementwise(depth: Dim, columns: Dim) -> bool:
+    """As an outer product is, or a transform of points. A loop then puts the lanes along whichever axis is long."""
+    is_tiny = all(isinstance(size, int) and size <= MAX_SHUFFLED_STRIDE for size in (depth, columns))
+    return is_tiny or is_static(depth, 1)
+
+
 def is_cheap_along(x: Tensor, axis: int) -> bool:
     """Whether a kernel that copies x anyway can work it out as it goes, in vectors along this axis."""
     if terms.cost(x.term) > CHEAP or any(isinstance(term, (Reduce, Check)) for term in x.term.walk()):
@@ -129,7 +136,9 @@ def matmul(lowering: CpuLowering, node: Node) -> Tensor | None:
     x, y = as_matrices(x, y)
     if result := lower_spelt_out(lowering, node, Attention):
         return result
-    if not dtypes.is_float(x.dtype) or suits_dot_products(lowering.target, *y.shape[-2:]):
+    if dtypes.is_float(x.dtype) and _is_nearly_elementwise(*y.shape[-2:]):
+        result = dot_products(lowering, x, y)
+    elif not dtypes.is_float(x.dtype) or suits_dot_products(lowering.target, *y.shape[-2:]):
         if (matrix := node.input(1).constant) is not None and matrix.ndim == 2:
             y = lowering.table(matrix.T.copy()).transposed([1, 0]).split(y.shape)  # or each run would transpose it
         result = dot_products(lowering, x, lowering.stored(y, y.rank - 2))
