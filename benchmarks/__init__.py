@@ -1,1 +1,5 @@
-"""Measurements. `compare` times real models beside other runtimes, and `scaling` times the compiler."""
+"""Measurements. `compare`, `language` and `operators` race other runtimes, and `scaling` times the compiler."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -6,7 +6,6 @@ Each runtime has a process of its own and the same number of threads. They take 
 import argparse
 import contextlib
 import functools
-import importlib.metadata
 import math
 import sys
 import tempfile
@@ -16,39 +15,46 @@ from pathlib import Path
 
 import numpy as np
 import platformdirs
-from llvmlite import binding
 
-from benchmarks import models, report
-from benchmarks.contestant import REFERENCE, Contestant, ContestantError, Turn
-from benchmarks.report import OURS, PEER, Figures, Measurement
-from benchmarks.workloads import WORKLOADS
+from benchmarks import layers, models, report
+from benchmarks.contestant import OURS, PEER, REFERENCE, Contestant, ContestantError, Turn, relative_error
+from benchmarks.report import Figures, Measurement
+from benchmarks.transcript import Transcript
+from benchmarks.workloads import GROUPS, WORKLOADS
 from onnxjit.runtime.threads import default_count
 
-SECONDS_IN_TURN = 0.3
+SECONDS_IN_TURN = 0.2
 # After a run, a runtime's threads spin for a while, and would slow the next one down.
 SECONDS_TO_SETTLE = 0.1
 STARTS = 3
 
 
-def measure(workload: str, model: Path, rivals: Sequence[str], threads: int, turns: int) -> Measurement:
+def measure(name: str, model: Path, rivals: Sequence[str], threads: int, turns: int) -> Measurement:
+    workload, layer_error = WORKLOADS[name], None
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as running:
-        launch = functools.partial(Contestant, workload=workload, model=model, threads=threads, cache=cache)
+        launch = functools.partial(Contestant, workload=name, model=model, threads=threads, cache=cache)
         cold_start = _start_time(launch, OURS)
         starts, contestants = {}, {}
         for runtime in (OURS, *rivals):
             try:
-                starts[runtime] = min(_start_time(launch, runtime) for _ in range(STARTS))
+                earlier = [_start_time(launch, runtime) for _ in range(STARTS - 1)]
+                time.sleep(SECONDS_TO_SETTLE)
                 contestants[runtime] = running.enter_context(launch(runtime))
+                starts[runtime] = min(*earlier, contestants[runtime].seconds_to_first_result)
             except ContestantError:
                 if runtime in (OURS, PEER):
                     raise
         taken = _take_turns(contestants, turns)
-        with launch(REFERENCE) as reference:
-            pairs = [(contestants[OURS].first, reference.first)]
-            pairs.append((contestants[OURS].take_turn(turns + 1, 1), reference.take_turn(turns + 1, 1)))
-    error = float(np.max([_error(ours.result, expected.result) for ours, expected in pairs]))
-    figures = {name: Figures([t.seconds for t in own], starts[name], own[-1].peak_bytes) for name, own in taken.items()}
-    return Measurement(workload, figures, cold_start, error, error <= WORKLOADS[workload].tolerance)
+        oracle = running.enter_context(launch(REFERENCE)) if workload.is_quantised else contestants[PEER]
+        pairs = [(contestants[OURS].first, oracle.first)]
+        pairs.append((contestants[OURS].take_turn(turns + 1, 1), oracle.take_turn(turns + 1, 1)))
+    error = float(np.max([relative_error(ours.result, expected.result) for ours, expected in pairs]))
+    is_right = error <= workload.tolerance
+    if workload.is_quantised:
+        layer_error = layers.worst_error(model, workload.calls(np.random.default_rng(0)), threads)
+        is_right &= layer_error <= layers.TOLERANCE
+    figures = {who: Figures([t.seconds for t in own], starts[who], own[-1].peak_bytes) for who, own in taken.items()}
+    return Measurement(name, figures, cold_start, error, layer_error, is_right)
 
 
 def _start_time(launch: Callable[[str], Contestant], runtime: str) -> float:
@@ -66,12 +72,6 @@ def _take_turns(contestants: dict[str, Contestant], turns: int) -> dict[str, lis
             taken[runtime].append(contestants[runtime].take_turn(seed, repeats))
         order.reverse()
     return taken
-
-
-def _error(result: np.ndarray, expected: np.ndarray) -> float:
-    if result.shape != expected.shape:
-        return math.inf
-    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
 
 
 def _arguments() -> argparse.Namespace:
@@ -92,24 +92,26 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = _arguments()
     rivals = [PEER, "openvino"] if arguments.openvino else [PEER]
-    paths = {name: models.provide(WORKLOADS[name].model, arguments.models) for name in arguments.workloads or WORKLOADS}
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in (OURS, *rivals))
-    lines = [f"{versions}; {arguments.threads} threads on {binding.get_host_cpu_name()}.\n\n{report.header(rivals)}"]
-    print(lines[0], flush=True)
-    measurements = []
-    for name, path in paths.items():
-        try:
-            measurements.append(measure(name, path, rivals, arguments.threads, arguments.turns))
-            lines.append(report.row(measurements[-1], rivals))
-        except ContestantError as error:
-            lines.append(f"| {name} | {error} |")
-        print(lines[-1], flush=True)
-    lines.append(f"\n{report.summary(measurements, rivals)}\n")
-    print(lines[-1])
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    (arguments.output / "speed.md").write_text("\n".join(lines))
-    report.chart(measurements, rivals, arguments.output / "speed.svg")
-    return 0 if sum(measurement.is_right for measurement in measurements) == len(paths) else 1
+    chosen = arguments.workloads or WORKLOADS
+    paths = {name: models.provide(WORKLOADS[name].model, arguments.models) for name in chosen}
+    say = Transcript(arguments.output / "speed.md", [OURS, *rivals], arguments.threads).say
+    say(f"\n{report.header(rivals)}")
+    groups: report.Groups = {}
+    for title, members in GROUPS.items():
+        if names := [name for name in members if name in paths]:
+            say(f"| **{title}** |")
+        for name in names:
+            try:
+                measurement = measure(name, paths[name], rivals, arguments.threads, arguments.turns)
+            except ContestantError as error:
+                say(f"| {name} | {error} |")
+            else:
+                groups.setdefault(title, []).append(measurement)
+                say(report.row(measurement, rivals))
+    say(f"\n{report.summary(groups, rivals)}")
+    if groups:
+        report.chart(groups, rivals, arguments.output / "speed.svg")
+    return 0 if sum(m.is_right for group in groups.values() for m in group) == len(paths) else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""Exporting the models that are not published as ONNX. It runs in an environment of its own, with PyTorch.
-
-python exports.py MODEL DESTINATION
-"""
+"""Exporting trained networks from their checkpoints: python networks.py FUNCTION DESTINATION"""
 
 import importlib.resources
 import subprocess
@@ -12,12 +9,9 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
-import skl2onnx
 import torch
 import transformers
 from onnxruntime import quantization
-from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
 
 
 def _from_torch(module: torch.nn.Module, shape: list[int], destination: Path, **options: object) -> None:
@@ -54,15 +48,5 @@ def smollm_int4(destination: Path) -> None:
         subprocess.run([sys.executable, str(builder), *flags], check=True)
 
 
-def forest(destination: Path) -> None:
-    features, labels = make_classification(5000, n_features=30, n_informative=10, random_state=0)
-    classifier = RandomForestClassifier(n_estimators=200, max_depth=10, random_state=0).fit(features, labels)
-    model = skl2onnx.to_onnx(classifier, features[:1].astype(np.float32), options={"zipmap": False})
-    destination.write_bytes(model.SerializeToString())
-
-
 if __name__ == "__main__":
-    exporters = {
-        f.__name__.replace("_", "-"): f for f in (resnet50, resnet50_qdq, whisper_encoder, smollm_int4, forest)
-    }
-    exporters[sys.argv[1]](Path(sys.argv[2]))
+    globals()[sys.argv[1]](Path(sys.argv[2]))
