@@ -5,7 +5,7 @@ BIN := .venv/bin
 KERNEL_TESTS := $(wildcard tests/codegen tests/cpu)
 VULKAN := $(CURDIR)/.venv/vulkan
 
-.PHONY: demo test test-gpu gpu lint fuzz bench bench-operators
+.PHONY: demo test test-gpu gpu lint fuzz bench bench-language bench-operators
 
 # make demo QUERY="how do I bake bread?"
 demo: .venv/has-examples
@@ -43,6 +43,10 @@ fuzz: .venv/has-test
 # make bench ARGS="magika resnet50 --openvino"
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# make bench-language ARGS="smollm --contexts 64 2048"
+bench-language: .venv/has-bench
+	$(BIN)/python -m benchmarks.language $(ARGS)
 
 # make bench-operators ARGS="Pool Resize --threads 4"
 bench-operators: .venv/has-bench
