@@ -71,3 +71,16 @@ def test_a_length_out_of_range_names_the_node(length):
     feeds = operands("GRU", 4, 2, hidden=3) | {"lengths": np.int32([2, length])}
     with pytest.raises(Fail, match=r"GRU node .*sequence_lens"):
         session(single_node("GRU", feeds, direction="bidirectional")).run(None, feeds)
+
+
+@pytest.mark.parametrize(("op", "hidden"), [("LSTM", 230), ("GRU", 270)])
+def test_large_weights_are_shared_by_a_team(op, hidden):
+    runs = [operands(op, steps, batch, hidden, directions=1) for steps, batch in [(40, 1), (7, 3), (2, 65)]]
+    check(op, *runs, direction="reverse")
+
+
+def test_a_bad_length_ends_the_whole_team():
+    feeds = operands("LSTM", 3, 1, 230, directions=1) | {"lengths": np.int32([4])}
+    compiled = session(single_node("LSTM", feeds, 3, WEIGHTS), threads=3)
+    with pytest.raises(Fail, match="sequence_lens"):
+        compiled.run(None, {port.name: feeds[port.name] for port in compiled.get_inputs()})

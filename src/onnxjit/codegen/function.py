@@ -126,6 +126,13 @@ class Function:
         self.declare(f"declare void @{name}({', '.join(operand.type for operand in operands)})")
         self.emit(f"call void @{name}({', '.join(map(str, operands))})")
 
+    def pause(self) -> None:
+        """For each turn of a loop that waits for another thread."""
+        if self.target.has("sse2"):
+            self.procedure("llvm.x86.sse2.pause")
+        elif self.target.has("neon"):
+            self.procedure("llvm.aarch64.isb", self.constant(15, I32))
+
     def call(self, routine: Routine, *arguments: Index | Pointer, may_fail: bool = False) -> None:
         """Call another generated function, and fail if it does. Unless it `may_fail`, only a bounds check can."""
         operands: list[Vector | Pointer] = []

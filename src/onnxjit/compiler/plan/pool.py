@@ -96,7 +96,7 @@ def _share(f: Function, board: Pointer, frame: Pointer, row: Pointer, tasks: Vec
     spins = f.variable(0)
     with f.forever() as leave_if:
         leave_if((board + Board.DONE).atomic_load() == tasks)
-        _pause(f)
+        f.pause()
         spins.value += 1
         with f.when(spins.value > _SPINS, rarely=True):
             # The worker may need this very core. Nobody releases this lock, so waiting for it is a short sleep.
@@ -139,7 +139,7 @@ def worker(target: Target) -> Routine:
         with f.when(_has_tasks(word)):
             _drain(f, board, thread, word >> 2 * _TASK_BITS)
             spins.value = 0
-        _pause(f)
+        f.pause()
         spins.value += 1
         with f.when(spins.value > _SPINS):
             asleep = mailbox + Mailbox.ASLEEP
@@ -152,10 +152,3 @@ def worker(target: Target) -> Routine:
                 _sleep(board, mailbox, microseconds=-1)
             spins.value = 0
     return f.finish()
-
-
-def _pause(f: Function) -> None:
-    if f.target.has("sse2"):
-        f.procedure("llvm.x86.sse2.pause")
-    elif f.target.has("neon"):
-        f.procedure("llvm.aarch64.isb", f.constant(15, I32))

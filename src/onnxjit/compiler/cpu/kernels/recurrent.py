@@ -5,7 +5,8 @@
             multiply the strip's states by the recurrent weights
             work out the gates and the next states
 
-A sequence that has ended keeps its state and gives zeros.
+A sequence that has ended keeps its state and gives zeros. Large weights are divided among a team of tasks, each of
+which keeps its share in its own cache.
 """
 
 import functools
@@ -19,18 +20,23 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, U8, Index, Vector, fma, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
-from onnxjit.compiler.cpu.kernel import CpuKernel, vector_widths
+from onnxjit.compiler.cpu.kernel import CpuKernel, dot, vector_widths
+from onnxjit.compiler.cpu.kernels import team
 from onnxjit.compiler.cpu.kernels.tiles import Tile
 from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob
 from onnxjit.compiler.loops.jobs import accumulator, assignment, buffer_of
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum
+from onnxjit.graph.dims import Dim, ceil_div, is_at_most, maximum, minimum
 from onnxjit.ops.recurrent import Activation
 from onnxjit.providers.interface import Buffer
 
 DIRECTION, BATCH, TIME, UNIT = range(4)
 # A lone row is multiplied by this many panels at once, or it would wait on its own sums.
 _GROUP = 4
+# A smaller share of the weights is over before the states have reached another core.
+LEAST_SHARE_BYTES = 256 << 10
+# With more sequences, the strips alone keep the threads busy.
+MAX_TEAM_BATCH = 64
 
 _ACTIVATIONS: dict[str, Callable[..., Vector]] = {
     "relu": lambda x: x.at_least(0.0),
@@ -65,33 +71,47 @@ class Recurrent(TiledJob):
     peepholes: list[Tensor]  # an LSTM's three, or none
     input_forget: bool
     recalled_bias: Tensor | None  # for a GRU that resets after the product
+    memory: Tensor  # [direction, batch, plane, the units of whole panels], dense
+    team_words: Tensor | None  # [direction, a strip's first sequence, a team's words], dense and zero
 
     def inputs(self) -> list[Tensor]:
-        optional = [] if self.recalled_bias is None else [self.recalled_bias]
+        optional = filter(None, [self.recalled_bias, self.team_words])
         return [self.weights, self.lengths, *self.projected, *self.initial, *self.peepholes, *optional]
 
     def writes(self) -> list[Buffer]:
-        return [buffer_of(result) for result in (self.sequence, *self.finals)]
+        return [buffer_of(result) for result in (self.sequence, *self.finals, self.memory)]
 
     def multiply_adds(self) -> Dim:
         return self.sequence.size * self.sequence.shape[UNIT] * len(self.projected)
 
     def scheduled(self, target: Target, threads: Dim) -> Self:
         directions, batch = len(self.activations), self.sequence.shape[BATCH]
+        rows = self.micro_kernel.rows
+        members: Dim = 1
+        if self.team_words:
+            spare = threads // maximum(directions * ceil_div(batch, rows), 1) * is_at_most(batch, MAX_TEAM_BATCH)
+            shares = self.weights.size * self.weights.dtype.itemsize // (directions * LEAST_SHARE_BYTES)
+            members = maximum(minimum(minimum(spare, shares), team.MAX_MEMBERS), 1)
         # Each strip reads all the weights, so strips are as high as a tile, short of leaving a thread idle.
-        height = maximum(minimum(ceil_div(batch * directions, threads), self.micro_kernel.rows), 1)
+        height = maximum(minimum(ceil_div(batch * directions * members, threads), rows), 1)
         widths = vector_widths(self.sequence.shape[UNIT], self.micro_kernel.lanes, self.micro_kernel.lanes)
-        return replace(self, schedule=Schedule((directions, batch), (height,), widths=widths))
+        return replace(self, schedule=Schedule((directions, batch, members), (height, 1), widths=widths))
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
-        (direction, _), sequences = ranges
+        (direction, _), sequences, _ = ranges
         strip = _Strip(self, k, direction, sequences.start, k.index(sequences.size))
+        if strip.team:
+            with k.when(~strip.team.is_leader):
+                strip.follow(strip.team)
+                k.leave()  # a task has one tile
         if self.activations[0] == self.activations[-1]:
             strip.run(self.activations[0])
         else:
             for index, activations in enumerate(self.activations):
                 with k.when(direction == index):
                     strip.run(activations)
+        if strip.team:
+            strip.team.end()
 
 
 class _Units(NamedTuple):
@@ -121,8 +141,8 @@ class _Strip:
         tile, gates, hidden = job.micro_kernel, len(job.projected), job.sequence.shape[UNIT]
         self.hidden, self.panels = k.size(hidden), k.size(job.weights.shape[2])
         self.weights = k.start_of(job.weights) + direction * k.strides_of(job.weights)[0]
-        plane_size, plane_count = job.weights.shape[2] * tile.columns, gates + 2
-        memory = k.scratch(tile.sums, tile.rows * plane_count * plane_size)
+        plane_count, plane_size = gates + 2, job.memory.shape[-1]
+        memory = k.start_of(job.memory) + dot([direction, first], k.strides_of(job.memory))
         # The second state is an LSTM's cell, or a GRU's first state after the reset.
         *self.sums, self.state, self.second = (memory + plane * k.size(plane_size) for plane in range(plane_count))
         self.row_stride = k.size(plane_count * plane_size)
@@ -130,6 +150,23 @@ class _Strip:
         self.only_tap[0] = 0
         for row in range(tile.rows):
             self.row_offsets[row] = row * self.row_stride
+        # The products of one step: which states are multiplied, for which gates.
+        self.products = [(self.state, range(gates))]
+        if job.op == "GRU" and job.recalled_bias is None:
+            self.products = [(self.state, range(2)), (self.second, range(2, 3))]
+        self.team = None
+        if job.team_words:
+            # A bad length must fail every member now, or the others would wait for a leader that has left.
+            for row in k.range(height):
+                Evaluator(k).at({BATCH: first + row}).value(job.lengths.term)
+            words = k.start_of(job.team_words) + dot([direction, first], k.strides_of(job.team_words))
+            self.team = team.Team(k, words, k.argument(job.schedule.domain[-1]))
+
+    def follow(self, members: team.Team) -> None:
+        for number, share in members.follow():
+            for position, (states, gates) in enumerate(self.products):
+                with self.k.when(number % len(self.products) == position):
+                    self._multiply_share(states, gates, number // len(self.products), share, members.size)
 
     def run(self, activations: Sequence[Activation]) -> None:
         job, k = self.job, self.k
@@ -145,19 +182,17 @@ class _Strip:
                 units.write(final, units.load(state))
 
     def _rnn_step(self, time: Vector, activation: Activation) -> None:
-        self._multiply(self.state, range(1), time)
+        self._multiply(0, time)
         for units in self._units(time):
             self._emit(units, self._clipped(activation, self._total(units, 0)))
 
     def _gru_step(self, time: Vector, gate: Activation, activation: Activation) -> None:
         recalled_bias = self.job.recalled_bias
+        self._multiply(0, time)
         if recalled_bias is None:
-            self._multiply(self.state, range(2), time)
             for units in self._units(time):
                 self.second[units.offset] = self._clipped(gate, self._total(units, 1)) * units.load(self.state)
-            self._multiply(self.second, range(2, 3), time)
-        else:
-            self._multiply(self.state, range(3), time)
+            self._multiply(1, time)
         for units in self._units(time):
             recalled = units.load(self.sums[2])
             if recalled_bias is not None:
@@ -171,7 +206,7 @@ class _Strip:
             total, peepholes = self._total(units, number), self.job.peepholes
             return self._clipped(gate, fma(units.of(peepholes[number]), cell, total) if peepholes else total)
 
-        self._multiply(self.state, range(4), time)
+        self._multiply(0, time)
         for units in self._units(time):
             before = units.load(self.second)
             admit = opened(units, 0, before)
@@ -200,13 +235,18 @@ class _Strip:
         self.state[units.offset] = where(is_running, state, units.load(self.state))
         units.write(self.job.sequence, where(is_running, state, 0.0))
 
-    def _multiply(self, states: Pointer, gates: range, time: Vector) -> None:
+    def _multiply(self, number: int, time: Vector) -> None:
+        for share in self.team.lead_round() if self.team else [0]:
+            self._multiply_share(*self.products[number], time, share, self.team.size if self.team else 1)
+
+    def _multiply_share(self, states: Pointer, gates: range, time: Vector, share: Index, shares: Index) -> None:
         k, tile = self.k, self.job.micro_kernel
         panels: Index = self.panels * len(gates)
         groups = k.index((panels + (_GROUP - 1)) // _GROUP)
-        for turn in k.range(groups):
+        first, end = groups * share // shares, groups * (share + 1) // shares
+        for turn in k.range(first, end):
             # Going to and fro, a step begins with the weights that the step before left in the cache.
-            skipped = where(time & 1 == 0, turn, groups - 1 - turn) * _GROUP
+            skipped = where(time & 1 == 0, turn, first + end - 1 - turn) * _GROUP
             count, column = (panels - skipped).at_most(_GROUP), (skipped + self.panels * gates.start) * tile.columns
             right, sums = self.weights + column * self.hidden, self.sums[0] + column
             is_lone = (self.height == 1) & (count == _GROUP)

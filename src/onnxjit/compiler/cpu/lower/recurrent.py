@@ -2,14 +2,24 @@
 
 from collections.abc import Sequence
 
-from onnxjit.compiler.cpu.kernels.recurrent import BATCH, DIRECTION, TIME, UNIT, Recurrent
+from onnxjit.compiler.cpu.kernels import team
+from onnxjit.compiler.cpu.kernels.recurrent import (
+    BATCH,
+    DIRECTION,
+    LEAST_SHARE_BYTES,
+    MAX_TEAM_BATCH,
+    TIME,
+    UNIT,
+    Recurrent,
+)
 from onnxjit.compiler.cpu.kernels.tiles import Tile, float_tile
 from onnxjit.compiler.cpu.lower.products import multiply, packed
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
+from onnxjit.compiler.loops.heuristics import size_hint
 from onnxjit.compiler.loops.lower.elementwise import is_computable
 from onnxjit.compiler.loops.products import arranged
 from onnxjit.compiler.loops.tensor import Tensor
-from onnxjit.graph.dims import Dim
+from onnxjit.graph.dims import Dim, minimum
 from onnxjit.graph.dtypes import INT64, Array
 from onnxjit.graph.ir import Node
 from onnxjit.ops.recurrent import CELLS, cell_activations
@@ -88,10 +98,16 @@ def recurrent(lowering: CpuLowering, node: Node) -> list[Tensor] | None:
     sequence = lowering.allocate(operands.dtype, operands.sizes(operands.sequence_axes))
     finals = [lowering.allocate(operands.dtype, operands.sizes(operands.state_axes)) for _ in range(cell.states)]
     tile = tile.for_weights(weights.dtype)
+    panels, batch = packed(lowering, tile, weights, 2), operands.shape[BATCH]
+    memory = lowering.allocate(tile.sums, [directions, batch, cell.gates + 2, panels.shape[2] * tile.columns])
+    team_words = None
+    if size_hint(panels.size // directions) * panels.dtype.itemsize >= 2 * LEAST_SHARE_BYTES:
+        team_words = lowering.allocate(INT64, [directions, minimum(batch, MAX_TEAM_BATCH), team.WORDS])
+        lowering.assign(team_words, Tensor.filled(0, INT64, team_words.shape))
     job = Recurrent(
         op=node.op,
         micro_kernel=tile,
-        weights=packed(lowering, tile, weights, 2),
+        weights=panels,
         projected=projected,
         lengths=operands.lengths(),
         initial=[operands.read(_INITIAL + state, operands.state_axes) for state in range(cell.states)],
@@ -103,6 +119,8 @@ def recurrent(lowering: CpuLowering, node: Node) -> list[Tensor] | None:
         peepholes=[operands.read(_PEEPHOLES, (DIRECTION, UNIT), part) for part in peepholes],
         input_forget=bool(attributes.get("input_forget")),
         recalled_bias=recalled_bias,
+        memory=memory,
+        team_words=team_words,
     )
     lowering.add(job)
     return [sequence, *finals]
