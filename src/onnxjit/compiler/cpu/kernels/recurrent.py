@@ -157,8 +157,8 @@ class _Strip:
         self.team = None
         if job.team_words:
             # A bad length must fail every member now, or the others would wait for a leader that has left.
-            for row in k.range(height):
-                Evaluator(k).at({BATCH: first + row}).value(job.lengths.term)
+            for sequence in k.range(first, first + height):
+                Evaluator(k).at({BATCH: sequence}).value(job.lengths.term)
             words = k.start_of(job.team_words) + dot([direction, first], k.strides_of(job.team_words))
             self.team = team.Team(k, words, k.argument(job.schedule.domain[-1]))
 
