@@ -42,6 +42,16 @@ def _external(name: str) -> bytes:
     return _FAR_JUMP + struct.pack("<Q", ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
 
 
+def executable(code: bytes | bytearray) -> tuple[mmap.mmap, int]:
+    """Memory from which this code can run, and its address."""
+    memory = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)
+    memory.write(code)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    if _process.mprotect(start, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
+        raise execution_denied(ctypes.get_errno())
+    return memory, start
+
+
 class Image:
     """Object code loaded into this process. It is freed with this object."""
 
@@ -57,11 +67,7 @@ class Image:
             offset = self._offsets[target] if isinstance(target, str) else target
             struct.pack_into("<i", image, place, offset + addend - place)
 
-        self._memory = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)
-        self._memory.write(image)
-        self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        if _process.mprotect(self._start, len(image), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise execution_denied(ctypes.get_errno())
+        self._memory, self._start = executable(image)
 
     def _append(self, image: bytearray, code: bytes) -> Iterator[tuple[int, int | str, int]]:
         sections, starts = list(_sections(code)), {}

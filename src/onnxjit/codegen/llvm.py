@@ -8,29 +8,48 @@ from typing import NamedTuple
 from llvmlite import binding
 
 from onnxjit import forking
-from onnxjit.codegen import execution_denied
+from onnxjit.codegen import execution_denied, processors
+from onnxjit.codegen.processors import Processor
 
 # Freeing code takes llvmlite's lock too, on whichever thread drops the last reference.
 forking.hold_across(binding.ffi.lib._lock)
+
+_ON_EVERY_X86_64 = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse"})
 
 
 class Machine(NamedTuple):
     triple: str
     cpu: str
     features: frozenset[str]
-    lacks: frozenset[str] = frozenset()  # a virtual machine may hide what its CPU model has
+    lacks: frozenset[str] = frozenset()  # what the named CPU may have, but the code must not use
+
+
+def host() -> Machine:
+    return machine_for(processors.this())
 
 
 @functools.cache
-def host() -> Machine:
+def machine_for(processor: Processor) -> Machine:
+    """On this operating system. The code uses the processor's features and no others, whatever it is tuned for."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
-    triple, reported = binding.get_process_triple(), binding.get_host_cpu_features()
-    features = {name for name, is_present in reported.items() if is_present}
-    if triple.startswith(("aarch64", "arm64")):
-        features |= {"neon", "dotprod"} if "apple" in triple else {"neon"}
-    return Machine(triple, binding.get_host_cpu_name(), frozenset(features), frozenset(reported.keys() - features))
+    triple, this = binding.get_process_triple(), processors.this()
+    if processor.architecture != this.architecture:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        triple = f"{processor.architecture}-{triple.partition('-')[2]}"
+    if processor.architecture != processors.X86:
+        # A named Arm core brings features that LLVM does not list, and so cannot be told to leave out.
+        return Machine(triple, "apple-m1" if "apple" in triple else "generic", processor.features)
+    if processor != this:
+        return Machine(triple, processor.level, processor.features)
+    lacks = binding.get_host_cpu_features().keys() - processor.features - _ON_EVERY_X86_64
+    return Machine(triple, binding.get_host_cpu_name(), processor.features, frozenset(lacks))
+
+
+def detected_features() -> frozenset[str]:
+    return frozenset(name for name, is_present in binding.get_host_cpu_features().items() if is_present)
 
 
 def _target_machine(machine: Machine, level: int = 2) -> binding.TargetMachine:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from onnxjit.codegen import llvm
 from onnxjit.codegen.integers import add_byte_pairs, add_pairs, dot_quads
+from onnxjit.codegen.processors import Processor
 from onnxjit.codegen.vectors import F32, I8, I16, I32, U8, DType, Vector, fma
 from onnxjit.errors import InvalidArgument
 
@@ -94,10 +95,10 @@ TARGETS = (
 
 
 @functools.cache
-def select(name: str | None = None, *, checked: bool = False) -> Target:
-    """The named tiling, or the best one for the host, compiled for the host."""
-    host = llvm.host()
+def select(name: str | None = None, *, checked: bool = False, processor: Processor | None = None) -> Target:
+    """The named tiling, or the best one for the processor, compiled for the processor: by default, the host's."""
+    machine = llvm.machine_for(processor) if processor else llvm.host()
     for target in TARGETS:
-        if target.name == name or (name is None and target.needs <= host.features):
-            return replace(target, machine=host, checked=checked)
+        if target.name == name or (name is None and target.needs <= machine.features):
+            return replace(target, machine=machine, checked=checked)
     raise InvalidArgument(f"the target {name!r} is not one of {', '.join(target.name for target in TARGETS)}")

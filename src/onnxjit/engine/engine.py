@@ -14,7 +14,7 @@ from typing import Any
 import llvmlite
 from blake3 import blake3
 
-from onnxjit.codegen import host
+from onnxjit.codegen import processors
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import Context, Program
 from onnxjit.engine.workspace import Workspace
@@ -189,7 +189,7 @@ def _decomposed(graph: Graph) -> Graph:
 def _describe(settings: Settings, providers: Sequence[Provider]) -> str:
     """Whatever else decides what is compiled. The thread count does not."""
     choices = replace(settings, threads=0, disabled_rules=frozenset()), sorted(settings.disabled_rules)
-    return repr([*choices, host.identity(), [provider.identity for provider in providers]])
+    return repr([*choices, sys.platform, processors.this().name, [provider.identity for provider in providers]])
 
 
 @functools.cache

@@ -2,14 +2,13 @@
 
 import functools
 import json
-import platform
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from onnxjit.codegen import host
+from onnxjit.codegen import processors
 from onnxjit.errors import InvalidArgument
 from onnxjit.graph.dims import concrete
 from onnxjit.graph.dtypes import Array
@@ -74,7 +73,7 @@ class OpenVinoBackend:
 
 def _byte_products_saturate() -> bool:
     """OpenVINO's 8-bit products do, on x86 without VNNI."""
-    return platform.machine().lower() in ("x86_64", "amd64") and "vnni" not in host.identity()
+    return processors.this().architecture == processors.X86 and "vnni" not in processors.this().name
 
 
 def _config(device: str, options: Mapping[str, str]) -> dict[str, Any]:
