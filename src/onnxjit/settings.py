@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from onnxjit.codegen.processors import Processor
 
 # What a decoder gains if `Settings.logits` is set: an input, and a key of its metadata that lists inputs as JSON.
 POSITIONS, BUFFERED_INPUTS = "onnxjit.positions", "onnxjit.buffered_inputs"
@@ -17,9 +20,12 @@ class Settings:
     cpu_fallback: bool = True  # whether the CPU may run what the other providers decline
     threads: int = 0  # 0: as many as this process may use
     fixed_dims: tuple[tuple[str, int], ...] = ()  # sizes for the inputs' named dims
-    target: str | None = None  # a name from `codegen.targets`; None: the host's
+    target: str | None = None  # a name from `codegen.targets`; None: the processor's best
+    processor: "Processor | None" = None  # what the code is for; None: this machine
     checked: bool = False  # whether kernels test every access against its buffer
     logits: str | None = None  # the output of a decoder that is to be fitted to text generation
+    precompiled: str | None = None  # a folder of plans to trust
+    log_severity: int = -1
 
     def allows(self, name: str) -> bool:
         """Whether an optional rewrite or method is switched on."""

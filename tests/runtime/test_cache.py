@@ -15,6 +15,8 @@ from onnxjit.runtime import cache
 
 # Its packed weights are large enough to be mapped.
 DENSE = Dense(600)
+# Many of these spoil the cache on purpose. The tests of precompiled folders hold what is said of that.
+pytestmark = pytest.mark.filterwarnings("ignore:the cache .* cannot serve")
 
 
 def files(folder):
@@ -65,6 +67,7 @@ def test_an_entry_of_another_model_is_not_taken(empty_cache):
     Dense(32, 1).check()
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])
 @pytest.mark.parametrize("call", ["mkdir", "replace"])
 def test_a_full_or_read_only_cache_stops_nothing(empty_cache, monkeypatch, code, call):
@@ -84,7 +87,7 @@ def test_a_write_that_stops_halfway_leaves_nothing(empty_cache):
         Dense(600).check()
     """
     finish(start(code))
-    assert {path.name.partition("-")[0] for path in files(empty_cache)} == {"manifest", "plan"}
+    assert {path.name.partition("-")[0] for path in files(empty_cache)} == {"about", "manifest", "plan"}
     DENSE.check()
 
 

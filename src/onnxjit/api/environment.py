@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from onnxjit import log
 from onnxjit.api.misuse import Misuse
 from onnxjit.providers import registry
 
@@ -34,13 +35,14 @@ def set_seed(seed: int) -> None:
 
 
 def set_default_logger_severity(severity: int) -> None:
-    """No effect: onnxjit keeps no log, and speaks through exceptions and `warnings`."""
+    """For the sessions whose options have no `log_severity_level`."""
     if not 0 <= severity <= 4:
         raise Misuse(f"a severity is from 0 (verbose) to 4 (fatal), not {severity}")
+    log.set_default_severity(severity)
 
 
 def set_default_logger_verbosity(verbosity: int) -> None:
-    """No effect: onnxjit keeps no log."""
+    """No effect: nothing is logged at the verbose level."""
 
 
 def disable_telemetry_events() -> None:

@@ -21,6 +21,7 @@ WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 TARGET = "onnxjit.target"
 CACHE = "onnxjit.cache"
+PRECOMPILED = "onnxjit.precompiled"
 LOGITS = "onnxjit.genai.logits"
 
 # onnxruntime's optimisers that are one of our rules.
@@ -80,6 +81,7 @@ class SessionOptions(_Checked):
     optimized_model_filepath: str = ""
     enable_profiling: bool = False
     profile_file_prefix: str = "onnxruntime_profile_"
+    log_severity_level: int = -1
 
     # These are kept, but mean nothing here.
     inter_op_num_threads: int = 0
@@ -90,7 +92,6 @@ class SessionOptions(_Checked):
     enable_mem_reuse: bool = True
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
 
@@ -179,6 +180,8 @@ def engine_settings(
         fixed_dims=tuple(sorted(options._fixed_dims.items())),
         target=options._config.get(TARGET) or None,
         logits=options._config.get(LOGITS),
+        precompiled=precompiled_folder(options),
+        log_severity=options.log_severity_level,
     )
 
 
@@ -198,6 +201,10 @@ def _warn_of_unknown_rules(names: Sequence[str]) -> None:
 
 def allows_cache(options: SessionOptions) -> bool:
     return options._config.get(CACHE) != "0"
+
+
+def precompiled_folder(options: SessionOptions) -> str | None:
+    return options._config.get(PRECOMPILED, os.environ.get("ONNXJIT_PRECOMPILED")) or None
 
 
 def allows_cpu_fallback(options: SessionOptions) -> bool:

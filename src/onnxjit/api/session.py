@@ -24,6 +24,7 @@ from onnxjit.api.options import (
     allows_cache,
     allows_cpu_fallback,
     engine_settings,
+    precompiled_folder,
     weights_folder,
 )
 from onnxjit.api.providers import CPU, Choice, ProviderOptions, Providers, choose_providers
@@ -72,7 +73,7 @@ class InferenceSession:
         self._disabled_optimizers = [disabled] if isinstance(disabled, str) else list(disabled)
 
         folder = weights_folder(self._sess_options)
-        self._source = ModelSource(path_or_bytes, folder, may_cache=allows_cache(self._sess_options))
+        self._source = _source(path_or_bytes, folder, self._sess_options)
         # Absolute, for a pickle that is opened in another working directory.
         self._origin = (self._model_bytes or _absolute(self._model_path), _absolute(folder))
         self._open(choose_providers(providers, provider_options, self._sess_options))
@@ -206,7 +207,7 @@ class InferenceSession:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         weights, fingerprint = vars(self).pop("_fingerprint")
-        self._source = ModelSource(*self._origin, may_cache=allows_cache(self._sess_options))
+        self._source = _source(*self._origin, self._sess_options)
         if _fingerprint(self._source, weights) != fingerprint:
             raise Fail(f"cannot restore the session: {self._source.name} or its weights changed after it was made")
         options = copy.copy(self._sess_options)
@@ -256,6 +257,10 @@ class InferenceSession:
             raise InvalidArgument(
                 f"Invalid output name: {error.args[0]}. The model's outputs are {list(known)}"
             ) from None
+
+
+def _source(model: str | os.PathLike[str] | bytes, folder: str | None, options: SessionOptions) -> ModelSource:
+    return ModelSource(model, folder, may_cache=allows_cache(options), defers_copies=bool(precompiled_folder(options)))
 
 
 def _select(outputs: list[Any], positions: list[int]) -> list[Any]:

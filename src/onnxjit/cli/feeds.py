@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -35,11 +35,15 @@ class FeedRecipe:
     def one(self, session: InferenceSession) -> Feed:
         if any(len(sizes) > 1 for sizes in self.dims.values()):
             raise click.UsageError("--dim takes several sizes only for compile")
-        return next(self.each(session))
+        return next(self.each(session.get_inputs()))
 
-    def each(self, session: InferenceSession) -> Iterator[Feed]:
+    def with_examples(self, examples: Sequence[str], ports: Sequence[NodeArg]) -> list[Feed]:
+        """A feed from each example's files, and then one for each combination of the dims' sizes."""
+        feeds = [next(replace(self, files=(*self.files, example), dims={}).each(ports)) for example in examples]
+        return [*feeds, *self.each(ports)] if self.dims or not examples else feeds
+
+    def each(self, ports: Sequence[NodeArg]) -> Iterator[Feed]:
         """A feed for each combination of the dims' sizes."""
-        ports = session.get_inputs()
         _require_known("input", [*self.shapes, *self.fills], [port.name for port in ports])
         _require_known("dim", self.dims, [dim for port in ports for dim in port.shape if isinstance(dim, str)])
         given = {name: value for source in self.files for name, value in read_feed(source, ports).items()}

@@ -10,10 +10,12 @@ from typing import Any, TypeAlias
 import click
 
 import onnxjit
-from onnxjit.api.options import TARGET
+from onnxjit.api.options import TARGET, engine_settings
 from onnxjit.cli.feeds import FeedRecipe
+from onnxjit.codegen import processors
 from onnxjit.model.source import ModelSource
 from onnxjit.providers import registry
+from onnxjit.settings import Settings
 
 Command: TypeAlias = Callable[..., Any]
 
@@ -50,6 +52,12 @@ class SessionRecipe:
         if self.target:
             options.add_session_config_entry(TARGET, self.target)
         return options
+
+    def cpu_settings(self) -> Settings:
+        """For compiling without a session."""
+        if [parse_provider(text)[0] for text in self.providers] != [registry.CPU]:
+            raise click.UsageError("only the CPU's code can be compiled for another machine, so leave out --provider")
+        return engine_settings(self.options(), {registry.CPU: {}}, self.disabled_rules)
 
     def open(self, runtime: ModuleType = onnxjit) -> onnxjit.InferenceSession:
         """`runtime` is any package with onnxruntime's API."""
@@ -133,6 +141,32 @@ feed_options = _gathered(
     _assignment("--shape", "shapes", "NAME=SIZE,...", _sizes, "The whole shape of a random input."),
     _assignment("--fill", "fills", "NAME=VALUE", str, "One value for every element of an input."),
     click.option("--seed", type=click.IntRange(0), default=0, help="For random inputs."),
+)
+
+
+def _processors(
+    _context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]
+) -> list[processors.Processor]:
+    try:
+        return list(dict.fromkeys(processors.parse(name.strip()) for names in given for name in names.split(",")))
+    except onnxjit.Error as error:
+        raise click.BadParameter(str(error)) from error
+
+
+example_option = click.option(
+    "--example",
+    "examples",
+    multiple=True,
+    metavar="PATH",
+    help="One whole set of inputs, in a .npz file or an ONNX test-data folder; repeat it.",
+)
+processors_option = click.option(
+    "--for",
+    "wanted",
+    multiple=True,
+    metavar="PROCESSOR,...",
+    callback=_processors,
+    help=f"Any of {', '.join(processors.LEVELS)}, with any +FEATURE, as in +dotprod; otherwise native.",
 )
 
 

@@ -1,6 +1,6 @@
 """Kinds of processor, and which kind this one is. Code is generated from these features and filed under them.
 
-Features have LLVM's names. Only those that can change a kernel are listed, so machines that differ in others share code.
+Features have LLVM's names. Only those that can change a kernel are listed, so that more machines share code.
 """
 
 import ctypes

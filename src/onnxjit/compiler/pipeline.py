@@ -49,7 +49,8 @@ def plan(
     unrounded: Sequence[bool] = (),
 ) -> Plan:
     """`others` are the providers that are preferred to the CPU. `unrounded` says which inputs come as float32."""
-    target, graph = targets.select(settings.target, checked=settings.checked), region.graph
+    target = targets.select(settings.target, checked=settings.checked, processor=settings.processor)
+    graph = region.graph
     with Batch(target.machine, settings.threads or threads.default_count()) as batch:
         for routine in usual_routines(target):
             batch.start(routine)

@@ -8,15 +8,11 @@ import sys
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import llvmlite
-from blake3 import blake3
-
-from onnxjit.codegen import processors
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import Context, Program
+from onnxjit.engine.store import About, ModelStore, Store
 from onnxjit.engine.workspace import Workspace
 from onnxjit.errors import RuntimeException
 from onnxjit.graph.ir import Graph
@@ -25,9 +21,7 @@ from onnxjit.model.manifest import Manifest
 from onnxjit.model.source import ModelSource
 from onnxjit.providers.interface import Provider
 from onnxjit.runtime import threads
-from onnxjit.runtime.cache import Cache, DiskCache
 from onnxjit.runtime.plan import Plan
-from onnxjit.runtime.weights import Weights
 from onnxjit.settings import Control, Settings
 
 _UNATTENDED = Control()
@@ -35,7 +29,7 @@ _UNATTENDED = Control()
 _BYTES_WORTH_COLLECTING = 16 << 20
 
 
-class _Model:
+class Model:
     """Parses the files only when the cache cannot answer."""
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
@@ -47,6 +41,14 @@ class _Model:
         model = self._load()
         self._graph = model.graph
         return model.manifest
+
+    def stored(self, manifest: Manifest) -> bytes:
+        """The entry that spares later sessions the parsing."""
+        custom = sorted({node.op for node in self.graph(()).walk()} & CUSTOM)
+        return json.dumps([manifest.to_dict(), custom]).encode()
+
+    def program(self, context: Context, overridden: tuple[str, ...]) -> Program:
+        return Program(context, json.dumps(overridden), functools.partial(self.graph, overridden))
 
     def _load(self) -> Any:
         from onnxjit.model.load import load
@@ -73,16 +75,18 @@ class Engine:
             from onnxjit.codegen import targets
 
             targets.select(settings.target)
-        disabled = settings.disabled_rules.union(*(provider.disabled_rules for provider in providers))
-        settings = replace(settings, disabled_rules=disabled, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
-        key = f"{source.digest} {_compiler_digest()} {_describe(settings, providers)}"
-        cache = DiskCache(key) if source.is_cached else Cache()
-        self._model = _Model(source, settings)
-        self.manifest = self._manifest(cache)
-        if source.is_cached and self.manifest.external_files:
+        settings = completed(settings, providers)
+        about = About.of(source, settings, providers)
+        store = ModelStore(about, settings, is_cached=source.is_cached)
+        self._model = Model(source, settings)
+        self.manifest = self._manifest(store)
+        if (source.is_cached or settings.precompiled) and self.manifest.external_files:
             # Checkpoints share a graph, but each is evicted by itself.
-            cache = DiskCache(f"{key} {source.external_digest(self.manifest.external_files)}")
-        self._context = Context(settings, cache, Weights(cache), providers)
+            about = replace(about, weights=source.external_digest(self.manifest.external_files))
+            store = ModelStore(about, settings, is_cached=source.is_cached)
+        store.require_plans()
+        store.report_faults()
+        self._context = Context(settings, store, providers)
         self._workspace_type = Workspace
         if providers:
             from onnxjit.engine.delegating import DelegatingWorkspace
@@ -93,21 +97,18 @@ class Engine:
         self._usual = self._program(())
         self._idle: list[Workspace] = []
 
-    def _manifest(self, cache: Cache) -> Manifest:
-        if (data := cache.read("manifest")) is not None:
+    def _manifest(self, store: ModelStore) -> Manifest:
+        if (data := store.precompiled.read("manifest") or store.cache.read("manifest")) is not None:
             fields, custom = json.loads(data)
             if CUSTOM.issuperset(custom):  # otherwise loading names the operators that this process lacks
                 return Manifest.from_dict(fields)
         manifest = self._model.parse()
-        custom = sorted({node.op for node in self._model.graph(()).walk()} & CUSTOM)
-        cache.write("manifest", [json.dumps([manifest.to_dict(), custom]).encode()])
+        store.add_manifest(self._model.stored(manifest))
         return manifest
 
     def _program(self, overridden: tuple[str, ...]) -> Program:
         if overridden not in self._programs:
-            path = json.dumps(overridden)
-            graph = functools.partial(self._model.graph, overridden)
-            self._programs.setdefault(overridden, Program(self._context, path, graph))
+            self._programs.setdefault(overridden, self._model.program(self._context, overridden))
         return self._programs[overridden]
 
     def run(
@@ -149,7 +150,7 @@ class Engine:
 
     def run_graph(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         """Compile and run another graph as this model is, keeping nothing."""
-        context = Context(self._context.settings, Cache(), Weights(Cache()), self._context.providers)
+        context = Context(self._context.settings, Store(self._context.store.processor), self._context.providers)
         program = Program(context, "", functools.partial(_decomposed, graph))
         return self._workspace_type(self._threads).run(program, inputs, _UNATTENDED)
 
@@ -173,28 +174,20 @@ class Engine:
             return
         with context.lock:
             context.loaders.discard(thread)
-            context.cache.trim()
+            context.store.cache.trim()
             # Stay ready after a refusal, or each bad request would read the model again.
             if not context.loaders and sys.exception() is None:
                 context.graphs.clear()
                 self._model.forget()
 
 
+def completed(settings: Settings, providers: Sequence[Provider] = ()) -> Settings:
+    """With what the providers and the environment add."""
+    disabled = settings.disabled_rules.union(*(provider.disabled_rules for provider in providers))
+    return replace(settings, disabled_rules=disabled, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
+
+
 def _decomposed(graph: Graph) -> Graph:
     from onnxjit.passes.decompose import decompose
 
     return decompose(graph)
-
-
-def _describe(settings: Settings, providers: Sequence[Provider]) -> str:
-    """Whatever else decides what is compiled. The thread count does not."""
-    choices = replace(settings, threads=0, disabled_rules=frozenset()), sorted(settings.disabled_rules)
-    return repr([*choices, sys.platform, processors.this().name, [provider.identity for provider in providers]])
-
-
-@functools.cache
-def _compiler_digest() -> str:
-    digest = blake3(f"{llvmlite.__version__}".encode())
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()

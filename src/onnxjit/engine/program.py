@@ -11,20 +11,22 @@ import functools
 import os
 import random
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from blake3 import blake3
 
-from onnxjit import collector, forking
+from onnxjit import collector, forking, log
 from onnxjit.engine.evaluator import Evaluator
+from onnxjit.engine.store import Store
 from onnxjit.errors import Error, Fail
 from onnxjit.graph import dtypes
-from onnxjit.graph.ir import Graph
+from onnxjit.graph.ir import Graph, describe
 from onnxjit.graph.streams import Streams, with_stream
 from onnxjit.providers.interface import Delegate, Device, Provider, failures_of
 from onnxjit.runtime.cache import Cache
@@ -32,6 +34,9 @@ from onnxjit.runtime.executable import Binder, Executable
 from onnxjit.runtime.plan import Delegation, Evaluation, Plan, Stored, Strings
 from onnxjit.runtime.weights import Weights
 from onnxjit.settings import Settings
+
+if TYPE_CHECKING:
+    from onnxjit.graph.specialise import Region
 
 # Beyond this many plans, a program forgets the oldest. It stays in the cache, until that has its fill too.
 MAX_VARIANTS = 64
@@ -47,13 +52,18 @@ class Arguments(NamedTuple):
     unrounded: Sequence[bool]
 
 
+class _Search(NamedTuple):
+    found: tuple[bytes, Executable] | None
+    free_number: int
+    refusals: int
+
+
 @dataclass(eq=False)
 class Context:
     """What all the programs of a model share."""
 
     settings: Settings
-    cache: Cache
-    weights: Weights
+    store: Store
     providers: Sequence[Provider] = ()  # those that are preferred to the CPU
     streams: Streams = field(default_factory=dict)
     # Held while plans are loaded or made.
@@ -63,8 +73,69 @@ class Context:
     # The threads whose runs have loaded or made a plan, and have not ended yet.
     loaders: set[int] = field(default_factory=set)
 
+    compilations: int = 0
+
     def __post_init__(self) -> None:
+        self.weights = Weights(self.store.cache, self.store.precompiled)
         _contexts.add(self)
+
+    def obtain(self, program: Program, arguments: Arguments) -> tuple[bytes, Executable]:
+        """A stored plan that serves these arguments, or else a new one, with its bytes."""
+        self.loaders.add(threading.get_ident())
+        refusals = 0
+        for folder in self.store.folders:
+            search = self._search(folder, program, arguments)
+            if search.found:
+                self.store.report_faults()
+                return search.found
+            refusals += search.refusals
+
+        wanted = f"{'a branch, loop or later region of ' if program.is_nested else ''}{self.store.name}"
+        wanted += f" for ({', '.join(map(describe, arguments.examples))})"
+        cause = "no plan for it serves these inputs" if refusals or program.variants else "no plan is stored for it"
+        cause, start = self.store.allow_compiling(wanted, cause), time.perf_counter()
+        _, data = self.compile(program, arguments, replace(self.settings, processor=self.store.processor))
+        executable = self.link(data, arguments)
+        self.store.add(program.entry(search.free_number), data)
+        self.compilations += 1
+        log.info(f"compiled {wanted} in {time.perf_counter() - start:.2f} s: {cause}", self.settings.log_severity)
+        return data, executable
+
+    def _search(self, folder: Cache, program: Program, arguments: Arguments) -> _Search:
+        """A program's entries are numbered. A new plan takes the place of the first that is missing or of no use."""
+        free_numbers, refusals = [], 0
+        for number in range(_MAX_CACHED_VARIANTS):
+            if (data := folder.read(program.entry(number))) is None:
+                free_numbers.append(number)
+                break
+            plan = Plan.from_bytes(data)
+            self.weights.learn(plan.weights)
+            if (binder := Binder(plan))(arguments.address) is None:
+                refusals += 1
+            elif (weights := self.weights.open(plan.weights)) is not None:
+                return _Search((data, Executable(plan, binder, weights)), number, refusals)
+            else:
+                folder.fault = folder.fault or "a file of weights is missing"
+                free_numbers.append(number)
+        return _Search(None, min(free_numbers, default=random.SystemRandom().randrange(_MAX_CACHED_VARIANTS)), refusals)
+
+    @collector.run_seldom()
+    def compile(self, program: Program, arguments: Arguments, settings: Settings) -> tuple[Region, bytes]:
+        from onnxjit.compiler import pipeline
+
+        graph = program.graph()
+        region = pipeline.first_region(graph, arguments.examples, settings, arguments.fixed_axes)
+        plan = pipeline.plan(region, graph, settings, self.weights, self.providers, arguments.unrounded)
+        return region, plan.to_bytes()
+
+    def link(self, data: bytes, arguments: Arguments) -> Executable:
+        """A new plan is loaded from its bytes, so that a first run is just like those of later processes."""
+        plan = Plan.from_bytes(data)
+        binder, weights = Binder(plan), self.weights.open(plan.weights)
+        assert weights is not None
+        if binder(arguments.address) is None:
+            raise Fail("the sizes that these inputs lead to do not fit in 64 bits")
+        return Executable(plan, binder, weights)
 
 
 _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
@@ -81,70 +152,49 @@ if hasattr(os, "register_at_fork"):
 
 
 class Program:
-    def __init__(self, context: Context, path: str, graph: Callable[[], Graph], regions_before: int = 0) -> None:
-        self._context, self._regions_before = context, regions_before
-        self._name = f"plan-{blake3(path.encode()).hexdigest(16)}"
-        self._graph = functools.partial(_remembered, context, self._name, graph)
-        self._variants: list[Variant] = []
+    def __init__(
+        self,
+        context: Context,
+        path: str,
+        graph: Callable[[], Graph],
+        regions_before: int = 0,
+        *,
+        is_nested: bool = False,
+    ) -> None:
+        self._context, self._regions_before, self.is_nested = context, regions_before, is_nested
+        self._name = f"plan-{blake3(f'{context.store.processor.name} {path}'.encode()).hexdigest(16)}"
+        self.graph = functools.partial(_remembered, context, self._name, graph)
+        self.variants: list[Variant] = []
+
+    def entry(self, number: int) -> str:
+        """The name under which one of its plans is stored."""
+        return f"{self._name}-{number}"
 
     def select(self, arguments: Arguments, companion: Program | None = None) -> Variant:
-        """A plan that serves these arguments. If it has to be loaded or made, so is the companion's."""
-        if variant := self._loaded(arguments):
+        """A plan that serves these arguments. If it has to be made, so is the companion's."""
+        if variant := self.loaded(arguments.address):
             return variant
-        with self._context.lock, forking.postponed():
+        context = self._context
+        with context.lock, forking.postponed():
+            compilations = context.compilations
             # Another thread may have added the plan while this one waited.
-            variant = self._loaded(arguments) or self._load(arguments)
-            if companion:
+            variant = self.loaded(arguments.address) or self._add(*context.obtain(self, arguments))
+            if companion and context.compilations > compilations:
                 with contextlib.suppress(Error):  # a branch need not be valid while it is not taken
                     companion.select(arguments)
             return variant
 
-    def _loaded(self, arguments: Arguments) -> Variant | None:
-        return next((x for x in self._variants if x.executable.binder(arguments.address) is not None), None)
-
-    def _load(self, arguments: Arguments) -> Variant:
-        """A program's entries are numbered. A new plan takes the place of the first that is missing or of no use."""
-        context, free_number = self._context, None
-        context.loaders.add(threading.get_ident())
-        for number in range(_MAX_CACHED_VARIANTS):
-            if (data := context.cache.read(f"{self._name}-{number}")) is None:
-                return self._compile(arguments, number if free_number is None else free_number)
-            plan = Plan.from_bytes(data)
-            context.weights.learn(plan.weights)
-            if (binder := Binder(plan))(arguments.address) is not None:
-                if (weights := context.weights.open(plan.weights)) is not None:
-                    return self._add(data, Executable(plan, binder, weights))
-                if free_number is None:
-                    free_number = number  # its weights are lost
-        if free_number is None:
-            free_number = random.SystemRandom().randrange(_MAX_CACHED_VARIANTS)
-        return self._compile(arguments, free_number)
-
-    @collector.run_seldom()
-    def _compile(self, arguments: Arguments, number: int) -> Variant:
-        from onnxjit.compiler import pipeline
-
-        context, graph = self._context, self._graph()
-        region = pipeline.first_region(graph, arguments.examples, context.settings, arguments.fixed_axes)
-        data = pipeline.plan(
-            region, graph, context.settings, context.weights, context.providers, arguments.unrounded
-        ).to_bytes()
-        # From its bytes, so that a first run is just like those of later processes.
-        plan = Plan.from_bytes(data)
-        binder, weights = Binder(plan), context.weights.open(plan.weights)
-        assert weights is not None
-        if binder(arguments.address) is None:
-            raise Fail("the sizes that these inputs lead to do not fit in 64 bits")
-        context.cache.write(f"{self._name}-{number}", [data])
-        return self._add(data, Executable(plan, binder, weights))
+    def loaded(self, arguments: int) -> Variant | None:
+        """The plan in memory that serves an array of descriptors."""
+        return next((x for x in self.variants if x.executable.binder(arguments) is not None), None)
 
     def _add(self, data: bytes, executable: Executable) -> Variant:
         # By its content, so that what follows a plan is never taken for what follows the one that replaced it.
         name = f"{self._name}-{blake3(data).hexdigest()}"
-        variant = Variant(self._context, name, executable, self._graph, self._regions_before)
+        variant = Variant(self._context, name, executable, self.graph, self._regions_before)
         # A new list, since other threads read the old one without the lock.
-        self._variants = [*self._variants[1 - MAX_VARIANTS :], variant]
-        if len(self._variants) == MAX_VARIANTS:
+        self.variants = [*self.variants[1 - MAX_VARIANTS :], variant]
+        if len(self.variants) == MAX_VARIANTS:
             self._context.weights.forget_unused()
         return variant
 
@@ -181,7 +231,8 @@ class Variant:
         if number not in self._programs:
             regions_before = self._regions_before + 1 if is_rest else 0
             graph = functools.partial(_cut, self._graph, self.plan.programs[number], regions_before)
-            self._programs.setdefault(number, Program(self._context, f"{self._name}/{number}", graph, regions_before))
+            program = Program(self._context, f"{self._name}/{number}", graph, regions_before, is_nested=True)
+            self._programs.setdefault(number, program)
         return self._programs[number]
 
     def _resolved(self, value: Any) -> Any:

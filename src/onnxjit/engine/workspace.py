@@ -209,11 +209,14 @@ class Workspace:
         if call.site not in frame.sites:
             words = frame.words[call.site : call.site + layout.Site.SIZE]
             frame.sites[call.site] = SiteHandle(words, frame.depth if call.is_tail else frame.depth + 1)
-        program = frame.variant.program(call.program, is_rest=call.is_tail)
-        companion = None if call.companion is None else frame.variant.program(call.companion)
+        program, other = self._callee(frame, call), call.other_branch
+        companion = frame.variant.program(other) if other is not None and call.has_companion else None
         descriptors = frame.words[call.arguments.start : call.arguments.stop].tolist()
         self._link(frame.sites[call.site], program, frame.address + 8 * call.arguments.start, descriptors, companion)
         frame.repeat_last_step()
+
+    def _callee(self, frame: FrameHandle, call: Call) -> Program:
+        return frame.variant.program(call.program, is_rest=call.is_tail)
 
     def _link(
         self,
@@ -317,12 +320,15 @@ class Workspace:
 
     def _bodies(self, frame: FrameHandle, evaluator: Evaluator, control: Control) -> dict[str, _Body]:
         if self._inner is None or self._inner.is_crowded:
-            self._inner = type(self)(self._threads)
+            self._inner = self._another()
         captured = [self._value(frame.words[slot]) for slot in evaluator.step.captures]
         return {
             name: _Body(self._inner, frame.variant.program(subgraph.program), captured, control, subgraph)
             for name, subgraph in evaluator.subgraphs.items()
         }
+
+    def _another(self) -> Workspace:
+        return type(self)(self._threads)
 
     def _value(self, descriptor: int) -> Any:
         if self._offers:

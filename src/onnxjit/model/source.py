@@ -10,7 +10,7 @@ import mmap
 import os
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
@@ -80,6 +80,23 @@ class _Cached(Content):
         return super().view(offset, length)
 
 
+class _Deferred(Content):
+    """A large file that a precompiled folder stands in for, so that it is copied only if it has to be read."""
+
+    def __init__(self, name: str, size: int, digest: str, copy: Callable[[], Content]) -> None:
+        self.name, self.size, self.digest = name, size, digest
+        self._make_copy = copy
+
+    @functools.cached_property
+    def _copy(self) -> Content:
+        if (copy := self._make_copy()).digest != self.digest:
+            raise Fail(f"{self.name} has changed since this session was made; make a new session")
+        return copy
+
+    def view(self, offset: int, length: int) -> Array:
+        return self._copy.view(offset, length)
+
+
 def _pieces_of(data: Array) -> Iterator[memoryview]:
     for offset in range(0, len(data), _PIECE_BYTES):
         piece = data[offset : offset + _PIECE_BYTES]
@@ -127,11 +144,14 @@ def _opened(path: Path, name: str) -> Iterator[BinaryIO]:
         raise NoSuchFile(f"cannot read {name}: {error.strerror}") from error
 
 
-def _copy(path: Path, name: str, *, is_cached: bool) -> Content:
+def _copy(path: Path, name: str, *, is_cached: bool, is_deferred: bool = False) -> Content:
     """With the cache turned off, nothing is written to the disk."""
     with _opened(path, name) as original:
-        if is_cached and os.fstat(original.fileno()).st_size > _MAX_HELD_BYTES:
+        if (is_cached or is_deferred) and os.fstat(original.fileno()).st_size > _MAX_HELD_BYTES:
             digest = _digest(_pieces_in(original))
+            if is_deferred:
+                copy = functools.partial(_copy, path.absolute(), name, is_cached=is_cached)
+                return _Deferred(name, original.tell(), digest, copy)
             cached = _Cached(name, path, original.tell(), digest)
             if cached.map() or cached.write(original):
                 return cached
@@ -150,14 +170,16 @@ class ModelSource:
         folder: str | os.PathLike[str] | None = None,
         *,
         may_cache: bool = False,
+        defers_copies: bool = False,
     ) -> None:
         self.is_cached = may_cache and cache.is_used(for_file=not isinstance(model, bytes))
+        self._copy = functools.partial(_copy, is_cached=self.is_cached, is_deferred=defers_copies)
         self._external: dict[str, Content] = {}
         self.path = None if isinstance(model, bytes) else Path(model)
         if isinstance(model, bytes):
             self.main = _in_memory("the model", model)
         else:
-            self.main = _copy(Path(model), os.fspath(model), is_cached=self.is_cached)
+            self.main = self._copy(Path(model), os.fspath(model))
         self.name = self.main.name
         self.digest = self.main.digest
         folder = folder or (self.path and self.path.parent)
@@ -177,7 +199,7 @@ class ModelSource:
         """A file of external weights. It is opened once and kept."""
         if location not in self._external:
             name = f"{location!r} (external weights of {self.name})"
-            opened = _copy(self._confined(location), name, is_cached=self.is_cached)
+            opened = self._copy(self._confined(location), name)
             self._external.setdefault(location, opened)
         return self._external[location]
 

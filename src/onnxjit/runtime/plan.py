@@ -132,7 +132,8 @@ class Call(NamedTuple):
     site: Word
     arguments: range
     is_tail: bool = False  # the callee takes this plan's place
-    companion: int | None = None  # a program to compile with it: the other branch of a small If
+    other_branch: int | None = None  # of an If
+    has_companion: bool = False  # whether that is small, and so is compiled with this one
 
 
 class Check(NamedTuple):

@@ -25,8 +25,8 @@ _LEAST_FILE_BYTES, _FILE_GROWTH = 16 << 20, 1 / 16
 class Weights:
     """A file stays in memory for as long as a plan uses it, whatever becomes of it in the cache."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, precompiled: Cache | None = None) -> None:
+        self._cache, self._precompiled = cache, precompiled or Cache()
         self._files: weakref.WeakValueDictionary[str, Bytes] = weakref.WeakValueDictionary()
         self._known: dict[str, Weight] = {}
         self._waiting: dict[str, Array] = {}
@@ -96,7 +96,7 @@ class Weights:
     def _file(self, name: str) -> Bytes | None:
         if (file := self._files.get(name)) is not None:
             return file
-        if (mapping := self._cache.map(name)) is None:
+        if (mapping := self._precompiled.map(name) or self._cache.map(name)) is None:
             return None
         if len(mapping) >= _LEAST_MAPPED_BYTES:
             return self._files.setdefault(name, np.frombuffer(mapping, np.uint8))

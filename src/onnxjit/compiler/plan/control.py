@@ -29,13 +29,17 @@ def _call(
     arguments: range,
     results: range,
     outputs: Sequence[int] = (),
-    companion: int | None = None,
+    other_branch: int | None = None,
 ) -> None:
     """`outputs` says which output of the caller's program each result is, so that it can be written in place."""
     outputs = outputs if any(output != Destination.NONE for output in outputs) else ()
     site, offers = planner.frame.area(Site.SIZE).start, planner.frame.area(len(outputs)).start
     operands = steps.Call(site, arguments.start, results.start, offers, offer_count=len(outputs))
-    planner.writer.add(steps.call, *operands, *outputs, detail=Call(program, site, arguments, companion=companion))
+    is_small = (
+        other_branch is not None and sum(1 for _ in planner.writer.programs[other_branch].walk()) <= _SMALL_BRANCH
+    )
+    detail = Call(program, site, arguments, other_branch=other_branch, has_companion=is_small)
+    planner.writer.add(steps.call, *operands, *outputs, detail=detail)
 
 
 def _subroutine(planner: Planner, step: NodeCall) -> None:
@@ -50,8 +54,7 @@ def _branch(planner: Planner, step: NodeCall) -> None:
     programs = [writer.program(step.node.attributes[name]) for name in ("then_branch", "else_branch")]
 
     def call(taken: int, other: int) -> None:
-        is_small = sum(1 for _ in writer.programs[other].walk()) <= _SMALL_BRANCH
-        _call(planner, taken, arguments, results, [*map(planner.output_of, step.outputs)], other if is_small else None)
+        _call(planner, taken, arguments, results, [*map(planner.output_of, step.outputs)], other)
 
     check = Check(step.node.label, [condition], "the condition must have one element, and be boolean")
     land_at_else = writer.jump_ahead(steps.jump_unless, condition, detail=check)
