@@ -42,6 +42,13 @@ _PLACED = """
     places = Gather(place_table, position_ids)
     x0 = Add(words, places)
 """
+_PLACED_THRICE = """
+    mask = Cast<to=6>(attention_mask)
+    words = Gather(table, input_ids)
+    three = Gather(place_table, position_ids)
+    places = Einsum<equation="abtw,aw->btw">(three, mixture)
+    x0 = Add(words, places)
+"""
 _RECURRENT = """
     words = Gather(table, input_ids)
     sums = CumSum(words, axis)
@@ -54,6 +61,7 @@ _RECURRENT = """
 KINDS = {
     "buffers": (_LENGTHS + _EMBEDDING, _GROUP_QUERY),
     "growing": (_PLACED, _MULTI_HEAD),
+    "mrope": (_PLACED_THRICE, _MULTI_HEAD),  # a token has a position on each of three axes
     "stacked": (_PLACED, _STACKED),
     "pruned": (_PLACED, _STACKED),  # it gives the logits of the last position only
     "recurrent": (_LENGTHS + _RECURRENT, _GROUP_QUERY),
@@ -63,7 +71,7 @@ KINDS = {
 def decoder(kind):
     random, (body, attention) = np.random.default_rng(0), KINDS[kind]
     inputs = ["int64[batch,new] input_ids", "int64[batch,total] attention_mask"]
-    inputs += ["int64[batch,new] position_ids"] if "position_ids" in body else []
+    inputs += [f"int64[{'3,' if kind == 'mrope' else ''}batch,new] position_ids"] if "position_ids" in body else []
     outputs = [f"float[batch,{1 if kind == 'pruned' else 'new'},{VOCABULARY}] logits"]
     if kind == "recurrent":
         inputs.append(f'float[batch,1,{WIDTH}] "past.0.recurrent"')
@@ -85,6 +93,7 @@ def decoder(kind):
 
     weights = {name: random.standard_normal(shape, np.float32) / 4 for name, shape in shapes.items()}
     weights["table"] *= 4
+    weights["mixture"] = random.standard_normal((3, WIDTH), np.float32)
     weights["leaning"] = np.zeros(VOCABULARY, np.float32)
     weights["leaning"][[PAD, START, END]] = -20, -20, 1  # so that texts end now and then
     angles = np.outer(np.arange(CONTEXT), 100.0 ** -np.linspace(0, 1, SIZE // 2)).astype(np.float32)

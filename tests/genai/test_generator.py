@@ -48,6 +48,8 @@ def uncached_logits(kind, tokens):
     model, count = decoder(kind), len(tokens)
     feed = {"input_ids": np.int64([tokens]), "attention_mask": np.ones((1, count), np.int64)}
     feed |= {"position_ids": np.arange(count)[None], "past.0.recurrent": np.zeros((1, 1, WIDTH), np.float32)}
+    if kind == "mrope":
+        feed["position_ids"] = np.tile(feed["position_ids"], (3, 1, 1))
     empty = np.zeros((2, 1, HEADS, 0, SIZE), np.float32)
     empty = empty if model.graph.input[-1].name == "past_1" else empty[0]
     return plain(model, {port.name: feed.get(port.name, empty) for port in model.graph.input})[0][0]

@@ -28,6 +28,9 @@ class Signature:
         )
         if self.tokens not in self.dtypes:
             raise Misuse(f"the model has no input {self.tokens!r} for its tokens, only {list(self.dtypes)}")
+        positions = session._feeds.ports.get(self.positions)
+        # Qwen 3.5 takes a time, a height and a width for each token. In text, all three are its position.
+        self.has_three_positions = positions is not None and len(positions.shape or ()) == 3
         self.caches = find_caches(config, session)
         if not self.caches:
             raise Misuse(f"none of the model's inputs is a cache by the names in {FILE}: {list(self.dtypes)}")
@@ -118,7 +121,10 @@ class Decoder:
         self._feed_as_declared(signature.tokens, tokens[:, start:])
         self._feed_as_declared(signature.mask, mask)
         if signature.positions in signature.dtypes:
-            self._feed_as_declared(signature.positions, np.maximum(mask.cumsum(1)[:, start:] - 1, 0))
+            positions = np.maximum(mask.cumsum(1)[:, start:] - 1, 0)
+            if signature.has_three_positions:
+                positions = np.stack([positions] * 3)
+            self._feed_as_declared(signature.positions, positions)
         for cache in self._replaced:
             self._feed(cache.past, self._arrays[cache.past])
         padding = mask[:, start:][:, ::-1].argmax(1)
