@@ -1,6 +1,6 @@
 """Keeping Python's garbage collector from slowing a compilation.
 
-Loading and compiling make millions of objects, most of which stay. The usual thresholds go through all of them again
+Loading and compiling make many objects, most of which stay. The usual thresholds go through all of them again
 and again, which takes a tenth of the time.
 """
 
@@ -8,8 +8,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-# Young garbage is still found, after some megabytes of it.
-_SELDOM = 100_000
+# Older objects are gone through after ten and a hundred times as many.
+_SELDOM = 10_000
 
 
 @contextlib.contextmanager

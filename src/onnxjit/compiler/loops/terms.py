@@ -62,6 +62,12 @@ def _identity(field: Any) -> object:
     return field.hex() if isinstance(field, float) else field
 
 
+def _updated(field: Any, done: Mapping[Term, Term]) -> Any:
+    if type(field) is tuple:
+        return tuple([_updated(item, done) for item in field])
+    return done[field] if isinstance(field, Term) else field
+
+
 class Term(metaclass=_Interning):
     """Each kind is a dataclass. Terms are shared, so none is ever changed."""
 
@@ -94,20 +100,13 @@ class Term(metaclass=_Interning):
 
     def rewritten(self, change: Callable[[Term], Term], known: Mapping[Term, Term] | None = None) -> Term:
         """Rebuilt from the leaves up, with `change` applied to each term that is not in `known`."""
-        done = dict(known or {})
+        return self._rewritten(change, dict(known or {}))
 
-        def visit(term: Term) -> Term:
-            if term not in done:
-                is_unchanged = tuple(map(visit, term.operands)) == term.operands
-                done[term] = change(term if is_unchanged else type(term)(*map(updated, term.fields())))
-            return done[term]
-
-        def updated(field: Any) -> Any:
-            if type(field) is tuple:
-                return tuple(map(updated, field))
-            return done[field] if isinstance(field, Term) else field
-
-        return visit(self)
+    def _rewritten(self, change: Callable[[Term], Term], done: dict[Term, Term]) -> Term:
+        if self not in done:
+            is_unchanged = tuple([operand._rewritten(change, done) for operand in self.operands]) == self.operands
+            done[self] = change(self if is_unchanged else type(self)(*_updated(self.fields(), done)))
+        return done[self]
 
     def substituted(self, replacements: Mapping[Term, Term]) -> Term:
         return self.rewritten(lambda term: term, replacements)

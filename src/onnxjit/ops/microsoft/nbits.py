@@ -43,11 +43,13 @@ def unpack_fields(packed: Array, bits: int) -> Array:
     if 8 % bits:  # fields straddle bytes
         stream = np.unpackbits(packed, axis=-1, count=packed.shape[-1] * 8 // bits * bits, bitorder="little")
         return np.packbits(stream.reshape(*packed.shape[:-1], -1, bits), axis=-1, bitorder="little")[..., 0]
+    # Each byte becomes a word, in which shifts move the fields apart. Storing every few bytes would be far slower.
     count = 8 // bits
-    fields = np.empty((*packed.shape[:-1], packed.shape[-1] * count), np.uint8)
-    for index in range(count):
-        fields[..., index::count] = (packed >> index * bits) & ((1 << bits) - 1)
-    return fields
+    words = packed.astype(f"<u{count}", order="C")
+    for step in range(count.bit_length() - 1):
+        words |= words << ((8 - bits) << step)
+    words &= int.from_bytes(bytes([(1 << bits) - 1] * count))
+    return words.view(np.uint8)
 
 
 @operator("com.microsoft.MatMulNBits", foldable=False)
