@@ -54,7 +54,8 @@ def test_a_warm_start_imports_no_compiler(empty_cache, tmp_path, text, also_spar
         print(*sys.modules)
     """
     cold, warm = (set(subprocess.check_output([sys.executable, "-c", code, n], text=True).split()) for n in "79")
-    slow = {"onnx", "ml_dtypes", "onnxjit.compiler.pipeline", *also_spared}
+    assert not {"onnx", "ml_dtypes"} & (cold | warm)
+    slow = {"google.protobuf", "onnxjit.compiler.pipeline", *also_spared}
     assert slow <= cold
     assert not slow & warm
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from onnxjit.background import Background
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import Context, Program
 from onnxjit.engine.store import About, ModelStore, Store
@@ -40,6 +41,11 @@ class Model:
     def parse(self) -> Manifest:
         model = self._load()
         self._graph = model.graph
+        # That may wait for another process. A model that is new to the cache is about to need the compiler.
+        describing = Background(lambda: model.manifest)
+        import onnxjit.compiler.pipeline  # noqa: F401
+
+        describing.wait()
         return model.manifest
 
     def stored(self, manifest: Manifest) -> bytes:

@@ -229,9 +229,16 @@ class Expr:
         total_low = total_high = 0
         for monomial, factor in self.key:
             low = high = factor
-            for atom in map(self.scope.atoms.__getitem__, monomial):
-                corners = low * atom.low, low * atom.high, high * atom.low, high * atom.high
-                low, high = min(corners), max(corners)
+            for index in monomial:
+                atom = self.scope.atoms[index]
+                if atom.low >= 0:  # as nearly all are, and this is far quicker
+                    low, high = (
+                        low * (atom.low if low >= 0 else atom.high),
+                        high * (atom.high if high >= 0 else atom.low),
+                    )
+                else:
+                    corners = low * atom.low, low * atom.high, high * atom.low, high * atom.high
+                    low, high = min(corners), max(corners)
             total_low, total_high = total_low + low, total_high + high
         return total_low, total_high
 
@@ -424,6 +431,8 @@ def is_at_most(dim: Dim, limit: Dim) -> Dim:
 
 
 def _extreme(kind: Literal["min", "max"], left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return min(left, right) if kind == "min" else max(left, right)
     difference = left - right
     low, high = bounds(difference)
     is_far = any(isinstance(dim, int) and abs(dim) >= _STANDS_FOR_INFINITY for dim in (left, right))

@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from blake3 import blake3
 
+from onnxjit.background import Background
 from onnxjit.mapped import fingerprint, forget_pages
 from onnxjit.runtime.cache import Cache
 from onnxjit.runtime.layout import ALIGNMENT
@@ -22,6 +23,14 @@ _LEAST_MAPPED_BYTES = 1 << 20
 _LEAST_FILE_BYTES, _FILE_GROWTH = 16 << 20, 1 / 16
 
 
+class _NewFile(NamedTuple):
+    name: str
+    size: int
+    arrays: dict[str, Array]
+    weights: dict[str, Weight]
+    writing: Background
+
+
 class Weights:
     """A file stays in memory for as long as a plan uses it, whatever becomes of it in the cache."""
 
@@ -32,6 +41,8 @@ class Weights:
         self._waiting: dict[str, Array] = {}
         self._rarely_read: dict[str, bool] = {}
         self._waiting_bytes = self._written_bytes = 0
+        # One file is written while the next is packed.
+        self._new_file: _NewFile | None = None
         # The files of the plan that is being made, which nothing else holds yet.
         self._unopened: dict[str, Bytes] = {}
 
@@ -44,6 +55,8 @@ class Weights:
     ) -> tuple[str, str, list[int]]:
         """Store what `make` makes of `source`, unless `method` has before. Gives its key, dtype and shape."""
         key = blake3(f"{fingerprint(source)} {method}".encode()).hexdigest(16)
+        if self._new_file and key in self._new_file.arrays:
+            self._finish_writing()
         if (known := self._known.get(key)) and (file := self._file(known.file)) is not None:
             self._unopened[known.file] = file
             return key, known.dtype, known.shape
@@ -60,6 +73,7 @@ class Weights:
     def locate(self, keys: Iterable[str]) -> list[Weight]:
         if self._waiting:
             self._write()
+        self._finish_writing()
         return [self._known[key] for key in keys]
 
     def learn(self, weights: Iterable[Weight]) -> None:
@@ -80,6 +94,7 @@ class Weights:
         self._known = {key: weight for key, weight in self._known.items() if weight.file in self._files}
 
     def _write(self) -> None:
+        self._finish_writing()
         # Those that are rarely read lie together, so that their pages stay on disk until they are wanted.
         arrays = {key: self._waiting[key] for key in sorted(self._waiting, key=self._rarely_read.__getitem__)}
         self._waiting, self._rarely_read, self._waiting_bytes = {}, {}, 0
@@ -87,11 +102,18 @@ class Weights:
         for key, array in arrays.items():
             weights[key] = Weight(key, array.dtype.name, list(array.shape), name, size, array.nbytes)
             size += array.nbytes + -array.nbytes % ALIGNMENT
-        self._cache.write(name, _pieces(arrays.values()))
+        writing = Background(lambda: self._cache.write(name, _pieces(arrays.values())))
+        self._new_file = _NewFile(name, size, arrays, weights, writing)
+        self._written_bytes += size
+
+    def _finish_writing(self) -> None:
+        if self._new_file is None:
+            return
+        (name, size, arrays, weights, writing), self._new_file = self._new_file, None
+        writing.wait()
         file = self._file(name)
         self._unopened[name] = self._held(name, size, _pieces(arrays.values())) if file is None else file
         self._known |= weights
-        self._written_bytes += size
 
     def _file(self, name: str) -> Bytes | None:
         if (file := self._files.get(name)) is not None:

@@ -41,7 +41,7 @@ class CpuProvider(Provider):
         return self.lower_widened(widen_narrow_floats(graph, fold=self.allows("fold_constants")), inputs)
 
     def lower_widened(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
-        lowering = CpuLowering(graph, inputs, self._target, self.allows, self._weights)
+        lowering = CpuLowering(graph, inputs, self._target, self.allows, self._weights, self._batch)
         outputs = lowering.run()
         jobs = fusion.without_dead_work(lowering.jobs, outputs)
         if lowering.fuse:

@@ -50,6 +50,7 @@ def multiply(
 def multiply_packed(
     lowering: CpuLowering, tile: Tile, left: Tensor, panels: Tensor, columns: Dim, order: Sequence[int]
 ) -> Tensor:
+    lowering.expect(tile.routine())
     sums = lowering.allocate_sums(tile.sums, [*left.shape[: len(order) - 1], columns], order)
     lowering.add(Product(assignment(sums, accumulator(sums)), left, panels, tile, labels=left.labels))
     return sums
