@@ -335,6 +335,8 @@ def test_mistakes(cli, layer, monkeypatch):
         ("(float[n] x) => (y) { y = Add(x, t) }", "n=8", ["n 8"]),
         ("(float[n] x) => (y) { y = Reshape(x, rows) }", "n=8", ["n 4 or more in steps of 4"]),
         ("(float[n] x, float[m] z) => (y) { y = Add(x, z) }", "n=3 --dim m=3", ["any n = m"]),
+        ("(float[n] x) => (y) { y = Squeeze(x) }", "n=1,2,5", ["any n"]),
+        ("(float[n] x) => (y) { s = Shape(x) p = Slice(t, zero, s) y = Add(p, x) }", "n=5,3", ["n 1 to 8"]),
         ("(float[8] x) => (y) { y = Neg(x) }", None, ["inputs of the examples' shapes"]),
     ],
 )

@@ -19,7 +19,7 @@ from onnxjit.engine.program import Arguments, Context, Program
 from onnxjit.engine.store import About, NotCompiled, Store
 from onnxjit.graph.specialise import Region
 from onnxjit.model.source import ModelSource
-from onnxjit.precompile.coverage import served_inputs
+from onnxjit.precompile.coverage import served_sizes, summary
 from onnxjit.precompile.detours import Exploration, Place, sizes_from_data
 from onnxjit.runtime import threads
 from onnxjit.runtime.cache import Published
@@ -118,8 +118,8 @@ class Precompiler:
 
         context.is_finished = True
         is_sampled = any(variant.plan.programs for program in programs.values() for variant in program.variants)
-        lines = (served_inputs(*call, self.manifest.inputs, thread_count, by_running=is_sampled) for call in calls)
-        served = list(dict.fromkeys(lines))
+        ports = self.manifest.inputs
+        served = summary([served_sizes(*call, ports, thread_count, by_running=is_sampled) for call in calls])
         about.record(folder, processor, served)
         reasons = [reason for program, reason in missed.items() if not program.variants]
         return Build(processor, context.plans, served, is_sampled, list(dict.fromkeys(reasons)))

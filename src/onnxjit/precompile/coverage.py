@@ -1,5 +1,6 @@
 """Which inputs a program's plans serve, in words. The plans themselves are asked, size by size."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from onnxjit.runtime.memory import WORDS, address_of
 # A binder answers in microseconds, so it is asked about every small size, and then about powers of two.
 _EVERY_SIZE_UP_TO, _LARGEST_POWER = 4096, 17
 _MAX_RANGES_SHOWN = 4
+_ENDLESS = 1 << 62
 
 
 class _Dim(NamedTuple):
@@ -30,23 +32,54 @@ class _Dim(NamedTuple):
 _Serves = Callable[[Mapping[_Dim, int]], bool]
 
 
-def served_inputs(
+class Sizes(NamedTuple):
+    """Those that one dim may have."""
+
+    name: str
+    ranges: list[range]  # the last may be without end
+
+    def includes(self, other: "Sizes") -> bool:
+        return self.name == other.name and all(any(_is_within(x, y) for y in self.ranges) for x in other.ranges)
+
+    def __str__(self) -> str:
+        if self.ranges in ([range(1, _ENDLESS)], [range(_ENDLESS)]):
+            return f"any {self.name}"
+        further = " and some others" if len(self.ranges) > _MAX_RANGES_SHOWN else ""
+        return f"{self.name} {' or '.join(map(_in_words, self.ranges[:_MAX_RANGES_SHOWN]))}{further}"
+
+
+def served_sizes(
     program: Program, inputs: Sequence[Any], ports: Sequence[Port], threads: int, *, by_running: bool
-) -> str:
-    """The sizes around an example's, as in "any batch, length 2 to 512". The program must refuse to compile.
+) -> list[Sizes]:
+    """For each open dim, around an example. The program must refuse to compile.
 
     A binder speaks only for the first region. If there are more, the model is run instead, on a few sizes.
     """
     serves: _Serves = _runs(program, inputs, threads) if by_running else _Binding(program, inputs)
-    phrases, samples = [], dict[_Dim, set[int]]()
+    found, samples = [], dict[_Dim, set[int]]()
     for dim in _tied(_open_dims(inputs, ports), serves):
         # A size counts only if it is served along with the earlier dims' least sizes too, which have code of their own.
         others = [dict(zip(samples, sizes, strict=True)) for sizes in _combinations(samples)]
         tried = _few_sizes(dim.size) if by_running else _many_sizes(dim.size)
         served = [size for size in tried if all(serves(sizes | {dim: size}) for sizes in others)]
+        if not served:  # even the example's own size does not go with those
+            return [Sizes(x.name, [range(x.size, x.size + 1)]) for x in _open_dims(inputs, ports)]
         samples[dim] = {*served[:2], dim.size}
-        phrases.append(_phrase(dim.name, served or [dim.size], tried))
-    return ", ".join(phrases) or "inputs of the examples' shapes"
+        found.append(Sizes(dim.name, _ranges(served, tried)))
+    return found
+
+
+def summary(examples: Sequence[list[Sizes]]) -> list[str]:
+    """Lines such as "any batch, length 2 to 512", without those that another includes."""
+
+    def includes(wider: list[Sizes], narrower: list[Sizes]) -> bool:
+        return len(wider) == len(narrower) and all(map(Sizes.includes, wider, narrower))
+
+    kept: list[list[Sizes]] = []
+    for example in examples:
+        if not any(includes(other, example) for other in kept):
+            kept = [*(other for other in kept if not includes(example, other)), example]
+    return [", ".join(map(str, sizes)) or "inputs of the examples' shapes" for sizes in kept]
 
 
 def _combinations(samples: Mapping[_Dim, set[int]]) -> list[tuple[int, ...]]:
@@ -85,7 +118,7 @@ def _tied(dims: Sequence[_Dim], serves: _Serves) -> list[_Dim]:
 
 
 def _few_sizes(size: int) -> list[int]:
-    return sorted({1, 2, 3, size - 1, size, size + 1, 2 * size, 2 * size + 5} - {-1, 0} | {size})
+    return sorted({1, 2, 3, min(size, 6), min(size, 17), size - 1, size + 1, 2 * size, 2 * size + 5} - {-1, 0} | {size})
 
 
 def _many_sizes(size: int) -> list[int]:
@@ -114,7 +147,8 @@ class _Binding:
 
 def _runs(program: Program, inputs: Sequence[Any], threads: int) -> _Serves:
     honest = Leash()
-    Workspace(threads).run(program, inputs, honest)
+    with contextlib.suppress(Error):  # random operators may take it another way than before
+        Workspace(threads).run(program, inputs, honest)
 
     @functools.cache
     def runs(sizes: frozenset[tuple[_Dim, int]]) -> bool:
@@ -131,19 +165,21 @@ def _runs(program: Program, inputs: Sequence[Any], threads: int) -> _Serves:
     return lambda sizes: runs(frozenset((dim, size) for dim, size in sizes.items() if size != dim.size))
 
 
-def _phrase(name: str, served: Sequence[int], tried: Sequence[int]) -> str:
-    if served == tried:
-        return f"any {name}"
-    step = served[1] - served[0] if len(served) > _MAX_RANGES_SHOWN else 1
-    if step > 1 and served == [size for size in tried if size >= served[0] and (size - served[0]) % step == 0]:
-        return f"{name} {served[0]} or more in steps of {step}"
+def _ranges(served: Sequence[int], tried: Sequence[int]) -> list[range]:
+    """The sizes between two that are served are taken to be, and so are those beyond the largest that was tried."""
+    if len(served) > _MAX_RANGES_SHOWN and (step := served[1] - served[0]) > 1:
+        stepped = range(served[0], _ENDLESS, step)
+        if served == [size for size in tried if size in stepped] and served[2] == stepped[2]:
+            return [stepped]
     runs = [list(run) for is_served, run in itertools.groupby(tried, set(served).__contains__) if is_served]
-    ranges = [_range(run[0], run[-1], tried[-1]) for run in runs]
-    further = " and some others" if len(ranges) > _MAX_RANGES_SHOWN else ""
-    return f"{name} {' or '.join(ranges[:_MAX_RANGES_SHOWN])}{further}"
+    return [range(run[0], _ENDLESS if run[-1] == tried[-1] else run[-1] + 1) for run in runs]
 
 
-def _range(first: int, last: int, largest_tried: int) -> str:
-    if first == last:
-        return str(first)
-    return f"{first} or more" if last == largest_tried else f"{first} to {last}"
+def _is_within(inner: range, outer: range) -> bool:
+    return inner[0] in outer and inner[-1] in outer and (len(inner) == 1 or inner.step % outer.step == 0)
+
+
+def _in_words(sizes: range) -> str:
+    if sizes.stop == _ENDLESS:
+        return f"{sizes.start} or more" + (f" in steps of {sizes.step}" if sizes.step > 1 else "")
+    return str(sizes.start) if len(sizes) == 1 else f"{sizes.start} to {sizes[-1]}"
