@@ -148,6 +148,20 @@ def test_a_branch_that_fails_or_never_ends_is_no_obstacle(cli):
     assert outcome.status == 0 and "A branch is not covered" in outcome.out and "Reshape" in outcome.out
 
 
+def test_a_loop_without_iterations_has_the_shapes_of_its_body_or_is_a_miss(cli, serve):
+    text = """(float[n] x, int64 count) => (rows) {
+        rows = Loop(count, "") <body = step (int64 i, bool on) => (again, row) {
+            again = Identity(on) row = Add(x, pair)
+        }>
+    }"""
+    onnx.save(parse(text, pair=FLOATS[0, :2]), "model.onnx")
+    cli.report("compile model.onnx --dim n=2 --fill count=3 --into compiled")
+    session = serve("model.onnx")
+    assert session.run(None, {"x": FLOATS[1, :2], "count": np.array(0)})[0].shape == (0, 2)
+    with pytest.raises(onnxjit.errors.Fail, match="never"):
+        session.run(None, {"x": FLOATS[1, :1], "count": np.array(0)})
+
+
 def test_foreign_code_covers_the_same_programs_and_is_never_loaded(cli, serve):
     text = "(float[n,64] x) => (y) { p = MatMul(x, w) at = NonZero(p) f = Cast<to=1>(at) y = Mul(f, f) }"
     onnx.save(parse(text, w=FLOATS), "model.onnx")

@@ -19,6 +19,7 @@ from onnxjit.engine.frames import FrameHandle, Root, SiteHandle
 from onnxjit.engine.heap import PINNED, Heap, Loan, copy_of
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import MAX_VARIANTS, Arguments, Program, Variant
+from onnxjit.engine.store import NotCompiled
 from onnxjit.errors import Error, Fail
 from onnxjit.graph import dtypes, ir
 from onnxjit.graph.ir import Declared
@@ -351,6 +352,8 @@ class Workspace:
             root = self.begin(program, inputs)
             arguments = self._arguments(address_of(root.arguments), root.inputs)
             executable = program.select(arguments).executable
+        except NotCompiled:
+            raise  # it may well take them
         except Error:
             self._refused = kinds
             return None
