@@ -3,7 +3,10 @@
 Severities are onnxruntime's, from 0 (verbose) to 4 (fatal). A negative one leaves the choice to the default.
 """
 
+import sys
 import warnings
+
+from onnxjit import forking
 
 _INFO, _WARNING = 1, 2
 _default_severity = -1
@@ -16,12 +19,16 @@ def set_default_severity(severity: int) -> None:
 
 def info(message: str, severity: int) -> None:
     """With no severity set, the logger's own level decides."""
-    import logging
+    severity = _chosen(severity)
+    if severity > _INFO or (severity < 0 and "logging" not in sys.modules):  # then nothing can be listening
+        return
+    with forking.postponed():
+        import logging
 
-    logger, severity = logging.getLogger("onnxjit"), _chosen(severity)
+    logger = logging.getLogger("onnxjit")
     if severity < 0:
         logger.info(message)
-    elif severity <= _INFO:
+    else:
         record = logger.makeRecord(logger.name, logging.INFO, __file__, 0, message, (), None)
         (logger if logger.hasHandlers() else logging.StreamHandler()).handle(record)
 

@@ -82,14 +82,12 @@ class Engine:
 
             targets.select(settings.target)
         settings = completed(settings, providers)
-        about = About.of(source, settings, providers)
-        store = ModelStore(about, settings, is_cached=source.is_cached)
+        store = ModelStore(About.of(source, settings, providers), settings, is_cached=source.is_cached)
         self._model = Model(source, settings)
         self.manifest = self._manifest(store)
         if (source.is_cached or settings.precompiled) and self.manifest.external_files:
             # Checkpoints share a graph, but each is evicted by itself.
-            about = replace(about, weights=source.external_digest(self.manifest.external_files))
-            store = ModelStore(about, settings, is_cached=source.is_cached)
+            store = store.with_weights(source.external_digest(self.manifest.external_files))
         store.require_plans()
         store.report_faults()
         self._context = Context(settings, store, providers)

@@ -72,8 +72,9 @@ class Context:
     graphs: dict[str, Graph] = field(default_factory=dict)
     # The threads whose runs have loaded or made a plan, and have not ended yet.
     loaders: set[int] = field(default_factory=set)
-
     compilations: int = 0
+    # What is still to be logged. A fork takes `logging`'s lock and then waits for the compiler, so that must not log.
+    news: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.weights = Weights(self.store.cache, self.store.precompiled)
@@ -98,7 +99,7 @@ class Context:
         executable = self.link(data, arguments)
         self.store.add(program.entry(search.free_number), data)
         self.compilations += 1
-        log.info(f"compiled {wanted} in {time.perf_counter() - start:.2f} s: {cause}", self.settings.log_severity)
+        self.news.append(f"compiled {wanted} in {time.perf_counter() - start:.2f} s: {cause}")
         return data, executable
 
     def _search(self, folder: Cache, program: Program, arguments: Arguments) -> _Search:
@@ -177,12 +178,17 @@ class Program:
         context = self._context
         with context.lock, forking.postponed():
             compilations = context.compilations
-            # Another thread may have added the plan while this one waited.
-            variant = self.loaded(arguments.address) or self._add(*context.obtain(self, arguments))
+            variant = self._found(arguments)  # another thread may have added it while this one waited
             if companion and context.compilations > compilations:
                 with contextlib.suppress(Error):  # a branch need not be valid while it is not taken
-                    companion.select(arguments)
-            return variant
+                    companion._found(arguments)
+            news, context.news = context.news, []
+        for message in news:
+            log.info(message, context.settings.log_severity)
+        return variant
+
+    def _found(self, arguments: Arguments) -> Variant:
+        return self.loaded(arguments.address) or self._add(*self._context.obtain(self, arguments))
 
     def loaded(self, arguments: int) -> Variant | None:
         """The plan in memory that serves an array of descriptors."""

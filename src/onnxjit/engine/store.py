@@ -125,7 +125,7 @@ class ModelStore(Store):
 
     def __init__(self, about: About, settings: Settings, *, is_cached: bool) -> None:
         super().__init__(processors.this())
-        self.name, self._about, self._severity = about.name, about, settings.log_severity
+        self.name, self._about, self._settings = about.name, about, settings
         self._may_compile, self._has_warned = _may_compile(), False
         self._root = Path(settings.precompiled).absolute() if settings.precompiled else None
         if is_cached:
@@ -139,6 +139,14 @@ class ModelStore(Store):
     def add(self, name: str, plan: bytes) -> None:
         super().add(name, plan)
         self._about.record(self.cache, self.processor)
+
+    def with_weights(self, digest: str) -> "ModelStore":
+        """The store for the plans of a model that has external weights. This one has only its manifest."""
+        about, is_cached = replace(self._about, weights=digest), isinstance(self.cache, DiskCache)
+        store = ModelStore(about, self._settings, is_cached=is_cached)
+        for first, second in zip(self.folders, store.folders, strict=True):
+            second.fault = second.fault or first.fault
+        return store
 
     def add_manifest(self, manifest: bytes) -> None:
         self.cache.write("manifest", [manifest])
@@ -165,7 +173,7 @@ class ModelStore(Store):
     def _warn(self, fault: str | None) -> None:
         if fault and not self._has_warned:
             self._has_warned = True
-            log.warn(fault, self._severity)
+            log.warn(fault, self._settings.log_severity)
 
     def _fault(self) -> str | None:
         if reason := self.precompiled.fault or (self._root and self._served is None and self._mismatch(self._root)):
