@@ -208,3 +208,13 @@ model = onnx.parser.parse_model(text)
 onnx.checker.check_model(model, full_check=True)
 """
     subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)
+
+
+def test_other_work_is_done_only_while_a_large_file_is_first_copied(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXJIT_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "model.onnx").write_bytes(LARGE.tobytes())
+    calls = []
+    for _ in range(2):
+        source = ModelSource(tmp_path / "model.onnx", may_cache=True, while_copying=lambda: calls.append(None))
+        assert source.read() == LARGE.tobytes()
+    assert len(calls) == 1

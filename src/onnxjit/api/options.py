@@ -1,6 +1,5 @@
 """`SessionOptions` and `RunOptions`, and what they mean to the engine."""
 
-import difflib
 import enum
 import operator
 import os
@@ -192,6 +191,8 @@ def _warn_of_unknown_rules(names: Sequence[str]) -> None:
 
     known = [*rule_names(), *_METHODS, *_RULE_NAMES]
     for name in sorted(set(names).difference(known)):
+        import difflib
+
         meant = difflib.get_close_matches(name, known, 1, cutoff=0.8)
         # onnxruntime's other optimisers, such as GeluFusion, have nothing to switch off here.
         if meant or not re.fullmatch("[A-Z][A-Za-z0-9]*", name):

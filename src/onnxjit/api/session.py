@@ -260,7 +260,16 @@ class InferenceSession:
 
 
 def _source(model: str | os.PathLike[str] | bytes, folder: str | None, options: SessionOptions) -> ModelSource:
-    return ModelSource(model, folder, may_cache=allows_cache(options), defers_copies=bool(precompiled_folder(options)))
+    may_cache, is_precompiled = allows_cache(options), bool(precompiled_folder(options))
+    return ModelSource(model, folder, may_cache=may_cache, defers_copies=is_precompiled, while_copying=_import_compiler)
+
+
+@forking.postponed()
+@collector.run_seldom()
+def _import_compiler() -> None:
+    from onnxjit.engine.engine import import_compiler
+
+    import_compiler()
 
 
 def _select(outputs: list[Any], positions: list[int]) -> list[Any]:

@@ -41,10 +41,8 @@ class Model:
     def parse(self) -> Manifest:
         model = self._load()
         self._graph = model.graph
-        # That may wait for another process. A model that is new to the cache is about to need the compiler.
-        describing = Background(lambda: model.manifest)
-        import onnxjit.compiler.pipeline  # noqa: F401
-
+        describing = Background(lambda: model.manifest)  # which may wait for another process
+        import_compiler()
         describing.wait()
         return model.manifest
 
@@ -189,6 +187,12 @@ def completed(settings: Settings, providers: Sequence[Provider] = ()) -> Setting
     """With what the providers and the environment add."""
     disabled = settings.disabled_rules.union(*(provider.disabled_rules for provider in providers))
     return replace(settings, disabled_rules=disabled, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
+
+
+def import_compiler() -> None:
+    """A model that is new to the cache is about to need it, so this is what to do while waiting for something else."""
+    import onnxjit.compiler.pipeline
+    import onnxjit.model.load  # noqa: F401
 
 
 def _decomposed(graph: Graph) -> Graph:

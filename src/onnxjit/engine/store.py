@@ -232,6 +232,10 @@ def _may_compile() -> bool:
 @functools.cache
 def _release() -> str:
     digest = blake3(f"{llvmlite.__version__}".encode())
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(file.read_bytes())
+    # Every start pays for this, and pathlib would take twice as long.
+    for folder, subfolders, names in os.walk(Path(__file__).parents[1]):
+        subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:
+                digest.update(file.readall())
     return digest.hexdigest()

@@ -214,7 +214,11 @@ class Expr:
 
     def __init__(self, scope: Scope, key: Key) -> None:
         self.scope, self.key, self.terms = scope, key, dict(key)
-        self.value: int = sum(f * math.prod([scope.atoms[i].value for i in m]) for m, f in self.key)
+        self.value = 0
+        for monomial, factor in key:
+            for index in monomial:
+                factor *= scope.atoms[index].value
+            self.value += factor
 
     def atoms(self) -> set[int]:
         return {index for monomial in self.terms for index in monomial}
@@ -243,10 +247,10 @@ class Expr:
         return total_low, total_high
 
     def __add__(self, other: Dim) -> Dim:
-        return self.scope.combine(_sum, self, other)
+        return self if type(other) is int and other == 0 else self.scope.combine(_sum, self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return self.scope.combine(_product, self, other)
+        return self if type(other) is int and other == 1 else self.scope.combine(_product, self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 

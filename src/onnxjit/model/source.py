@@ -16,6 +16,7 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
+from onnxjit.background import Background
 from onnxjit.errors import Fail, InvalidGraph, NoSuchFile
 from onnxjit.graph.dtypes import Array
 from onnxjit.mapped import forget_pages, whole_file
@@ -23,6 +24,8 @@ from onnxjit.runtime import cache
 
 _MAX_HELD_BYTES = 4 << 20
 _PIECE_BYTES = 256 << 10
+# Larger, since the thread that writes waits for the GIL after each.
+_WRITTEN_PIECE_BYTES = 4 << 20
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
@@ -61,8 +64,13 @@ class _Cached(Content):
         self._data = whole_file(mapping, self.digest)[: self.size]
         return True
 
-    def write(self, original: BinaryIO) -> bool:
-        self._cache.write("file", _pieces_in(original))
+    def write(self, original: BinaryIO, meanwhile: Callable[[], None] | None = None) -> bool:
+        writing = Background(lambda: self._cache.write("file", _pieces_in(original, _WRITTEN_PIECE_BYTES)))
+        try:
+            if meanwhile:
+                meanwhile()
+        finally:
+            writing.wait()
         self._cache.trim()
         return self.map() and self._is_sound()
 
@@ -104,9 +112,9 @@ def _pieces_of(data: Array) -> Iterator[memoryview]:
         forget_pages(piece)
 
 
-def _pieces_in(file: BinaryIO) -> Iterator[bytes]:
+def _pieces_in(file: BinaryIO, size: int = _PIECE_BYTES) -> Iterator[bytes]:
     file.seek(0)
-    while piece := file.read(_PIECE_BYTES):
+    while piece := file.read(size):
         yield piece
 
 
@@ -144,7 +152,9 @@ def _opened(path: Path, name: str) -> Iterator[BinaryIO]:
         raise NoSuchFile(f"cannot read {name}: {error.strerror}") from error
 
 
-def _copy(path: Path, name: str, *, is_cached: bool, is_deferred: bool = False) -> Content:
+def _copy(
+    path: Path, name: str, *, is_cached: bool, is_deferred: bool = False, meanwhile: Callable[[], None] | None = None
+) -> Content:
     """With the cache turned off, nothing is written to the disk."""
     with _opened(path, name) as original:
         if (is_cached or is_deferred) and os.fstat(original.fileno()).st_size > _MAX_HELD_BYTES:
@@ -153,7 +163,7 @@ def _copy(path: Path, name: str, *, is_cached: bool, is_deferred: bool = False) 
                 copy = functools.partial(_copy, path.absolute(), name, is_cached=is_cached)
                 return _Deferred(name, original.tell(), digest, copy)
             cached = _Cached(name, path, original.tell(), digest)
-            if cached.map() or cached.write(original):
+            if cached.map() or cached.write(original, meanwhile):
                 return cached
             with contextlib.suppress(OSError, ValueError):
                 return _in_temporary_file(name, original)
@@ -171,9 +181,13 @@ class ModelSource:
         *,
         may_cache: bool = False,
         defers_copies: bool = False,
+        while_copying: Callable[[], None] | None = None,
     ) -> None:
+        """`while_copying` is other work, for when a large file is new to the cache."""
         self.is_cached = may_cache and cache.is_used(for_file=not isinstance(model, bytes))
-        self._copy = functools.partial(_copy, is_cached=self.is_cached, is_deferred=defers_copies)
+        self._copy = functools.partial(
+            _copy, is_cached=self.is_cached, is_deferred=defers_copies, meanwhile=while_copying
+        )
         self._external: dict[str, Content] = {}
         self.path = None if isinstance(model, bytes) else Path(model)
         if isinstance(model, bytes):

@@ -92,7 +92,7 @@ class Tensor:
         return axes if innermost is None else [*(axis for axis in axes if axis != innermost), innermost]
 
     def with_term(self, term: Term, dtype: DType | None = None) -> Tensor:
-        return replace(self, term=term, dtype=dtype or self.dtype)
+        return Tensor(term, self.shape, dtype or self.dtype, self.stride_hints, self.labels)
 
     # Views
 
@@ -105,9 +105,7 @@ class Tensor:
             return Index(offset, tuple(strides), index.bound)
 
         stride_hints = tuple(sum(size_hint(step) * self.stride_hints[axis] for axis, step in move) for move in moves)
-        return replace(
-            self, term=self.term.reindexed(change), shape=tuple(map(simplify, shape)), stride_hints=stride_hints
-        )
+        return Tensor(self.term.reindexed(change), tuple(map(simplify, shape)), self.dtype, stride_hints, self.labels)
 
     def transposed(self, order: Sequence[int]) -> Tensor:
         """Axes that are left out must have size 1."""

@@ -19,6 +19,7 @@ of any expression is therefore a change to those terms alone. Equal terms are on
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -45,10 +46,11 @@ class _Interning(type):
 
     def __call__(cls, *fields: Any) -> Term:
         term = super().__call__(*fields)
-        key = cls, _identity(term.fields())
+        fields = term.fields()  # as it keeps them
+        key = cls, _identity(fields)
         if (known := _interned.get(key)) is not None:
             return known
-        term.measure()
+        term.measure(fields)
         _interned[key] = term
         return term
 
@@ -56,7 +58,7 @@ class _Interning(type):
 def _identity(field: Any) -> object:
     """A key whose comparison adds no guard, and that tells 0.0 from -0.0."""
     if type(field) is tuple:
-        return tuple(map(_identity, field))
+        return tuple([item if type(item) is int else _identity(item) for item in field])
     if isinstance(field, (Term, Expr, Buffer, Failure)):
         return None, id(field)
     return field.hex() if isinstance(field, float) else field
@@ -77,8 +79,8 @@ class Term(metaclass=_Interning):
     def fields(self) -> tuple[Any, ...]:
         return tuple([getattr(self, name) for name in self.__match_args__])
 
-    def measure(self) -> None:
-        items = [item for field in self.fields() for item in (field if type(field) is tuple else [field])]
+    def measure(self, fields: tuple[Any, ...]) -> None:
+        items = [item for field in fields for item in (field if type(field) is tuple else [field])]
         self.operands = tuple([item for item in items if isinstance(item, Term)])
         self.axes = self._axes()  # those that it depends on
         self.size: int = 1 + sum([operand.size for operand in self.operands])  # as a tree
@@ -93,7 +95,7 @@ class Term(metaclass=_Interning):
 
     @functools.cached_property
     def _subterms(self) -> list[Term]:
-        return list(dict.fromkeys(part for operand in self.operands for part in operand.walk()))
+        return list(dict.fromkeys(itertools.chain.from_iterable(map(Term.walk, self.operands))))
 
     def find(self, kind: type[T]) -> list[T]:
         return [term for term in self.walk() if isinstance(term, kind)]
