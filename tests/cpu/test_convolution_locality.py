@@ -1,5 +1,7 @@
 """A convolution's error is small beside the values in each output's own window, whatever lies outside it."""
 
+import itertools
+
 import numpy as np
 import pytest
 from comparing import normal, on_every_target, whole
@@ -69,7 +71,7 @@ def assert_within_windows(got, op, x, w, attributes):
 
 def check_tiled(case, *, is_open=False, target=None):
     kernel, dilation, space = TILED[case]
-    shape, w = [2, 32, *space], normal(80, 32, *kernel) / np.float32(200)
+    shape, w = [2, 48, *space], normal(80, 48, *kernel) / np.float32(200)
     attributes = {"dilations": [dilation] * len(kernel), "pads": [size // 2 for size in kernel] * 2}
     model = single_node("Conv", {"x": normal(*shape), "w": w}, constants="w", **attributes)
     alone, team = (session(with_open_dims(model) if is_open else model, target=target, threads=n) for n in (1, 3))
@@ -117,8 +119,9 @@ def test_the_other_kernels(case, target):
     shape = [2, weights[1] * attributes.get("group", 1) if op == "Conv" else weights[0], 15, 18]
     w = whole(*weights) / np.float32(200)
     model = single_node(op, {"x": normal(*shape), "w": w}, constants="w", **attributes)
-    compiled = session(with_open_dims(model) if target == "avx2" else model, target=target)
-    for x in awkward_inputs(shape):
+    model = with_open_dims(model) if target == "avx2" else model
+    layouts = [session(model, target=target, disabled=off) for off in ([[], ["planar"]] if op == "Conv" else [[]])]
+    for compiled, x in itertools.product(layouts, awkward_inputs(shape)):
         (got,), kernels = run_with_kernels(compiled, {"x": x})
         assert "numpy" not in kernels
         assert_within_windows(got, op, x, w, attributes)

@@ -37,7 +37,7 @@ def check(model, channels, shapes, target=None):
 @pytest.mark.parametrize("dilation", [1, 3])
 @pytest.mark.parametrize("taps", [2, 3, 4, 5, 7, 9, 11])
 def test_one_axis(taps, dilation):
-    check(network([taps], 32, 40, dilation), 32, [(1, 2), (2, 4), (1, 5), (1, 47), (3, 301), (0, 3)])
+    check(network([taps], 48, 40, dilation), 48, [(1, 2), (2, 4), (1, 5), (1, 47), (3, 301), (0, 3)])
 
 
 @pytest.mark.parametrize(
@@ -66,9 +66,9 @@ def test_the_thread_count_changes_no_bit():
 
 
 def test_it_can_be_switched_off():
-    model = with_open_dims(network([3], 32, 32)).SerializeToString()
+    model = with_open_dims(network([3], 48, 32)).SerializeToString()
     compiled = onnxjit.InferenceSession(model, disabled_optimizers=["winograd"])
-    assert "winograd" not in run_with_kernels(compiled, {"x": np.ones((1, 32, 50), np.float32)})[1]
+    assert "winograd" not in run_with_kernels(compiled, {"x": np.ones((1, 48, 50), np.float32)})[1]
 
 
 @pytest.mark.parametrize("target", ["avx2", "neon"])

@@ -21,7 +21,7 @@ from onnxjit.graph.dtypes import FLOAT32, INT8, INT16, Array
 from onnxjit.ops.window import Window
 
 # With fewer, the transforms cost more than they save.
-_MIN_CHANNELS, _MIN_FILTERS = 32, 16
+_MIN_CHANNELS, _MIN_CHANNELS_ALONG_ONE_AXIS, _MIN_FILTERS = 32, 48, 16
 # With fewer tiles to share them, reading the larger weights costs more than the products save.
 _MIN_TILES = 12
 _MAX_TAPS, _SEGMENT_TAPS = 7, 4
@@ -61,6 +61,8 @@ def _long_axes(window: Window) -> int:
 def winograd_axes(lowering: CpuLowering, x: Tensor, weights: Array, window: Window) -> list[Axis] | None:
     """None where the method does not pay."""
     if x.dtype != FLOAT32 or not _applies(lowering, weights, window, float_tile(lowering.target, FLOAT32)):
+        return None
+    if _long_axes(window) == 1 and weights.shape[1] < _MIN_CHANNELS_ALONG_ONE_AXIS:
         return None
     if not float(np.abs(weights).max()) <= MAX_WEIGHT:  # nor is a NaN
         return None
