@@ -3,6 +3,7 @@ import pytest
 from support import assert_same, plain, run_with_kernels, session, single_node, with_open_dims
 
 from onnxjit.codegen.targets import TARGETS
+from onnxjit.compiler.cpu.lower import nbits
 
 
 def case(rng, *, depth, columns, bits=4, block=32, level=0, zeros=None, scale_type=np.float32):
@@ -53,6 +54,13 @@ def test_every_format(level, bits, block, zeros):
 def test_every_target(level, target):
     rng = np.random.default_rng(0)
     check(case(rng, depth=96, columns=300, level=level, scale_type=np.float16), rng, 96, target)
+
+
+@pytest.mark.parametrize("zeros", [None, "packed"])
+def test_weights_that_are_packed_in_several_parts(zeros, monkeypatch):
+    monkeypatch.setattr(nbits, "_CODES_AT_ONCE", 1)
+    rng = np.random.default_rng(1)
+    check(case(rng, depth=70, columns=77, zeros=zeros), rng, 70)
 
 
 def test_the_largest_products_do_not_saturate():

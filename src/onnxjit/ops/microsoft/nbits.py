@@ -29,13 +29,20 @@ def unpack_weights(
 
     The zero points are uint8 unless the model gives floats. Codes from position K on are padding of any value.
     """
+    scales, zero_points = by_block(scales, zero_points, K=K, N=N, bits=bits, block_size=block_size)
+    return unpack_fields(b.reshape(*scales.shape, block_size * bits // 8), bits), scales, zero_points
+
+
+def by_block(
+    scales: Array, zero_points: Array | None, *, K: int, N: int, bits: int, block_size: int
+) -> tuple[Array, Array]:
+    """The scales and zero points alone."""
     blocks = (K + block_size - 1) // block_size
-    codes = unpack_fields(b.reshape(N, blocks, block_size * bits // 8), bits)
     if zero_points is None:
         zero_points = np.full((N, blocks), 1 << bits - 1, np.uint8)
     elif zero_points.dtype == dtypes.UINT8:
         zero_points = unpack_fields(zero_points.reshape(N, -1), bits)[:, :blocks]
-    return codes, scales.reshape(N, blocks), zero_points.reshape(N, blocks)
+    return scales.reshape(N, blocks), zero_points.reshape(N, blocks)
 
 
 def unpack_fields(packed: Array, bits: int) -> Array:

@@ -11,9 +11,10 @@ from onnxjit.graph.dims import fix
 from onnxjit.graph.dtypes import FLOAT32, INT8, UINT8, Array
 from onnxjit.graph.ir import Node
 from onnxjit.mapped import fingerprint
-from onnxjit.ops.microsoft.nbits import unpack_weights
+from onnxjit.ops.microsoft.nbits import by_block, unpack_fields
 
 _INT8_ACTIVATIONS = 4  # the accuracy_level that allows them
+_CODES_AT_ONCE = 1 << 18
 
 
 @lowers("com.microsoft.MatMulNBits", fusible=False)
@@ -26,14 +27,24 @@ def matmul_nbits(lowering: CpuLowering, node: Node) -> Tensor | None:
     if node.optional(4) or x.dtype != FLOAT32:
         return None
     layout = {name: node.attributes[name] for name in ("K", "N", "bits", "block_size")}
-    codes, scales, zeros = unpack_weights(packed, stored_scales.astype(np.float32), stored_zeros, **layout)
+    scales, zeros = by_block(stored_scales.astype(np.float32), stored_zeros, **layout)
     is_symmetric = (zeros == 1 << layout["bits"] - 1).all()
     zero_format = None if is_symmetric else "uint8" if zeros.dtype == UINT8 else "float32"
     tile, left = packed_operand(lowering, node, x, layout["block_size"], scales, zero_format)
     method = f"{tile.packing} {layout} {fingerprint(scales)} {fingerprint(zeros)}"
-    right = lowering.packed(packed, method, lambda: tile.pack_blocks(np.ascontiguousarray(codes), scales, zeros))
+    right = lowering.packed(packed, method, lambda: _panels(tile, packed, layout["bits"], scales, zeros))
     left = left.split([*left.shape[:-1], 1, left.shape[-1]])
     return multiply_packed(lowering, tile, left, right, layout["N"], range(x.rank))
+
+
+def _panels(tile: PackedTile, packed: Array, bits: int, scales: Array, zeros: Array) -> Array:
+    """A few at a time, so that the unpacked codes stay in the processor's cache."""
+    columns, blocks = scales.shape
+    codes = packed.reshape(columns, blocks, tile.block * bits // 8)
+    step = max(_CODES_AT_ONCE // (blocks * tile.block * tile.columns), 1) * tile.columns
+    parts = (slice(first, first + step) for first in range(0, columns, step))
+    panels = [tile.pack_blocks(np.ascontiguousarray(unpack_fields(codes[p], bits)), scales[p], zeros[p]) for p in parts]
+    return np.concatenate(panels)
 
 
 def packed_operand(
