@@ -27,7 +27,7 @@ def live(kind):
 
 def test_the_memory_of_a_large_run_comes_back():
     dense = Dense(64)
-    compiled = session(dense.model)
+    compiled = session(dense.model, disabled=["chain"])  # a chain never stores the whole of the first layer
     dense.check(compiled)
     tracemalloc.start()
     try:
