@@ -121,15 +121,15 @@ def test_a_range_of_computed_constants():
 
 
 def test_two_masks_leave_a_padded_row_finite():
-    text = """(float16[1,3,4] q, float16[1,4,3] k, float16[1,3,4] v, float16[1,1,3] padding) => (y) {
+    text = """(float16[1,3,8] q, float16[1,8,3] k, float16[1,3,8] v, float16[1,1,3] padding) => (y) {
         scores = MatMul(q, k)
         mask = Add(causal, padding)
         masked = Add(scores, mask)
         weights = Softmax(masked)
         y = MatMul(weights, v) }"""
     lowest = np.finfo(HALF).min
-    model, v = parse(text, causal=np.triu(np.full((3, 3), lowest), 1)), np.tile(whole(4, dtype=HALF), (1, 3, 1))
-    feeds = {"q": np.full((1, 3, 4), 2, HALF), "k": np.full((1, 4, 3), -4, HALF), "v": v}
+    model, v = parse(text, causal=np.triu(np.full((3, 3), lowest), 1)), np.tile(whole(8, dtype=HALF), (1, 3, 1))
+    feeds = {"q": np.full((1, 3, 8), 2, HALF), "k": np.full((1, 8, 3), -2, HALF), "v": v}
     feeds["padding"] = HALF([[[lowest, 0, 0]]])
     assert_everywhere(model, feeds, v)
     assert "attention" in run_with_kernels(session(model), feeds)[1]
