@@ -72,3 +72,10 @@ def test_a_lone_filter_shares_its_loads_among_rows(target, height, width, window
     text = f"(float[1,6,{height},{width}] x) => (y) {{ y = Conv<group=3, {window}>(x, w) }}"
     feeds = {"x": whole(1, 6, height, width)}
     assert KIND in check(parse(text, w=whole(3, 2, 5, 4)), feeds, target=select(target))
+
+
+@pytest.mark.parametrize("options", [{}, {"count_include_pad": 1}, {"dilations": [2, 1]}])
+def test_a_padded_average_pool(options):
+    runs = [{"x": normal(*shape)} for shape in [(2, 3, 35, 35), (1, 1, 5, 2), (1, 7, 9, 300)]]
+    model = single_node("AveragePool", runs[0], kernel_shape=[3, 4], pads=[1, 2, 1, 1], **options)
+    check_kernel(KIND, model, *runs, tolerance=1e-6)

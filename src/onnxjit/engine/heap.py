@@ -165,11 +165,12 @@ class Heap:
 
     def _detached(self, descriptor: int) -> dtypes.Array:
         """An array that does not depend on the descriptor: a copy if it is small, or else the block's new owner."""
-        at, view = descriptor >> 3, self.view(descriptor)
-        if WORDS[at + _CAPACITY] <= KEPT_BLOCK_BYTES or WORDS[at + _TYPE] > UNROUNDED:
-            return view.copy()
+        at = descriptor >> 3
+        if WORDS[at + _CAPACITY] <= KEPT_BLOCK_BYTES or (code := WORDS[at + _TYPE]) > UNROUNDED:
+            return self.view(descriptor).copy()
+        shape = WORDS[at + _SHAPE : at + _SHAPE + WORDS[at + _RANK]].tolist()
         block, WORDS[at + _BLOCK], WORDS[at + _CAPACITY] = WORDS[at + _BLOCK], 0, 0
-        return _ndarray(view.shape, view.dtype, memory.owning(block, WORDS[at + _DATA], view.nbytes))
+        return memory.owning(block, WORDS[at + _DATA], shape, _dtype_of(code))
 
     def release(self, descriptor: int) -> None:
         at = descriptor >> 3

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -46,16 +46,19 @@ def aligned(size: int) -> Bytes:
     return block[start : start + size]
 
 
-class _Block:
-    """Memory from `allocate`, which is freed with the last array over it."""
+class _Block(ctypes.Array[ctypes.c_char]):
+    """Memory from `allocate`, which is freed with the last array over it. One type serves every size."""
 
-    def __init__(self, block: int, start: int, size: int) -> None:
-        self._block, self._free = block, free
-        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (start, False)}
+    _type_, _length_ = ctypes.c_char, 1 << 62
+    _free = staticmethod(free)  # the module's names may be gone at exit
 
     def __del__(self) -> None:
-        self._free(self._block)
+        self._free(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an output's memory is copied through its array")
 
 
-def owning(block: int, start: int, size: int) -> Bytes:
-    return np.asarray(_Block(block, start, size))
+def owning(block: int, start: int, shape: Sequence[int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+    owner: Any = _Block.from_address(block)
+    return np.ndarray(shape, dtype, owner, start - block)

@@ -52,6 +52,8 @@ class Evaluator:
         self.k = k
         self._coordinates: dict[int, Index] = {}
         self.known = dict(k.invariants)
+        # What the enclosing loops contribute to each index, and which axes that covers.
+        self._partial: dict[terms.Index, tuple[Index, frozenset[int]]] = {}
         self._lane_axis: int | None = None
         self._lanes = 1
 
@@ -59,6 +61,8 @@ class Evaluator:
         """Inside more loops. With `lanes`, the last of their axes is vectorised from its coordinate on."""
         inner = Evaluator(self.k)
         inner._coordinates, inner.known = {**self._coordinates, **coordinates}, dict(self.known)
+        if self._coordinates.keys().isdisjoint(coordinates):
+            inner._partial = dict(self._partial)
         inner._lane_axis, inner._lanes = (list(coordinates)[-1], lanes) if lanes > 1 else (self._lane_axis, self._lanes)
         return inner
 
@@ -71,6 +75,9 @@ class Evaluator:
         waiting, seen = [term], {term}
         while waiting:
             part = waiting.pop()
+            if isinstance(part, terms.Index) and len(covered := part.axes.intersection(self._coordinates)) > 0:
+                # Short of registers, LLVM would multiply it out again in the innermost loop.
+                self._partial[part] = self._sum_over(part, covered), covered
             if isinstance(part, (terms.Index, Constant, Parameter)) or part in self.known:
                 continue
             if not isinstance(part, (Store, Group)) and part.axes <= self._coordinates.keys():
@@ -153,11 +160,15 @@ class Evaluator:
 
     def _first(self, index: terms.Index) -> Index:
         """The value of an index term in the first lane."""
+        assert index.axes <= self._coordinates.keys(), "a coordinate is missing"
+        return self._sum_over(index, index.axes)
+
+    def _sum_over(self, index: terms.Index, wanted: frozenset[int]) -> Index:
         k, strides = self.k, index.by_axis()
-        axes = [axis for axis in self._coordinates if axis in strides]
-        assert len(axes) == len(strides), "a coordinate is missing"
+        start, covered = self._partial.get(index) or (k.count(index.offset, index), frozenset())
+        axes = [axis for axis in self._coordinates if axis in wanted and axis not in covered]
         steps = [k.size(strides[axis]) if axis < 0 else k.count(strides[axis], (index, axis)) for axis in axes]
-        return dot([1, *(self._coordinates[axis] for axis in axes)], [k.count(index.offset, index), *steps])
+        return dot([1, *(self._coordinates[axis] for axis in axes)], [start, *steps])
 
     def _lane_stride(self, index: terms.Index) -> Index:
         return 0 if self._lane_axis is None else self.k.size(index.by_axis().get(self._lane_axis, 0))

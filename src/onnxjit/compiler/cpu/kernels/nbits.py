@@ -33,7 +33,7 @@ MAX_CHUNK = 32
 # After a chunk of quantised activations: its scale, and minus the sum of its codes, as float32.
 _CHUNK_TRAILER = 8
 # One row is bound by memory, so it asks for its own weights this many bytes early.
-_STREAM_DISTANCE = 2048
+_STREAM_DISTANCE = 4096
 _FEW_ROWS = 3
 
 

@@ -11,12 +11,12 @@ convolution copies each remainder by the stride as a plane of its own, in which 
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from onnxjit.codegen.function import Function, Routine
-from onnxjit.codegen.memory import Pointer
+from onnxjit.codegen.memory import CACHE_LINE, Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I64, DType, Index, Vector, fma
 from onnxjit.compiler.cpu.evaluator import Evaluator
@@ -27,13 +27,14 @@ from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob, 
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Term, is_static
-from onnxjit.graph.dims import Dim, fix, maximum, minimum, same
+from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, minimum, same
 
 _BLOCK_FILTERS = 96
 # A tile has about this many sums, within these bounds for each filter.
 _BLOCK_SUMS, _LEAST_PIXELS, _MOST_PIXELS = 24_576, 256, 2048
 _BLOCK_WIDTH = 256
 _MAX_SHARED_TAPS = 9
+_MAX_UNROLLED = 5
 _FILTER, _SLAB, _ROW, _COLUMN = range(2, 6)
 
 
@@ -90,7 +91,9 @@ class PlanarConvolution(EpilogueJob, TiledJob):
     def _copy_shape(self) -> tuple[Dim, Dim]:
         """Of one remainder of one plane."""
         height, width, _ = self.schedule.tile
-        return height + self.down.reach, width + self.across.reach
+        # Rows that are convolved one by one waste nothing on a pitch that keeps them aligned.
+        granule = CACHE_LINE // self.source.dtype.itemsize if self._rows_together > 1 else 1
+        return height + self.down.reach, ceil_div(width + self.across.reach, granule) * granule
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
         (image, _), (group, _), (slab, _), rows, block_columns, filters = ranges
@@ -102,7 +105,9 @@ class PlanarConvolution(EpilogueJob, TiledJob):
         taps, planes = self.down.length * self.across.length, fix(self.source.shape[3] * self.source.shape[4])
         chunk = max(min(CHUNK // taps, planes), 1)
         plane_size = self.down.phases * self.across.phases * copy_height * copy_width
-        copy = k.scratch(dtype, chunk * plane_size + 2 * k.target.lanes)
+        # The first pixel after the border begins a vector.
+        skipped = -ceil_div(self.pads[1], self.across.stride) % k.target.lanes
+        copy = k.scratch(dtype, chunk * plane_size + 3 * k.target.lanes) + k.size(skipped)
         offsets, pitch = self._tap_offsets(k, chunk, plane_size), k.size(copy_width)
         block, body = (self.schedule.tile[2], self.schedule.tile[0] * copy_width), self.body.term
         sums = Sums(k, dtype, block, self.body.shape[_FILTER], self.weights.shape[-1])
@@ -126,9 +131,16 @@ class PlanarConvolution(EpilogueJob, TiledJob):
                 place.hoist(body)
                 for row in k.range(rows.size):
                     in_row = place.at({_ROW: rows.start + row}).hoist(body)
-                    for column, lanes in k.covering(0, columns.size, self.schedule.widths):
+                    for column, lanes in self._along_row(k, 0, columns.size):
                         total = totals.load(row * pitch + column, lanes)
                         in_row.at({_COLUMN: columns.start + column}, lanes).with_accumulator(total).run(body)
+
+    def _along_row(self, k: CpuKernel, start: Index, stop: Index) -> Iterable[tuple[Index, int]]:
+        """A loop over a narrow image's few vectors would cost as much as its body."""
+        width = self.schedule.widths[0]
+        if isinstance(start, int) and isinstance(stop, int) and width <= stop - start <= _MAX_UNROLLED * width:
+            return [(min(column, stop - width), width) for column in range(start, stop, width)]
+        return k.covering(start, stop, self.schedule.widths)
 
     def _filter_alone(
         self, k: CpuKernel, left: Left, lines: Lines, rows: Range, columns: _Columns, sums: Pointer
@@ -180,7 +192,7 @@ class PlanarConvolution(EpilogueJob, TiledJob):
                     with k.when(is_inside):
                         clear(line, 0, low)
                         in_row = place.at({5: row, 7: left}).hoist(term)
-                        for column, width in k.covering(low, high, self.schedule.widths):
+                        for column, width in self._along_row(k, low, high):
                             line[column] = in_row.at({6: column}, width).value(term).splat(width)
                         clear(line, high, pitch)
 

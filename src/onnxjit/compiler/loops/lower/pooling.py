@@ -112,7 +112,12 @@ def lp_pool(lowering: Lowering, node: Node) -> Tensor:
 def average_pool(lowering: Lowering, node: Node) -> Tensor:
     x = lowering.stored(lowering.read(node.input(0)))
     window = pool_window(x.shape, **node.attributes)
-    sums = pooled(lowering, x.widened(), "add", window, 0)
+    return averaged(lowering, node, pooled(lowering, x.widened(), "add", window, 0), window)
+
+
+def averaged(lowering: Lowering, node: Node, sums: Tensor, window: Window) -> Tensor:
+    """An AveragePool's result, from the sums of its windows."""
+    x = node.input(0)
     counts = Tensor.filled(1, dtypes.INT64, window.output)
     if all(terms.is_static(amount, 0) for pair in window_padding(x.shape[2:], window) for amount in pair):
         return lowering.stored((sums / math.prod(window.kernel)).rounded_to(x.dtype))
