@@ -15,6 +15,8 @@ from onnxjit.codegen.processors import Processor
 forking.hold_across(binding.ffi.lib._lock)
 
 _ON_EVERY_X86_64 = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse"})
+# Of code generation. The next takes a sixth longer, and its kernels are no quicker.
+_USUAL_LEVEL = 1
 
 
 class Machine(NamedTuple):
@@ -52,7 +54,7 @@ def detected_features() -> frozenset[str]:
     return frozenset(name for name, is_present in binding.get_host_cpu_features().items() if is_present)
 
 
-def _target_machine(machine: Machine, level: int = 2) -> binding.TargetMachine:
+def _target_machine(machine: Machine, level: int = _USUAL_LEVEL) -> binding.TargetMachine:
     features = [*(f"-{name}" for name in sorted(machine.lacks)), *(f"+{name}" for name in sorted(machine.features))]
     target = binding.Target.from_triple(machine.triple)
     # A call reaches 128 MiB on Arm. For Mach-O alone, the linker adds no stub to reach a library that lies further off.
@@ -73,7 +75,7 @@ class Module:
     def __init__(self, source: str, machine: Machine) -> None:
         """Kernels arrive already unrolled and vectorised, so the only pass they need puts variables in registers."""
         # The attribute alone would still leave such a function to the slow register allocator.
-        self._target = machine, 0 if " optnone " in source else 2
+        self._target = machine, 0 if " optnone " in source else _USUAL_LEVEL
         self._context, self._buffer, self._error = binding.create_context(), None, binding.ffi.OutputString()
         target_machine = _shared_target_machine(*self._target)
         module = binding.parse_assembly(source, self._context)
