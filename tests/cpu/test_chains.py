@@ -47,6 +47,14 @@ def test_dense_layers_give_the_same_bits_as_they_do_apart():
     np.testing.assert_array_equal(together, session(model, disabled=["chain"]).run(None, feeds))
 
 
+def test_a_long_run_of_layers_is_several_chains():
+    layers = " ".join(f"v{number + 1} = MatMul(v{number}, w)" for number in range(12))
+    model = parse(f"(float[n,8] v0) => (v12) {{ {layers} }}", w=np.eye(8, dtype=np.float32)[::-1].copy())
+    (y,), kernels = run_with_kernels(session(model), {"v0": (x := normal(100, 8))})
+    assert kernels == ["chain"] * 3
+    np.testing.assert_array_equal(y, x)
+
+
 @pytest.mark.parametrize("mixing", ["Transpose(a)", "Slice(a, last, first, zero, back)"])
 def test_a_layer_that_reads_other_rows_is_not_chained(mixing):
     text = f"(float[64,64] x) => (y) {{ a = MatMul(x, u) b = MatMul(a, u) other = {mixing} y = Add(b, other) }}"

@@ -19,6 +19,8 @@ from onnxjit.providers.interface import Buffer
 _MAX_EXPANSION_DEPTH = 48
 # A smaller image stays in the cache anyway, and has too few rows to share out.
 _LEAST_IMAGE_ROWS, _LEAST_PIXELS = 24, 64
+# A chain is one routine, and LLVM's time grows faster than a routine's length.
+_MAX_MEMBERS = 4
 
 
 def chained(jobs: Sequence[Work], outputs: Sequence[Buffer], target: Target) -> list[Work]:
@@ -80,7 +82,9 @@ class _Finder:
     def _follower(self, members: list[Product | Depthwise], position: int) -> Product | None:
         """The job here, if it is a product of the same pixels, and all the weights would stay in the cache."""
         job = self._jobs[position] if position < len(self._jobs) else None
-        if not (isinstance(job, Product) and _can_begin(job)) or self._expansion_at(position):
+        if len(members) == _MAX_MEMBERS or not (isinstance(job, Product) and _can_begin(job)):
+            return None
+        if self._expansion_at(position):
             return None
         weight_bytes = sum(size_hint(x.weight_bytes()) for x in [*members, job] if isinstance(x, Product))
         pixels = product(job.body.shape[:-1])
