@@ -34,9 +34,9 @@ def first_region(graph: Graph, examples: Sequence[Any], settings: Settings, fixe
     return replace(region, graph=optimise(region.graph, settings.disabled_rules)) if settings.optimise else region
 
 
-def cut(whole: Graph, excerpt: Sequence[Any], regions_before: int) -> Graph:
+def cut(whole: Numbering, excerpt: Sequence[Any], regions_before: int) -> Graph:
     """One of the graphs that a plan of `whole` leads to."""
-    graph = Numbering(whole).graph(Excerpt(*excerpt))
+    graph = whole.graph(Excerpt(*excerpt))
     return in_parts(graph) if regions_before == _REGIONS_BEFORE_PARTS else graph
 
 

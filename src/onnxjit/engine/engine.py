@@ -180,6 +180,7 @@ class Engine:
             # Stay ready after a refusal, or each bad request would read the model again.
             if not context.loaders and sys.exception() is None:
                 context.graphs.clear()
+                context.numberings.clear()
                 self._model.forget()
 
 

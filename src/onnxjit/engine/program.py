@@ -36,6 +36,7 @@ from onnxjit.runtime.weights import Weights
 from onnxjit.settings import Settings
 
 if TYPE_CHECKING:
+    from onnxjit.graph.excerpts import Numbering
     from onnxjit.graph.specialise import Region
 
 # Beyond this many plans, a program forgets the oldest. It stays in the cache, until that has its fill too.
@@ -70,6 +71,8 @@ class Context:
     lock: threading.RLock = field(default_factory=threading.RLock)
     # By the name of the program. They are kept only while a run may need them.
     graphs: dict[str, Graph] = field(default_factory=dict)
+    # Of those graphs. One may have hundreds of others cut from it.
+    numberings: dict[Graph, Numbering] = field(default_factory=dict)
     # The threads whose runs have loaded or made a plan, and have not ended yet.
     loaders: set[int] = field(default_factory=set)
     compilations: int = 0
@@ -236,7 +239,7 @@ class Variant:
     def program(self, number: int, *, is_rest: bool = False) -> Program:
         if number not in self._programs:
             regions_before = self._regions_before + 1 if is_rest else 0
-            graph = functools.partial(_cut, self._graph, self.plan.programs[number], regions_before)
+            graph = functools.partial(_cut, self._context, self._graph, self.plan.programs[number], regions_before)
             program = Program(self._context, f"{self._name}/{number}", graph, regions_before, is_nested=True)
             self._programs.setdefault(number, program)
         return self._programs[number]
@@ -267,7 +270,10 @@ def _remembered(context: Context, name: str, make: Callable[[], Graph]) -> Graph
     return context.graphs[name]
 
 
-def _cut(whole: Callable[[], Graph], excerpt: Sequence[Any], regions_before: int) -> Graph:
+def _cut(context: Context, whole: Callable[[], Graph], excerpt: Sequence[Any], regions_before: int) -> Graph:
     from onnxjit.compiler import pipeline
+    from onnxjit.graph.excerpts import Numbering
 
-    return pipeline.cut(whole(), excerpt, regions_before)
+    if (graph := whole()) not in context.numberings:
+        context.numberings[graph] = Numbering(graph)
+    return pipeline.cut(context.numberings[graph], excerpt, regions_before)

@@ -33,6 +33,7 @@ class Numbering:
         self._values = list(dict.fromkeys([*at_edges, *inside]))
         self._node_numbers = {node: number for number, node in enumerate(self._nodes)}
         self._value_numbers = {value: number for number, value in enumerate(self._values)}
+        self._makers = {value: node for node in self._nodes for value in node.outputs}
 
     def excerpt(self, part: Graph) -> Excerpt:
         number = self._value_numbers.__getitem__
@@ -51,7 +52,7 @@ class Numbering:
         return Excerpt(inputs, outputs, nodes, inherited, known, origins, part.carried, sorted(part.unrounded))
 
     def graph(self, excerpt: Excerpt) -> Graph:
-        values, makers = self._values, {value: node for node in self._nodes for value in node.outputs}
+        values, makers = self._values, self._makers
         nodes = [
             self._nodes[entry]
             if isinstance(entry, int)
