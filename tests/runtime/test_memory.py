@@ -113,3 +113,48 @@ def test_values_that_pass_between_plans_are_freed():
         assert tracemalloc.get_traced_memory()[0] < 60_000
     finally:
         tracemalloc.stop()
+
+
+APPEND = "(float[n,1024] past, float[1,1024] row) => (a, b) { a = Concat<axis=0>(past, row) b = Neg(a) }"
+
+
+def appended(compiled, past, number):
+    return compiled.run(None, {"past": past, "row": np.full((1, 1024), number, np.float32)})
+
+
+def test_growing_outputs_reuse_the_memory_of_those_that_died():
+    compiled, past = session(parse(APPEND)), np.zeros((600, 1024), np.float32)
+    tracemalloc.start()
+    try:
+        for number in range(1, 30):
+            tracemalloc.reset_peak()
+            before = tracemalloc.get_traced_memory()[0]
+            past, negated = appended(compiled, past, number)
+            assert number < 6 or tracemalloc.get_traced_memory()[1] - before < 1 << 20
+            np.testing.assert_array_equal(negated[599:, -1], -np.arange(number + 1))
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_that_anything_still_views_is_not_reused():
+    compiled, past = session(parse(APPEND)), np.zeros((600, 1024), np.float32)
+    rows = [appended(compiled, past, number)[number % 2][-1] for number in range(8)]
+    np.testing.assert_array_equal(np.abs(rows)[:, 0], np.arange(8))
+
+
+@pytest.mark.parametrize("ending", ["small runs", "dropping the session"])
+def test_the_memory_of_outputs_comes_back(ending):
+    compiled, past = session(parse(APPEND)), np.zeros((600, 1024), np.float32)
+    appended(compiled, past, 0)
+    tracemalloc.start()
+    try:
+        outputs = [appended(compiled, past, number) for number in range(20)]
+        del outputs
+        assert tracemalloc.get_traced_memory()[0] < 5 * past.nbytes
+        if ending == "small runs":
+            appended(compiled, past[:2], 0)
+        else:
+            del compiled
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+    finally:
+        tracemalloc.stop()

@@ -16,13 +16,15 @@ import numpy as np
 
 from onnxjit.graph import dtypes
 from onnxjit.runtime import layout, memory
-from onnxjit.runtime.layout import KEPT_BLOCK_BYTES, UNROUNDED, Descriptor, Run
+from onnxjit.runtime.layout import KEPT_BLOCK_BYTES, UNROUNDED, Descriptor, Run, Spare
 from onnxjit.runtime.memory import DATA_POINTER, WORDS, address_of, array_at
 
 # So many references that generated code never lets go of them all.
 PINNED = 1 << 62
 # An arena is given back after this many runs in a row that need under a quarter of it.
 _SMALL_RUNS = 8
+# `malloc` keeps about this much that was freed. It gives the rest to the system, which clears each page again.
+_BYTES_MALLOC_KEEPS = 1 << 20
 
 # How many views of small tensors are remembered.
 _MAX_VIEWS = 256
@@ -40,7 +42,7 @@ _REFERENCES, _TYPE, _ITEM_BYTES = int(Descriptor.REFERENCES), int(Descriptor.TYP
 _RANK, _FIXED_AXES, _DATA = int(Descriptor.RANK), int(Descriptor.FIXED_AXES), int(Descriptor.DATA)
 _IS_LENT, _BLOCK, _CAPACITY = int(Descriptor.IS_LENT), int(Descriptor.BLOCK), int(Descriptor.CAPACITY)
 _NEXT, _SHAPE, _FREE_LIST = int(Descriptor.NEXT), int(Descriptor.SHAPE), int(Run.FREE_LIST)
-_RETURNED = int(Run.RETURNED)
+_RETURNED, _SPARES = int(Run.RETURNED), int(Run.SPARES)
 _ndarray, _asarray, _dtype_of = np.ndarray, np.asarray, functools.cache(dtypes.from_code)
 
 
@@ -66,6 +68,9 @@ class Heap:
         self._views: dict[tuple[bytes, bytes], dtypes.Array] = {}
         self._arenas: list[int] = []
         self._small_runs: dict[int, int] = {}
+        self.output_bytes = 0  # of this run, in blocks that their arrays took over
+        # Of the latest two runs, since one run's outputs are often the next one's inputs.
+        self.spares: list[memory.Spares] = []
         # Not at exit, when daemon threads may still be running.
         weakref.finalize(self, _free_all, self.run).atexit = False
 
@@ -147,7 +152,7 @@ class Heap:
             self.release(descriptor)
             return value
         else:
-            value = self._detached(descriptor)
+            value = self._detached(descriptor, is_output=True)
         WORDS[at + _NEXT], run[_FREE_LIST] = run[_FREE_LIST], descriptor
         return value
 
@@ -163,14 +168,35 @@ class Heap:
         self.release(descriptor)
         return value
 
-    def _detached(self, descriptor: int) -> dtypes.Array:
+    def _detached(self, descriptor: int, *, is_output: bool = False) -> dtypes.Array:
         """An array that does not depend on the descriptor: a copy if it is small, or else the block's new owner."""
         at = descriptor >> 3
         if WORDS[at + _CAPACITY] <= KEPT_BLOCK_BYTES or (code := WORDS[at + _TYPE]) > UNROUNDED:
             return self.view(descriptor).copy()
         shape = WORDS[at + _SHAPE : at + _SHAPE + WORDS[at + _RANK]].tolist()
-        block, WORDS[at + _BLOCK], WORDS[at + _CAPACITY] = WORDS[at + _BLOCK], 0, 0
+        block, capacity = WORDS[at + _BLOCK], WORDS[at + _CAPACITY]
+        WORDS[at + _BLOCK] = WORDS[at + _CAPACITY] = 0
+        if is_output:
+            before, self.output_bytes = self.output_bytes, self.output_bytes + capacity
+            if self.output_bytes > _BYTES_MALLOC_KEEPS:
+                if before <= _BYTES_MALLOC_KEEPS:
+                    self.spares.append(memory.Spares())
+                return memory.borrowing(self.spares[-1], block, capacity, WORDS[at + _DATA], shape, _dtype_of(code))
         return memory.owning(block, WORDS[at + _DATA], shape, _dtype_of(code))
+
+    def offer_spares(self) -> None:
+        """Before a run: let it have the blocks of recent outputs that have died."""
+        run = self.run
+        for spares in self.spares:
+            while spares.blocks:
+                block, capacity = spares.blocks.pop()
+                WORDS[(block >> 3) + Spare.NEXT], WORDS[(block >> 3) + Spare.CAPACITY] = run[_SPARES], capacity
+                run[_SPARES] = block
+        self.spares = self.spares[-1:] if self.output_bytes > _BYTES_MALLOC_KEEPS else []
+
+    def free_spares(self) -> None:
+        """After a run: those that it did not need."""
+        _free_spares(self.run)
 
     def release(self, descriptor: int) -> None:
         at = descriptor >> 3
@@ -243,7 +269,14 @@ def _free_block(descriptor: int) -> None:
     memory.free(block)
 
 
+def _free_spares(run: memoryview) -> None:
+    while block := run[_SPARES]:
+        run[_SPARES] = WORDS[(block >> 3) + Spare.NEXT]
+        memory.free(block)
+
+
 def _free_all(run: memoryview) -> None:
+    _free_spares(run)
     while descriptor := run[Run.ALL]:
         run[Run.ALL] = WORDS[(descriptor >> 3) + Descriptor.NEXT_OF_ALL]
         _free_block(descriptor)

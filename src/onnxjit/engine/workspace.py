@@ -34,7 +34,7 @@ _MAX_RUNS_MISSED = 64
 # Plain names, since these are on the path of every run.
 _DONE, _DATA, _HAS_LARGE_ARENA = int(Status.DONE), int(Descriptor.DATA), int(Run.HAS_LARGE_ARENA)
 _NEEDS_PYTHON, _FRAME, _RETURNED = int(Status.NEEDS_PYTHON), int(Run.FRAME), int(Run.RETURNED)
-_NEXT_STEP = int(layout.Frame.NEXT_STEP)
+_NEXT_STEP, _SPARES = int(layout.Frame.NEXT_STEP), int(Run.SPARES)
 _ndarray, _asarray, _STRING = np.ndarray, np.asarray, dtypes.STRING
 
 
@@ -62,6 +62,9 @@ class Workspace:
         heap, root = self.heap, self.begin(program, inputs, offers)
         if control.terminate:
             raise terminated()
+        if heap.spares:
+            heap.offer_spares()
+        heap.output_bytes = 0
         if offers is not None or control.observe:
             outputs = self._run_attended(root, control, offers)
         else:
@@ -71,6 +74,8 @@ class Workspace:
             heap.objects[descriptor] = None
         if heap.run[_RETURNED]:
             heap.take_back()
+        if heap.run[_SPARES]:
+            heap.free_spares()
         if heap.run[_HAS_LARGE_ARENA]:
             heap.shrink_arenas()
         self._runs_missed = 0

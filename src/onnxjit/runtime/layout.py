@@ -52,7 +52,15 @@ class Run(IntEnum):
     IS_WATCHED = 14
     HAS_LARGE_ARENA = 15
     WANTED_BYTES = 16  # what could not be allocated
-    SIZE = 17
+    SPARES = 17  # a list of the blocks of earlier outputs that nobody reads any more
+    SIZE = 18
+
+
+class Spare(IntEnum):
+    """The first words of a spare block."""
+
+    NEXT = 0
+    CAPACITY = 1
 
 
 class Site(IntEnum):

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -46,6 +47,19 @@ def aligned(size: int) -> Bytes:
     return block[start : start + size]
 
 
+class Spares:
+    """Where one run's output blocks go when their arrays die, on whatever thread. It frees those that are left."""
+
+    _free = staticmethod(free)
+
+    def __init__(self) -> None:
+        self.blocks: list[tuple[int, int]] = []  # each with its capacity
+
+    def __del__(self) -> None:
+        for block, _ in self.blocks:
+            self._free(block)
+
+
 class _Block(ctypes.Array[ctypes.c_char]):
     """Memory from `allocate`, which is freed with the last array over it. One type serves every size."""
 
@@ -59,6 +73,26 @@ class _Block(ctypes.Array[ctypes.c_char]):
         raise TypeError("an output's memory is copied through its array")
 
 
+class _ReusableBlock(_Block):
+    spares: weakref.ref[Spares]
+    extent: tuple[int, int]
+
+    def __del__(self) -> None:
+        if spares := self.spares():
+            spares.blocks.append(self.extent)
+        else:
+            self._free(self)
+
+
 def owning(block: int, start: int, shape: Sequence[int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
     owner: Any = _Block.from_address(block)
+    return np.ndarray(shape, dtype, owner, start - block)
+
+
+def borrowing(
+    spares: Spares, block: int, capacity: int, start: int, shape: Sequence[int], dtype: np.dtype[Any]
+) -> npt.NDArray[Any]:
+    """Like `owning`, but the block goes to `spares` afterwards, if that is still there."""
+    owner: Any = _ReusableBlock.from_address(block)
+    owner.spares, owner.extent = weakref.ref(spares), (block, capacity)
     return np.ndarray(shape, dtype, owner, start - block)

@@ -6,7 +6,7 @@ from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import I32, I64, U8, Index, Vector, where
-from onnxjit.runtime.layout import ALIGNMENT, KEPT_BLOCK_BYTES, Descriptor, Run, Status
+from onnxjit.runtime.layout import ALIGNMENT, KEPT_BLOCK_BYTES, Descriptor, Run, Spare, Status
 
 _PAGE_BYTES, _HUGE_PAGE_BYTES = 4096, 2 << 20
 _MADV_HUGEPAGE = 14
@@ -46,12 +46,46 @@ def _free_block(run: Pointer, owner: Pointer) -> None:
     owner[Descriptor.BLOCK], owner[Descriptor.CAPACITY] = 0, 0
 
 
+def _take_spare(run: Pointer, owner: Pointer, size: Vector) -> None:
+    """Give the owner a spare block of about this size, if there is one."""
+    f = run.function
+    link = f.stack(I64, 1)
+    link.store_pointer(0, run + Run.SPARES)
+    with f.forever() as leave_if:
+        previous = link.pointer(0, I64)
+        leave_if((previous[0] == 0) | (owner[Descriptor.BLOCK] != 0))
+        spare = previous.pointer(0, I64)
+        capacity = spare[Spare.CAPACITY]
+        with f.when((size <= capacity) & (capacity - size <= size >> 2)):
+            owner[Descriptor.BLOCK], owner[Descriptor.CAPACITY] = previous[0], capacity
+            previous[0] = spare[Spare.NEXT]
+        link.store_pointer(0, spare + Spare.NEXT)
+
+
+def _make_room(run: Pointer, size: Vector) -> None:
+    """Free as many spare bytes as a new block takes, so that spares never add to the peak."""
+    f = run.function
+    freed = f.variable(0)
+    with f.forever() as leave_if:
+        leave_if((run[Run.SPARES] == 0) | (freed.value >= size))
+        spare = run.pointer(Run.SPARES, I64)
+        freed.value += spare[Spare.CAPACITY]
+        run[Run.SPARES] = spare[Spare.NEXT]
+        f.call_through(run.pointer(Run.FREE, U8), spare.view(U8))
+
+
 @functools.cache
 def _reserving(target: Target) -> Routine:
     f = Function("reserve", target)
     run, owner, size = f.pointer_parameter(I64), f.pointer_parameter(I64), f.parameter().at_least(1)
     with f.when(size > owner[Descriptor.CAPACITY]):
         _free_block(run, owner)
+        with f.when(size > KEPT_BLOCK_BYTES):
+            _take_spare(run, owner, size)
+    with f.when(size > owner[Descriptor.CAPACITY]):
+        with_room = size + (size >> 4)  # spares that do not fit suggest outputs that grow, as a key-value cache does
+        size = where((run[Run.SPARES] != 0) & (size > KEPT_BLOCK_BYTES), with_room.at_least(size), size)
+        _make_room(run, size)
         block = _allocated(run, size + ALIGNMENT)
         owner[Descriptor.BLOCK], owner[Descriptor.CAPACITY] = block, size
         with f.when((size >= 2 * _HUGE_PAGE_BYTES) & (run[Run.ADVISE] != 0)):
