@@ -83,7 +83,25 @@ def test_deep_products(columns):
 def test_deep_products_miss_no_step(target):
     runs = [{"x": whole(9, depth), "w": whole(depth, 35)} for depth in (8193, 8192, 8448, 5)]
     check_kernel("unpackedproduct", single_node("MatMul", runs[0]), *runs, target=target.name)
-    check_kernel("product", single_node("MatMul", runs[2], constants=["w"]), runs[2], target=target.name)
+
+
+@on_every_target
+@pytest.mark.parametrize(("depth", "columns", "dtype"), [(3073, 35, "f4"), (4096, 129, "f4"), (5119, 50, "f8")])
+def test_deep_products_with_stored_weights_at_the_edges_of_chunks_and_blocks(target, depth, columns, dtype):
+    text = f"({'float' if dtype == 'f4' else 'double'}[b,m,{depth}] x) => (y) {{ p = MatMul(x, w) y = Relu(p) }}"
+    runs = [{"x": whole(*rows, depth, dtype=dtype)} for rows in [(3, 43), (1, 1), (0, 2), (1, 9)]]
+    check_kernel("deepproduct", parse(text, w=whole(depth, columns, dtype=dtype)), *runs, target=target.name)
+
+
+def test_deep_products_with_a_batch_of_narrow_weights():
+    model = parse("(float16[2,m,3100] x) => (y) { y = MatMul(x, w) }", w=whole(2, 3100, 70, dtype=np.float16))
+    check_kernel("deepproduct", model, {"x": whole(2, 11, 3100, dtype=np.float16)})
+
+
+def test_the_error_of_a_deep_product_with_stored_weights_does_not_grow():
+    feeds = {"x": flat(7, 300_001), "w": np.ones((300_001, 64), np.float32)}
+    model = single_node("MatMul", feeds, constants=["w"])
+    assert_accurate(model, {"x": feeds["x"]}, np.full((7, 64), 300_001 * float(np.float32(0.9))))
 
 
 @pytest.mark.parametrize("channels", [3, 300])

@@ -8,6 +8,7 @@ import numpy as np
 from onnxjit.codegen.memory import MAX_SHUFFLED_STRIDE
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.cpu.kernels.attention import Attention
+from onnxjit.compiler.cpu.kernels.deep_product import DeepProduct
 from onnxjit.compiler.cpu.kernels.product import Product
 from onnxjit.compiler.cpu.kernels.tiles import MAX_PLAIN_DEPTH, Tile, float_tile
 from onnxjit.compiler.cpu.kernels.unpacked_product import UnpackedProduct
@@ -30,6 +31,8 @@ from onnxjit.graph.ir import Node
 FEW_COLUMNS = 2
 # In steps of a dot product: adding up its lanes at the end.
 _LANE_SUM_COST = 8
+# Beyond this, a panel and the next crowd the second-level cache.
+_MAX_UNCUT_DEPTH = 3072
 
 
 def for_depth(tile: Tile, depth: Dim) -> Tile:
@@ -43,16 +46,26 @@ def multiply(
 
     `order` lays out the result, with the columns innermost.
     """
-    tile = for_depth(tile.for_weights(right.dtype), product(right.shape[batch_rank:-1]))
-    return multiply_packed(lowering, tile, left, packed(lowering, tile, right, batch_rank), right.shape[-1], order)
+    *_, taps, run, columns = right.shape
+    is_deep_run = isinstance(run, int) and run > _MAX_UNCUT_DEPTH and is_static(taps, 1)
+    is_chunked = is_deep_run and dtypes.is_float(tile.sums) and not tile.shift
+    tile = tile.for_weights(right.dtype)
+    tile, kind = (tile, DeepProduct) if is_chunked else (for_depth(tile, taps * run), Product)
+    return multiply_packed(lowering, tile, left, packed(lowering, tile, right, batch_rank), columns, order, kind)
 
 
 def multiply_packed(
-    lowering: CpuLowering, tile: Tile, left: Tensor, panels: Tensor, columns: Dim, order: Sequence[int]
+    lowering: CpuLowering,
+    tile: Tile,
+    left: Tensor,
+    panels: Tensor,
+    columns: Dim,
+    order: Sequence[int],
+    kind: type[Product] = Product,
 ) -> Tensor:
     lowering.expect(tile.routine())
     sums = lowering.allocate_sums(tile.sums, [*left.shape[: len(order) - 1], columns], order)
-    lowering.add(Product(assignment(sums, accumulator(sums)), left, panels, tile, labels=left.labels))
+    lowering.add(kind(assignment(sums, accumulator(sums)), left, panels, tile, labels=left.labels))
     return sums
 
 
