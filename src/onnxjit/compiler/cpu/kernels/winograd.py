@@ -133,7 +133,10 @@ def pack(tile: Tile, axes: Sequence[Axis], weights: Array) -> Array:
     panels = replace(tile, right=F32).pack(weights.reshape(filters, channels, -1).T)
     blocks = panels.reshape(-1, block_columns(tile, axes, filters) // tile.columns, matrix.shape[1], panels[0, 0].size)
     packed = np.empty((len(blocks), len(matrix), blocks.shape[1], blocks.shape[3]), np.float32)
-    np.matmul(matrix, blocks, out=packed.swapaxes(1, 2))
+    # In short pieces, for which BLAS wakes no threads. Those would go on spinning beside the compiler's.
+    piece = math.gcd(blocks.shape[3], 512)
+    source, result = (x.reshape(*x.shape[:3], -1, piece) for x in (blocks, packed))
+    np.matmul(matrix, source.swapaxes(2, 3), out=result.transpose(0, 2, 3, 1, 4))
     return packed.astype(tile.right, copy=False)
 
 
