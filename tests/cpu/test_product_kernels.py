@@ -75,6 +75,14 @@ def test_integer_products_with_stored_operands(target, left, right, depth, x_zer
     check(single_node("MatMulInteger", operands, constants=["w", "x_zero", "w_zero"]), operands, target=target)
 
 
+@pytest.mark.parametrize(("left", "right"), [(np.uint8, np.int8), (np.int8, np.uint8)])
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_a_row_of_integers_times_a_fed_matrix_packs_nothing(left, right, batch):
+    feed = {"x": full_range(left, *batch, 1, 301), "w": full_range(right, *batch, 301, 75)}
+    feed |= {"x_zero": full_range(left), "w_zero": full_range(right, 75)}
+    assert set(check(single_node("MatMulInteger", feed), feed)) == {"loop"}
+
+
 def test_batched_integer_products_with_zero_points_for_rows_and_columns():
     feed = {"x": full_range(np.uint8, 2, 7, 9), "w": full_range(np.int8, 2, 9, 19)}
     feed |= {"x_zero": full_range(np.uint8, 2, 7, 1), "w_zero": full_range(np.int8, 2, 1, 19)}

@@ -89,12 +89,13 @@ class Loop(EpilogueJob):
 
 
 def contiguous_axis(reduction: Reduce) -> int | None:
-    """The axis, visible or bound, along which a reduction's largest operand lies closest together."""
+    """The axis, visible or bound, along which a reduction's largest operands lie closest together."""
     loads = [load.index.by_axis() for load in reduction.find(Load)]
-    strides: dict[int, Dim] = max(loads, key=len, default={})
+    largest = [strides for strides in loads if len(strides) == max(map(len, loads))]
+    gaps = {axis: max(size_hint(strides.get(axis, 0)) for strides in largest) for load in largest for axis in load}
     # Of equals, a long visible axis is better than a short window, and a long reduced axis is better still.
     is_short = size_hint(reduction.extents[-1]) < 8
-    return min(strides, key=lambda axis: (size_hint(strides[axis]), (axis < 0) == is_short), default=None)
+    return min(gaps, key=lambda axis: (gaps[axis], (axis < 0) == is_short), default=None)
 
 
 def assignment(destination: Tensor, source: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from onnxjit.compiler.cpu.lower.winograd import by_exact_winograd
 from onnxjit.compiler.cpu.lowering import CpuLowering, lowers
 from onnxjit.compiler.loops.lower.movement import padded_copy
 from onnxjit.compiler.loops.lower.reductions import reduced
-from onnxjit.compiler.loops.products import arranged, as_image, as_matrices, channels_last
+from onnxjit.compiler.loops.products import arranged, as_image, as_matrices, channels_last, dot_products
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Constant
 from onnxjit.graph.dims import Dim, product, provably_at_most
@@ -96,6 +96,12 @@ def matmul_integer(lowering: CpuLowering, node: Node) -> Tensor:
     x_zero, y_zero = zero_point(lowering, node.optional(2), x), zero_point(lowering, node.optional(3), y)
     if x_zero.rank == 1:
         x_zero = x_zero.split([*x_zero.shape, 1])
+    if lowering.constant(node.input(1)) is None and _is_one_row_each(x, y):
+        # One row does not repay packing.
+        row, matrix = (
+            z.to(INT32) - lowering.broadcast(zero.to(INT32), z.shape) for z, zero in ((x, x_zero), (y, y_zero))
+        )
+        return dot_products(lowering, lowering.stored(row), matrix).split(node.output.shape)
     operands, last = IntegerOperands(lowering, x, x_zero, node.input(1), range(node.input(1).rank)[::-1]), x.rank - 1
     right = arranged(lowering, operands.w, y.shape)
     left = with_slack(lowering, operands.x, operands.tile)
@@ -108,6 +114,11 @@ def matmul_integer(lowering: CpuLowering, node: Node) -> Tensor:
         x.shape[-1],
     )
     return sums.split(node.output.shape)
+
+
+def _is_one_row_each(x: Tensor, y: Tensor) -> bool:
+    """Whether each matrix of y meets only one row of x."""
+    return x.rank - 2 not in x.long_axes and all(axis in y.long_axes for axis in x.long_axes if axis < x.rank - 2)
 
 
 def with_slack(lowering: CpuLowering, x: Tensor, tile: Tile) -> Tensor:
