@@ -123,7 +123,7 @@ def appended(compiled, past, number):
 
 
 def test_growing_outputs_reuse_the_memory_of_those_that_died():
-    compiled, past = session(parse(APPEND)), np.zeros((600, 1024), np.float32)
+    compiled, past = session(parse(APPEND)), np.zeros((1200, 1024), np.float32)
     tracemalloc.start()
     try:
         for number in range(1, 30):
@@ -131,20 +131,20 @@ def test_growing_outputs_reuse_the_memory_of_those_that_died():
             before = tracemalloc.get_traced_memory()[0]
             past, negated = appended(compiled, past, number)
             assert number < 6 or tracemalloc.get_traced_memory()[1] - before < 1 << 20
-            np.testing.assert_array_equal(negated[599:, -1], -np.arange(number + 1))
+            np.testing.assert_array_equal(negated[1199:, -1], -np.arange(number + 1))
     finally:
         tracemalloc.stop()
 
 
 def test_memory_that_anything_still_views_is_not_reused():
-    compiled, past = session(parse(APPEND)), np.zeros((600, 1024), np.float32)
+    compiled, past = session(parse(APPEND)), np.zeros((1200, 1024), np.float32)
     rows = [appended(compiled, past, number)[number % 2][-1] for number in range(8)]
     np.testing.assert_array_equal(np.abs(rows)[:, 0], np.arange(8))
 
 
 @pytest.mark.parametrize("ending", ["small runs", "dropping the session"])
 def test_the_memory_of_outputs_comes_back(ending):
-    compiled, past = session(parse(APPEND)), np.zeros((600, 1024), np.float32)
+    compiled, past = session(parse(APPEND)), np.zeros((1200, 1024), np.float32)
     appended(compiled, past, 0)
     tracemalloc.start()
     try:

@@ -24,7 +24,7 @@ PINNED = 1 << 62
 # An arena is given back after this many runs in a row that need under a quarter of it.
 _SMALL_RUNS = 8
 # `malloc` keeps about this much that was freed. It gives the rest to the system, which clears each page again.
-_BYTES_MALLOC_KEEPS = 1 << 20
+_BYTES_MALLOC_KEEPS = 4 << 20
 
 # How many views of small tensors are remembered.
 _MAX_VIEWS = 256
