@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnxjit.codegen.memory import CACHE_LINE
+from onnxjit.codegen.memory import CACHE_LINE, Pointer
 from onnxjit.codegen.vectors import F32, I32, I64, Index, Vector, fma, join, picked, where
 from onnxjit.compiler.cpu import conversions
 from onnxjit.compiler.cpu.kernel import CpuKernel, dot, overlapping_widths
@@ -120,6 +120,11 @@ class Evaluator:
                 pointer = self.k.buffer(access.buffer) + self.at({axis: start})._first(access.index)
                 for offset in self.k.range(0, size, CACHE_LINE // pointer.dtype.itemsize):
                     pointer.prefetch(offset)
+
+    def rows_written(self, body: Term, axis: int) -> list[Pointer]:
+        """Where the stores begin that are contiguous along the innermost axis."""
+        stores = (store for store in body.find(Store) if terms.is_static(store.index.strides[axis], 1))
+        return [self.k.buffer(store.buffer) + self.at({axis: 0})._first(store.index) for store in stores]
 
     def storable(self, store: Store) -> Vector:
         narrow = conversions.NARROW.get(store.buffer.dtype.name)
@@ -240,6 +245,9 @@ class Evaluator:
         def accumulate(total: Vector, inside: Evaluator) -> Vector:
             if term in k.kept_bodies:
                 k.kept_bodies[term][inside._coordinates[-1]] = inside.value(body)
+                for row in k.upcoming:
+                    for lane in range(0, total.lanes, CACHE_LINE // row.dtype.itemsize):
+                        row.prefetch(inside._coordinates[-1] + lane)
             if name == "add" and isinstance(body, Apply) and body.function == "mul":
                 left, right = map(inside.value, body.arguments)
                 return fma(left, right, total)

@@ -30,6 +30,7 @@ class CpuKernel(Function):
         self.scratch_bytes: Dim = ALIGNMENT  # the first word is for `unless_repeated`
         self.invariants: dict[Term, Vector] = {}  # worked out before a task's first tile
         self.kept_bodies: dict[Term, Pointer] = {}  # for some reductions, where to store what they combine
+        self.upcoming: list[Pointer] = []  # the rows that are written after those, and are fetched meanwhile
         self._word_count = 0
         self._sizes: dict[Hashable, Vector] = {}
         self._buffers: dict[Buffer, Pointer] = {}

@@ -77,6 +77,8 @@ class Loop(jobs.Loop, TiledJob):
             if axis == body.rank:
                 place.run(body.term)
                 return
+            if self.kept and axis == body.rank - 1:
+                k.upcoming = place.rows_written(body.term, axis)
             place.hoist(body.term)
             start, stop = spans[axis - len(outer)]
             if self.interleaves and axis == body.rank - 1:
