@@ -1,6 +1,6 @@
 """The way from a graph to a plan: specialise, rewrite, partition, lower, plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +43,7 @@ def cut(whole: Numbering, excerpt: Sequence[Any], regions_before: int) -> Graph:
 def plan(
     region: Region,
     source: Graph,
+    numbering: Callable[[], Numbering],
     settings: Settings,
     weights: Weights,
     others: Sequence[Provider] = (),
@@ -73,7 +74,7 @@ def plan(
             inputs = [*map(Buffer.holding, graph.inputs)]
             (steps, outputs), refusals = cpu.lower_widened(graph, inputs), []
         planner = Planner(region, inputs, steps, outputs, target, weights)
-        return planner.plan(source, refusals, batch, has_devices=bool(others))
+        return planner.plan(numbering, refusals, batch, has_devices=bool(others))
 
 
 def _forbidden_fallback(labels: list[str], refusals: list[tuple[str, str, str]]) -> Fail:

@@ -129,8 +129,16 @@ class Context:
 
         graph = program.graph()
         region = pipeline.first_region(graph, arguments.examples, settings, arguments.fixed_axes)
-        plan = pipeline.plan(region, graph, settings, self.weights, self.providers, arguments.unrounded)
+        numbering = functools.partial(self.numbering, graph)
+        plan = pipeline.plan(region, graph, numbering, settings, self.weights, self.providers, arguments.unrounded)
         return region, plan.to_bytes()
+
+    def numbering(self, graph: Graph) -> Numbering:
+        from onnxjit.graph.excerpts import Numbering
+
+        if graph not in self.numberings:
+            self.numberings[graph] = Numbering(graph)
+        return self.numberings[graph]
 
     def link(self, data: bytes, arguments: Arguments) -> Executable:
         """A new plan is loaded from its bytes, so that a first run is just like those of later processes."""
@@ -272,8 +280,5 @@ def _remembered(context: Context, name: str, make: Callable[[], Graph]) -> Graph
 
 def _cut(context: Context, whole: Callable[[], Graph], excerpt: Sequence[Any], regions_before: int) -> Graph:
     from onnxjit.compiler import pipeline
-    from onnxjit.graph.excerpts import Numbering
 
-    if (graph := whole()) not in context.numberings:
-        context.numberings[graph] = Numbering(graph)
-    return pipeline.cut(context.numberings[graph], excerpt, regions_before)
+    return pipeline.cut(context.numbering(whole()), excerpt, regions_before)

@@ -5,7 +5,7 @@ inputs and outputs, and what Python, another provider or another program reads o
 """
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,7 +85,15 @@ class Planner:
         # The buffers whose slots hold a reference, which must be released or passed on.
         self._held: set[Buffer | None] = set(inputs)
 
-    def plan(self, source: Graph, refusals: list[tuple[str, str, str]], batch: Batch, *, has_devices: bool) -> Plan:
+    def plan(
+        self,
+        numbering: Callable[[], Numbering],
+        refusals: list[tuple[str, str, str]],
+        batch: Batch,
+        *,
+        has_devices: bool,
+    ) -> Plan:
+        """`numbering` is of the graph that the region was taken from. Only a plan that leads to others asks for it."""
         frame, writer, region = self.frame, self.writer, self._region
         read = {n: self._address(buffer) for n, buffer in enumerate(self._inputs) if buffer in self._read_by_kernels}
         if has_devices and read:
@@ -102,7 +110,6 @@ class Planner:
         unrounded = [buffer.stands_for is not None for buffer in self._inputs]
         bind = writer.need(binder(writer.target, region, unrounded, frame.varying, read, frame.new))
         entry, worker = writer.need(steps.entry(writer.target)), writer.need(pool.worker(writer.target))
-        numbering = Numbering(source) if writer.programs else None
         return Plan(
             words=frame.words,
             weights=self._weights.locate(frame.weight_keys),
@@ -110,7 +117,7 @@ class Planner:
             constants=frame.constants,
             steps=writer.steps,
             output_types=output_types,
-            programs=[*map(numbering.excerpt, writer.programs)] if numbering else [],
+            programs=[numbering().excerpt(program) for program in writer.programs],
             refusals=refusals,
             binder=bind,
             entry=entry,
