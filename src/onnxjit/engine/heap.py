@@ -23,8 +23,8 @@ from onnxjit.runtime.memory import DATA_POINTER, WORDS, address_of, array_at
 PINNED = 1 << 62
 # An arena is given back after this many runs in a row that need under a quarter of it.
 _SMALL_RUNS = 8
-# `malloc` keeps about this much that was freed. It gives the rest to the system, which clears each page again.
-_BYTES_MALLOC_KEEPS = 4 << 20
+# Of a run's outputs. `malloc` reuses a little cheaply, but gives much back to the system, which clears each page again.
+_BYTES_LEFT_TO_MALLOC = 4 << 20
 
 # How many views of small tensors are remembered.
 _MAX_VIEWS = 256
@@ -178,8 +178,8 @@ class Heap:
         WORDS[at + _BLOCK] = WORDS[at + _CAPACITY] = 0
         if is_output:
             before, self.output_bytes = self.output_bytes, self.output_bytes + capacity
-            if self.output_bytes > _BYTES_MALLOC_KEEPS:
-                if before <= _BYTES_MALLOC_KEEPS:
+            if self.output_bytes > _BYTES_LEFT_TO_MALLOC:
+                if before <= _BYTES_LEFT_TO_MALLOC:
                     self.spares.append(memory.Spares())
                 return memory.borrowing(self.spares[-1], block, capacity, WORDS[at + _DATA], shape, _dtype_of(code))
         return memory.owning(block, WORDS[at + _DATA], shape, _dtype_of(code))
@@ -192,11 +192,7 @@ class Heap:
                 block, capacity = spares.blocks.pop()
                 WORDS[(block >> 3) + Spare.NEXT], WORDS[(block >> 3) + Spare.CAPACITY] = run[_SPARES], capacity
                 run[_SPARES] = block
-        self.spares = self.spares[-1:] if self.output_bytes > _BYTES_MALLOC_KEEPS else []
-
-    def free_spares(self) -> None:
-        """After a run: those that it did not need."""
-        _free_spares(self.run)
+        self.spares = self.spares[-1:] if self.output_bytes > _BYTES_LEFT_TO_MALLOC else []
 
     def release(self, descriptor: int) -> None:
         at = descriptor >> 3
@@ -269,14 +265,15 @@ def _free_block(descriptor: int) -> None:
     memory.free(block)
 
 
-def _free_spares(run: memoryview) -> None:
+def free_spares(run: memoryview) -> None:
+    """Those that a run was offered and did not need."""
     while block := run[_SPARES]:
         run[_SPARES] = WORDS[(block >> 3) + Spare.NEXT]
         memory.free(block)
 
 
 def _free_all(run: memoryview) -> None:
-    _free_spares(run)
+    free_spares(run)
     while descriptor := run[Run.ALL]:
         run[Run.ALL] = WORDS[(descriptor >> 3) + Descriptor.NEXT_OF_ALL]
         _free_block(descriptor)

@@ -16,7 +16,7 @@ from onnxjit import limits
 from onnxjit.codegen import OUT_OF_BOUNDS
 from onnxjit.engine.evaluator import Evaluator, reason_for
 from onnxjit.engine.frames import FrameHandle, Root, SiteHandle
-from onnxjit.engine.heap import PINNED, Heap, Loan, copy_of
+from onnxjit.engine.heap import PINNED, Heap, Loan, copy_of, free_spares
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import MAX_VARIANTS, Arguments, Program, Variant
 from onnxjit.engine.store import NotCompiled
@@ -75,7 +75,7 @@ class Workspace:
         if heap.run[_RETURNED]:
             heap.take_back()
         if heap.run[_SPARES]:
-            heap.free_spares()
+            free_spares(heap.run)
         if heap.run[_HAS_LARGE_ARENA]:
             heap.shrink_arenas()
         self._runs_missed = 0

@@ -24,8 +24,9 @@ from onnxjit.compiler.cpu.schedule import TASKS_PER_THREAD, Range, even_pieces, 
 from onnxjit.compiler.loops.terms import MAX_PLAIN_SUM
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 
-# A strip's chunk stays in the first-level cache, and a block's in the second.
+# Longer chunks are a little quicker, but each is summed without compensation.
 _CHUNK = MAX_PLAIN_SUM
+# A block's chunk and totals stay in the second-level cache.
 _BLOCK_ROWS, _BLOCK_COLUMNS = 128, 128
 
 
@@ -83,10 +84,16 @@ class DeepProduct(Product):
                     one, stride = k.constant(1), k.constant(micro.columns)
                     strip = Strip(height, left, row_offsets + row, *taps, length, chunk, one, sums, stride, ahead, step)
                     k.call(micro.routine(), *strip)
-                    for number in k.range(height):
-                        for offset in range(0, micro.columns, micro.lanes):
-                            cell = (row + number) * pitch + column + offset
-                            before, missed = (where(first == 0, 0.0, x.load(cell, micro.lanes)) for x in (totals, lost))
-                            part = sums.load(number * micro.columns + offset, micro.lanes)
-                            totals[cell], lost[cell] = add_exactly(before, part + missed)
+                    cell = row * pitch + column
+                    self._add_strip(k, strip, totals + cell, lost + cell, pitch, is_first=first == 0)
         return totals
+
+    def _add_strip(
+        self, k: CpuKernel, strip: Strip, totals: Pointer, lost: Pointer, pitch: Vector, *, is_first: Vector
+    ) -> None:
+        micro = self.micro_kernel
+        for row in k.range(strip.height):
+            for column in range(0, micro.columns, micro.lanes):
+                cell, part = row * pitch + column, strip.result.load(row * micro.columns + column, micro.lanes)
+                before, missed = (where(is_first, 0.0, x.load(cell, micro.lanes)) for x in (totals, lost))
+                totals[cell], lost[cell] = add_exactly(before, part + missed)
