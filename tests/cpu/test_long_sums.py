@@ -83,6 +83,7 @@ def test_deep_products(columns):
 def test_deep_products_miss_no_step(target):
     runs = [{"x": whole(9, depth), "w": whole(depth, 35)} for depth in (8193, 8192, 8448, 5)]
     check_kernel("unpackedproduct", single_node("MatMul", runs[0]), *runs, target=target.name)
+    check_kernel("deepproduct", single_node("MatMul", runs[2], constants=["w"]), runs[2], target=target.name)
 
 
 @on_every_target
@@ -104,11 +105,13 @@ def test_the_error_of_a_deep_product_with_stored_weights_does_not_grow():
     assert_accurate(model, {"x": feeds["x"]}, np.full((7, 64), 300_001 * float(np.float32(0.9))))
 
 
+@on_every_target
 @pytest.mark.parametrize("channels", [3, 300])
-def test_deep_convolutions(channels):
+def test_deep_convolutions(target, channels):
     side = 60 if channels == 3 else 6
     feeds = {"x": whole(1, channels, side + 4, side + 4), "w": whole(12, channels, side, side)}
-    check_kernel("product", single_node("Conv", feeds, constants=["w"], strides=[2, 2]), feeds, disabled=["planar"])
+    model = single_node("Conv", feeds, constants=["w"], strides=[2, 2])
+    check_kernel("product", model, feeds, target=target.name, disabled=["planar"])
 
 
 def test_attention_over_many_keys():
