@@ -21,7 +21,7 @@ from benchmarks.contestant import OURS, PEER, REFERENCE, Contestant, ContestantE
 from benchmarks.report import Figures, Measurement
 from benchmarks.transcript import Transcript
 from benchmarks.workloads import GROUPS, WORKLOADS
-from onnxjit.runtime.threads import default_count
+from onnxjit.runtime.cores import default_count
 
 SECONDS_IN_TURN = 0.2
 # After a run, a runtime's threads spin for a while, and would slow the next one down.

@@ -22,7 +22,7 @@ from benchmarks import decoding, llama, models
 from benchmarks.contestant import OURS, PEER, relative_error
 from benchmarks.decoding import STEPS, Rates, Trial
 from benchmarks.transcript import Transcript
-from onnxjit.runtime.threads import default_count
+from onnxjit.runtime.cores import default_count
 
 MODELS = {"smollm": "SmolLM2-135M", "billion": "A Llama of a billion random weights"}
 COLUMNS = [(runtime, way) for runtime in (OURS, PEER) for way in ("run", "bound")]

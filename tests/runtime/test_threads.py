@@ -1,4 +1,3 @@
-import os
 import signal
 import sys
 import threading
@@ -10,7 +9,6 @@ from runtime.serving import Dense, finish, start
 from support import parse, session
 
 import onnxjit
-from onnxjit.runtime import threads
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux about the process")
 ENDLESS = """(int64 n, bool go, float x) => (float y) {
@@ -142,33 +140,3 @@ def test_idle_workers_sleep_and_are_not_python_threads():
             eventually(lambda: all(map(rests, workers)))
         """)
     )
-
-
-@on_linux
-def test_the_default_count_follows_affinity():
-    allowed = os.sched_getaffinity(0)
-    assert 1 <= threads.default_count() <= len(allowed)
-    os.sched_setaffinity(0, {min(allowed)})
-    try:
-        assert threads.default_count() == 1
-    finally:
-        os.sched_setaffinity(0, allowed)
-
-
-@pytest.mark.parametrize(
-    ("files", "membership", "expected"),
-    [
-        ({}, "", threads.MAX_THREADS),
-        ({"cpu.max": "max 100000"}, "0::/", threads.MAX_THREADS),
-        ({"cpu.max": "250000 100000"}, "0::/", 2),
-        ({"cpu.max": "20000 100000"}, "0::/", 1),
-        ({"a/cpu.max": "300000 100000", "a/b/cpu.max": "800000 100000"}, "0::/a/b", 3),
-        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, "3:cpu,cpuacct:/x", 4),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, "3:cpu:/", threads.MAX_THREADS),
-    ],
-)
-def test_container_quotas(tmp_path, files, membership, expected):
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content + "\n")
-    assert threads.quota(tmp_path, membership) == expected

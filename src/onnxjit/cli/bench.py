@@ -11,7 +11,7 @@ from onnxjit.cli.display import Report
 from onnxjit.cli.feeds import FeedRecipe
 from onnxjit.cli.timing import Trial
 from onnxjit.graph.ir import describe
-from onnxjit.runtime import threads
+from onnxjit.runtime.cores import default_count
 
 _PEER = "onnxruntime"
 
@@ -41,7 +41,7 @@ def bench(
     if compare and importlib.util.find_spec(_PEER) is None:
         raise click.ClickException(f"--compare needs the {_PEER} package, which is not installed")
     # Spelt out, because the two runtimes may count cores differently.
-    recipe = replace(recipe, threads=recipe.threads or threads.default_count())
+    recipe = replace(recipe, threads=recipe.threads or default_count())
     with display.progress("Timing onnxjit") as announce:
         trial = Trial(recipe, feeds.one(recipe.open()), seconds, runs, warmup)
         results = [trial.measure(onnxjit)]

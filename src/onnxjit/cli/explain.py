@@ -16,7 +16,7 @@ from onnxjit.cli import display, options
 from onnxjit.cli.display import Report
 from onnxjit.cli.feeds import FeedRecipe
 from onnxjit.labels import Label
-from onnxjit.runtime import threads
+from onnxjit.runtime.cores import default_count
 from onnxjit.settings import StepEvent
 
 _NUMPY = "numpy"
@@ -68,7 +68,7 @@ def explain(
                 trace.add_step(event)
         trace.write(trace_file)
 
-    target, cores = targets.select(recipe.target), threads.default_count()
+    target, cores = targets.select(recipe.target), default_count()
     peak_rate = peak.multiply_adds_per_second(target) * min(recipe.threads or cores, cores)
     median = sorted(watched, key=_seconds)[runs // 2]
     steps = _steps(median, peak_rate)

@@ -19,7 +19,7 @@ from onnxjit.passes.widening import widen_narrow_floats
 from onnxjit.providers import pieces
 from onnxjit.providers.interface import Buffer, Provider
 from onnxjit.providers.partition import Partition
-from onnxjit.runtime import threads
+from onnxjit.runtime.cores import default_count
 from onnxjit.runtime.plan import Plan
 from onnxjit.runtime.weights import Weights
 from onnxjit.settings import Settings
@@ -52,7 +52,7 @@ def plan(
     """`others` are the providers that are preferred to the CPU. `unrounded` says which inputs come as float32."""
     target = targets.select(settings.target, checked=settings.checked, processor=settings.processor)
     graph = region.graph
-    with Batch(target.machine, settings.threads or threads.default_count()) as batch:
+    with Batch(target.machine, settings.threads or default_count()) as batch:
         for routine in usual_routines(target):
             batch.start(routine)
         cpu = CpuProvider(target, settings.allows, weights, region.scope.threads, batch)

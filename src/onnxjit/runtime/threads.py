@@ -1,11 +1,8 @@
 """The process's one pool of worker threads. They run generated code alone, and never take the GIL."""
 
 import ctypes
-import functools
-import math
 import os
 import threading
-from pathlib import Path
 
 import numpy as np
 
@@ -79,30 +76,3 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def default_count() -> int:
-    """One thread for each physical core that this process may use, within its container's quota."""
-    if not hasattr(os, "sched_getaffinity"):
-        return min(os.cpu_count() or 1, MAX_THREADS)
-    cores = {
-        _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus_list") or cpu for cpu in os.sched_getaffinity(0)
-    }
-    return min(len(cores), quota(Path("/sys/fs/cgroup"), _read("/proc/self/cgroup")), MAX_THREADS)
-
-
-def quota(root: Path, membership: str) -> int:
-    """How many whole processors the control groups allow, of version 1 or 2."""
-    group = Path(membership.rpartition("0::/")[2] if "0::/" in membership else "")
-    limits = [_read(root / folder / "cpu.max").split() for folder in (group, *group.parents)]
-    limits.append([_read(root / "cpu/cpu.cfs_quota_us"), _read(root / "cpu/cpu.cfs_period_us")])
-    shares = [int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and all(map(str.isdigit, limit))]
-    return max(1, math.floor(min(shares, default=MAX_THREADS)))
-
-
-@functools.cache
-def _read(path: str | Path) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""
