@@ -20,7 +20,7 @@ from onnxjit.engine.heap import PINNED, Heap, Loan, copy_of, free_spares
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import MAX_VARIANTS, Arguments, Program, Variant
 from onnxjit.engine.store import NotCompiled
-from onnxjit.errors import Error, Fail
+from onnxjit.errors import Error, Fail, NodeFailure
 from onnxjit.graph import dtypes, ir
 from onnxjit.graph.ir import Declared
 from onnxjit.providers.registry import CPU
@@ -202,7 +202,7 @@ class Workspace:
             elif status == Status.MISSED:
                 self._resolve(frame, detail)
             elif status == Status.FAILED:
-                raise Fail(self._explain(frame, detail))
+                raise NodeFailure(self._explain(frame, detail))
         else:  # no frame is running, so it is the root's call that found no plan
             assert self._root is not None
             self._link(self._root.site, self._root.program, address_of(self._root.arguments), self._root.inputs)

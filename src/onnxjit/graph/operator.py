@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Protocol, TypeVar
 
-from onnxjit.errors import Fail
+from onnxjit.errors import NodeFailure
 from onnxjit.graph.ir import Declared, Node, Value, failure
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -155,12 +155,12 @@ def follows_from(node: Node, is_known: Callable[[Value], bool]) -> bool:
 def blame(label: str, operands: Sequence[Any], error: Exception) -> NoReturn:
     """Raise what an evaluation raised: as a failure that names the node, if the operands were the cause."""
     if isinstance(error, REJECTIONS):
-        raise Fail(failure(label, operands, error)) from error
+        raise NodeFailure(failure(label, operands, error)) from error
     # Operators on tensors ask their operands for a type or a shape without testing what they are.
     if isinstance(error, AttributeError):
         is_absent = error.obj is None and any(operand is None for operand in operands)
         if is_absent or isinstance(error.obj, list | dict):
-            raise Fail(failure(label, operands, "an operand is not a tensor")) from error
+            raise NodeFailure(failure(label, operands, "an operand is not a tensor")) from error
     raise error
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.errors import Fail, InvalidArgument
+from onnxjit.errors import InvalidArgument, NodeFailure
 from onnxjit.graph import dtypes, precision
 from onnxjit.graph.builder import DIMS, Builder, holds_dims, refresh
 from onnxjit.graph.dims import MAX_SIZE, Dim, Scope, bounds, depends_on_data, fix_structure, same
@@ -189,7 +189,7 @@ class _Tracer:
                 return False
             outputs = self._leave_to_run_time(node, inputs)
         except REJECTIONS as error:
-            raise Fail(failure(node.label, inputs, error)) from error
+            raise NodeFailure(failure(node.label, inputs, error)) from error
         is_repeatable = follows_from(node, self._needs_no_input)
         for source, output in zip(node.outputs, outputs, strict=True):
             output.name = output.name or source.name

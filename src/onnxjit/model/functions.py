@@ -99,7 +99,8 @@ def survey(graph: GraphProto, functions: Functions) -> None:
     check_size(found.measure(graph.node, 0).nodes)
     if found.missing:
         noun = "an operator" if len(found.missing) == 1 else "operators"
-        raise errors.NotImplemented(f"it uses {noun} that onnxjit does not have: {', '.join(found.missing)}")
+        kind = errors.NotImplemented if all("." in name for name in found.missing) else errors.UnknownStandardOperator
+        raise kind(f"it uses {noun} that onnxjit does not have: {', '.join(found.missing)}")
 
 
 def check_depth(depth: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
-from onnxjit.errors import InvalidProtobuf
+from onnxjit.errors import IncompleteModel, InvalidProtobuf
 from onnxjit.model.official import ModelProto, StringStringEntryProto, TensorProto
 from onnxjit.model.source import Content
 
@@ -57,11 +57,11 @@ def parse(content: Content) -> ModelProto:
     try:
         model = ModelProto.FromString(_cut(content, "model", 0, content.size, 0))
     except DecodeError as error:
-        raise _not_a_model(content, "truncated, damaged or nested too deeply") from error
+        raise InvalidProtobuf(_not_a_model(content, "truncated, damaged or nested too deeply")) from error
     if not model.HasField("graph"):
-        raise _not_a_model(content, "truncated or something else, since it holds no graph")
+        raise IncompleteModel(_not_a_model(content, "truncated or something else, since it holds no graph"))
     if not model.opset_import and model.ir_version >= 3:
-        raise _not_a_model(content, "truncated or incomplete, since it imports no opset")
+        raise IncompleteModel(_not_a_model(content, "truncated or incomplete, since it imports no opset"))
     return model
 
 
@@ -70,11 +70,11 @@ def text(field: str | bytes) -> str:
     return field if isinstance(field, str) else field.decode(errors="surrogateescape")
 
 
-def _not_a_model(content: Content, otherwise: str) -> InvalidProtobuf:
+def _not_a_model(content: Content, otherwise: str) -> str:
     head = content.read(0, 512)
     words = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     kinds = (kind for offset, magic, kind in _SIGNATURES if (head if offset else words).startswith(magic, offset))
-    return InvalidProtobuf(f"{content.name} is not an ONNX model: it is {next(kinds, otherwise) if head else 'empty'}")
+    return f"{content.name} is not an ONNX model: it is {next(kinds, otherwise) if head else 'empty'}"
 
 
 def _cut(content: Content, message: str, start: int, end: int, depth: int) -> bytes:
