@@ -11,6 +11,16 @@ if TYPE_CHECKING:
 POSITIONS, BUFFERED_INPUTS = "onnxjit.positions", "onnxjit.buffered_inputs"
 
 
+class GivenWeight(NamedTuple):
+    """An initializer whose elements the caller gives, in a file of external weights that is held in memory."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    location: str
+    is_required: bool  # whether a model that has no such initializer is refused
+
+
 @dataclass(frozen=True)
 class Settings:
     optimise: bool = True  # False turns off every optional rewrite, and fusion
@@ -20,6 +30,8 @@ class Settings:
     cpu_fallback: bool = True  # whether the CPU may run what the other providers decline
     threads: int = 0  # 0: as many as this process may use
     fixed_dims: tuple[tuple[str, int], ...] = ()  # sizes for the inputs' named dims
+    denoted_dims: tuple[tuple[str, int], ...] = ()  # the same by their denotations, in lower case
+    given_weights: tuple[GivenWeight, ...] = ()
     target: str | None = None  # a name from `codegen.targets`; None: the processor's best
     processor: "Processor | None" = None  # what the code is for; None: this machine
     checked: bool = False  # whether kernels test every access against its buffer

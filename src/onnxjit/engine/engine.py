@@ -35,8 +35,7 @@ class Model:
     """Parses the files only when the cache cannot answer."""
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
-        self._source, self._fixed_dims = source, dict(settings.fixed_dims)
-        self._logits = settings.logits
+        self._source, self._settings = source, settings
         self._graph: Graph | None = None
 
     def parse(self) -> Manifest:
@@ -58,7 +57,13 @@ class Model:
     def _load(self) -> Any:
         from onnxjit.model.load import load
 
-        return load(self._source, fixed_dims=self._fixed_dims, logits=self._logits)
+        return load(
+            self._source,
+            fixed_dims=dict(self._settings.fixed_dims),
+            denoted_dims=dict(self._settings.denoted_dims),
+            given_weights=self._settings.given_weights,
+            logits=self._settings.logits,
+        )
 
     def graph(self, overridden: Sequence[str]) -> Graph:
         graph = self._graph = self._graph or self._load().graph

@@ -2,20 +2,20 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import onnxjit.ops.catalogue  # noqa: F401 (importing it defines the operators)
 from onnxjit import errors
 from onnxjit.graph.ir import Graph
-from onnxjit.model import ports, protobuf
+from onnxjit.model import overrides, ports, protobuf
 from onnxjit.model.manifest import Manifest, Port
 from onnxjit.model.reader import GraphReader
 from onnxjit.model.source import ModelSource
 from onnxjit.model.tensors import TensorReader
 from onnxjit.passes import generation
-from onnxjit.settings import BUFFERED_INPUTS, POSITIONS
+from onnxjit.settings import BUFFERED_INPUTS, POSITIONS, GivenWeight
 
 
 @dataclass
@@ -30,12 +30,19 @@ class Model:
 
 
 def load(
-    source: ModelSource, *, fixed_dims: Mapping[str, int] = MappingProxyType({}), logits: str | None = None
+    source: ModelSource,
+    *,
+    fixed_dims: Mapping[str, int] = MappingProxyType({}),
+    denoted_dims: Mapping[str, int] = MappingProxyType({}),
+    given_weights: Sequence[GivenWeight] = (),
+    logits: str | None = None,
 ) -> Model:
-    """`fixed_dims` gives sizes to named dims, and `logits` is as in `Settings`."""
+    """The keywords are as in `Settings`."""
     tensors = TensorReader(source)
     try:
         proto = protobuf.parse(source.main)
+        overrides.fix_denoted_dims(proto.graph, denoted_dims)
+        overrides.replace_weights(proto.graph, given_weights)
         graph = GraphReader(proto, tensors, fixed_dims).read()
     except (errors.InvalidGraph, errors.NotImplemented) as error:
         # A name that is not UTF-8 would otherwise make the message unprintable.

@@ -8,16 +8,17 @@ import contextlib
 import functools
 import mmap
 import os
+import posixpath
 import stat
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from blake3 import blake3
 
 from onnxjit.background import Background
-from onnxjit.errors import Fail, InvalidGraph, NoSuchFile
+from onnxjit.errors import Fail, InvalidGraph, MissingWeights, NoSuchFile
 from onnxjit.graph.dtypes import Array
 from onnxjit.mapped import forget_pages, whole_file
 from onnxjit.runtime import cache
@@ -182,9 +183,14 @@ class ModelSource:
         may_cache: bool = False,
         defers_copies: bool = False,
         while_copying: Callable[[], None] | None = None,
+        in_memory: Mapping[str, bytes] | None = None,
     ) -> None:
-        """`while_copying` is other work, for when a large file is new to the cache."""
-        self.is_cached = may_cache and cache.is_used(for_file=not isinstance(model, bytes))
+        """`while_copying` is other work, for when a large file is new to the cache.
+
+        `in_memory` holds files of external weights by their locations, which are then not looked for on the disk.
+        """
+        self._given = {posixpath.normpath(location): data for location, data in (in_memory or {}).items()}
+        self.is_cached = may_cache and cache.is_used(for_file=not (isinstance(model, bytes) or self._given))
         self._copy = functools.partial(
             _copy, is_cached=self.is_cached, is_deferred=defers_copies, meanwhile=while_copying
         )
@@ -212,10 +218,17 @@ class ModelSource:
     def external(self, location: str) -> Content:
         """A file of external weights. It is opened once and kept."""
         if location not in self._external:
-            name = f"{location!r} (external weights of {self.name})"
-            opened = self._copy(self._confined(location), name)
-            self._external.setdefault(location, opened)
+            self._external.setdefault(location, self._open_external(location))
         return self._external[location]
+
+    def _open_external(self, location: str) -> Content:
+        name = f"{location!r} (external weights of {self.name})"
+        if (given := self._given.get(posixpath.normpath(location))) is not None:
+            return _in_memory(name, given)
+        try:
+            return self._copy(self._confined(location), name)
+        except NoSuchFile as error:
+            raise MissingWeights(str(error)) from error.__cause__
 
     def external_digest(self, locations: Iterable[str]) -> str:
         digests = "".join(self.external(location).digest for location in locations)
