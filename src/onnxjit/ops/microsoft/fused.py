@@ -80,6 +80,14 @@ def transpose_matmul(
     return b.call(fused_matmul.name, left, right, alpha=alpha, transA=transA, transB=transB)
 
 
+@composite("com.microsoft.SparseToDenseMatMul")
+def sparse_to_dense_matmul(
+    b: Builder, left: Value, right: Value, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Value:
+    """Sparse tensors are made dense when they are read or fed."""
+    return b.call(fused_matmul.name, left, right, alpha=alpha, transA=transA, transB=transB)
+
+
 @composite("com.microsoft.FusedGemm")
 def fused_gemm(
     b: Builder,
