@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxjit.api import values
-from onnxjit.api.misuse import Misuse
+from onnxjit.api.misuse import Misuse, as_runtime_error
 from onnxjit.api.values import OrtValue
-from onnxjit.errors import InvalidArgument
+from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.providers.interface import Device, DeviceArray
 
 if TYPE_CHECKING:
+    from onnxjit.api.handles import OrtValueVector, SessionIOBinding
+    from onnxjit.api.memory import OrtDevice
     from onnxjit.api.options import RunOptions
     from onnxjit.api.session import InferenceSession
 
@@ -41,7 +43,13 @@ class IOBinding:
         self.bind_cpu_input(name, ortvalue.contents)
 
     def bind_input(
-        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+        self,
+        name: str,
+        device_type: str | OrtDevice,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
     ) -> None:
         device = values.find_device(device_type, device_id)
         self.bind_ortvalue_input(name, values.at_address(buffer_ptr, element_type, shape, device))
@@ -49,7 +57,7 @@ class IOBinding:
     def bind_output(
         self,
         name: str,
-        device_type: str = "cpu",
+        device_type: str | OrtDevice = "cpu",
         device_id: int = 0,
         element_type: Any = None,
         shape: Sequence[int] | None = None,
@@ -78,6 +86,15 @@ class IOBinding:
 
     def get_outputs(self) -> list[OrtValue]:
         return list(self._outputs.values())
+
+    def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
+        return self._iobinding.get_outputs()
+
+    @property
+    def _iobinding(self) -> SessionIOBinding:
+        from onnxjit.api.handles import SessionIOBinding
+
+        return SessionIOBinding.of(self)
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [x.on_host() if _device_of(x) else copy.deepcopy(x.contents) for x in self._outputs.values()]
@@ -112,7 +129,10 @@ class IOBinding:
             prepared = idle.pop()
         except IndexError:
             prepared = _Destinations(session, self._buffers)
-        results = session._run_bound(self._inputs, prepared.kept, prepared.offers, run_options)
+        try:
+            results = session._run_bound(self._inputs, prepared.kept, prepared.offers, run_options)
+        except (Fail, InvalidArgument) as error:
+            raise as_runtime_error(error) from error
         ports = session._engine.manifest.outputs
         for name, position, view, buffer in prepared.bound:
             if view is None or results[position] is not view:

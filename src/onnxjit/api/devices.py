@@ -6,7 +6,9 @@ import enum
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NoReturn
 
+from onnxjit.api.misuse import SEE_MIGRATING, Misuse
 from onnxjit.errors import InvalidArgument
 from onnxjit.providers import registry
 from onnxjit.providers.interface import Provider
@@ -38,6 +40,12 @@ class OrtEpDevice:
     device: OrtHardwareDevice
     # The options that make the provider use this hardware.
     selection: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def memory_info(self, memory_type: int) -> None:
+        """None, as for any provider that takes its inputs from the host's memory."""
+
+    def create_sync_stream(self) -> NoReturn:
+        raise Misuse(f"{self.ep_name} has no streams here; {SEE_MIGRATING}")
 
 
 _DEVICE_OPTION = "onnxjit.device"
@@ -93,6 +101,11 @@ def get_ep_devices() -> list[OrtEpDevice]:
         selection = {_DEVICE_OPTION: str(sum(earlier.ep_name == x.ep_name for earlier in found))}
         found.append(OrtEpDevice(x.ep_name, x.ep_vendor, dict(x.ep_metadata), dict(x.ep_options), device, selection))
     return found
+
+
+def get_hardware_devices() -> list[OrtHardwareDevice]:
+    devices = (offer.device for offer in get_ep_devices())
+    return list({(x.type, x.vendor_id, x.device_id): x for x in devices}.values())
 
 
 def first_of_one_provider(ep_devices: Sequence[OrtEpDevice]) -> OrtEpDevice:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from onnxjit.api.misuse import Misuse
-from onnxjit.api.values import OrtValue
+from onnxjit.api.values import OrtValue, Sparse
 from onnxjit.errors import InvalidArgument
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array, DType
@@ -96,6 +96,8 @@ def _as_type(onnx_type: str, value: Any) -> Any:
     if isinstance(value, OrtValue):
         value = value.on_host()
     kind, _, inner = onnx_type.removesuffix(")").partition("(")
+    if kind == "sparse_tensor" and isinstance(value, Sparse):
+        value = value.dense()
     if kind == "optional":
         return None if value is None else _as_type(inner, value)
     if kind == "seq":
@@ -145,6 +147,8 @@ def _as_tensor(element: str, value: Any) -> Array:
         raise TypeError("it cannot be made from None")
     dtype = dtypes.from_name(_NUMPY_NAMES[element]) if element in _NUMPY_NAMES else None
     array = np.asarray(value) if hasattr(value, "__array__") else np.array(value, dtype)
+    if element == "string" and array.dtype.type is np.void and not array.dtype.names:
+        array = array.view(f"S{array.itemsize}")
     if array.dtype.kind in "OUST" and element in ("string", ""):
         return as_strings(array)
     if dtype is not None and array.dtype is not dtype and array.dtype.name != dtype.name:

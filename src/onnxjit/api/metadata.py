@@ -19,7 +19,7 @@ class NodeArg:
         return cls(port.name, port.type, list(port.shape or ()))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ModelMetadata:
     producer_name: str
     graph_name: str

@@ -5,15 +5,19 @@ import operator
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from onnxjit import errors
+from onnxjit.api import environment
 from onnxjit.api.devices import OrtEpDevice, first_of_one_provider
 from onnxjit.api.misuse import Misuse
+from onnxjit.api.values import OrtValue, unpacked_dtype
 from onnxjit.providers import registry
-from onnxjit.settings import Control, Settings
+from onnxjit.settings import Control, GivenWeight, Settings
 
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -71,6 +75,16 @@ def _like(default: object, value: Any) -> Any:
     return value
 
 
+class _Borrowed:
+    """Memory that its owner may still change. A copy of the options holds the bytes that it had then."""
+
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self._array.tobytes(),)
+
+
 @dataclass(eq=False)
 class SessionOptions(_Checked):
     """Choices for a whole session, which takes a copy of them when it is made."""
@@ -96,7 +110,12 @@ class SessionOptions(_Checked):
 
     _config: dict[str, str] = field(default_factory=dict, init=False)
     _fixed_dims: dict[str, int] = field(default_factory=dict, init=False)
+    _denoted_dims: dict[str, int] = field(default_factory=dict, init=False)
     _providers: list[tuple[str, dict[str, str]]] = field(default_factory=list, init=False)
+    _policy: Any = field(default=None, init=False)
+    _weights: dict[str, GivenWeight] = field(default_factory=dict, init=False)
+    _files: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    _is_load_cancelled: bool = field(default=False, init=False)
 
     def add_provider(self, provider_name: str, options: Mapping[str, str]) -> None:
         """Ask for a provider, for sessions that are not given any. Earlier ones are preferred."""
@@ -109,20 +128,71 @@ class SessionOptions(_Checked):
         device = first_of_one_provider(ep_devices)
         self.add_provider(device.ep_name, {**options, **device.selection})
 
+    def set_provider_selection_policy(self, policy: int) -> None:
+        """Choose among `get_ep_devices` by an `OrtExecutionProviderDevicePolicy`."""
+        self._policy = operator.index(policy)
+
+    def set_provider_selection_policy_delegate(self, delegate: Callable[..., Sequence[OrtEpDevice]]) -> None:
+        """Choose by calling `delegate(ep_devices, model_metadata, runtime_metadata, max_selections)`."""
+        if not callable(delegate):
+            raise TypeError(f"a selection delegate must be callable, not {delegate!r}")
+        self._policy = lambda *arguments: delegate(*arguments)  # so that a method's object is not copied with these
+
     def has_providers(self) -> bool:
-        return bool(self._providers)
+        return bool(self._providers) or self._policy is not None
+
+    def set_load_cancellation_flag(self, cancel: bool) -> None:
+        self._is_load_cancelled = cancel
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         _add_entry(self._config, key, value)
 
     def get_session_config_entry(self, key: str) -> str:
-        return _get_entry(self._config, key)
+        return _get_entry(self, key)
 
     def add_free_dimension_override_by_name(self, dim_name: str, dim_value: int) -> None:
         """Fix the size of every dim of this name, so that kernels can be specialised on it."""
-        if operator.index(dim_value) < 0:
-            raise errors.InvalidArgument(f"the dim {dim_name!r} cannot have the size {dim_value}")
-        self._fixed_dims[dim_name] = operator.index(dim_value)
+        self._fixed_dims[dim_name] = _size(dim_name, dim_value)
+
+    def add_free_dimension_override_by_denotation(self, dim_denotation: str, dim_value: int) -> None:
+        """Likewise for the inputs' dims that have this denotation, such as "DATA_BATCH"."""
+        self._denoted_dims[dim_denotation.lower()] = _size(dim_denotation, dim_value)
+
+    def add_initializer(self, name: str, ortvalue: OrtValue) -> None:
+        """Replace the initializer of this name, in any model that has one."""
+        self._add_weight(name, ortvalue, is_required=False)
+
+    def add_external_initializers(self, names: Sequence[str], ortvalues: Sequence[OrtValue]) -> None:
+        """Replace initializers that the model must have. The files that it names for them are not opened."""
+        _require_one_each(names, ortvalues)
+        for name, value in zip(names, ortvalues, strict=True):
+            self._add_weight(name, value, is_required=True)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Give the contents of files of external weights, by the locations that the model has for them."""
+        _require_one_each(names, buffers, lengths)
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            data = np.frombuffer(buffer, np.uint8)
+            if not 0 <= length <= data.size:
+                raise Misuse(f"the buffer for {name!r} holds {data.size} bytes, not {length}")
+            self._add_file(name, buffer[:length] if isinstance(buffer, bytes) else _Borrowed(data[:length]))
+
+    def _add_weight(self, name: str, value: OrtValue, *, is_required: bool) -> None:
+        if not isinstance(value, OrtValue):
+            raise Misuse(f"the initializer {name!r} must be an OrtValue, not {type(value).__name__}")
+        if name in self._weights:
+            raise Misuse(f"the initializer {name!r} has already been added")
+        array, location = value.numpy().view(), f"onnxjit.given.{len(self._weights)}"
+        weight = GivenWeight(name, unpacked_dtype(array.dtype).name, array.shape, location, is_required)
+        self._add_file(location, _Borrowed(array))
+        self._weights[name] = weight
+
+    def _add_file(self, location: str, contents: bytes | _Borrowed) -> None:
+        if location in self._files:
+            raise Misuse(f"the file {location!r} has already been added")
+        self._files[location] = contents
 
     def register_custom_ops_library(self, library_name: str) -> None:
         raise errors.NotImplemented(
@@ -149,7 +219,18 @@ class RunOptions(_Checked, Control):
         _add_entry(self._config, key, value)
 
     def get_run_config_entry(self, key: str) -> str:
-        return _get_entry(self._config, key)
+        return _get_entry(self, key)
+
+
+def _size(dim: str, size: int) -> int:
+    if operator.index(size) < 0:
+        raise errors.InvalidArgument(f"the dim {dim!r} cannot have the size {size}")
+    return operator.index(size)
+
+
+def _require_one_each(names: Sequence[str], *others: Sequence[Any]) -> None:
+    if isinstance(names, str) or any(len(other) != len(names) for other in others):
+        raise Misuse("the names and their values must be lists of one length")
 
 
 def _add_entry(config: dict[str, str], key: str, value: str) -> None:
@@ -158,10 +239,10 @@ def _add_entry(config: dict[str, str], key: str, value: str) -> None:
     config[key] = value
 
 
-def _get_entry(config: dict[str, str], key: str) -> str:
-    if key not in config:
-        raise Misuse(f"there is no config entry {key!r}")
-    return config[key]
+def _get_entry(options: SessionOptions | RunOptions, key: str) -> str:
+    if key not in options._config:
+        raise Misuse(f"{type(options).__name__} does not have configuration with key: {key}")
+    return options._config[key]
 
 
 def engine_settings(
@@ -175,8 +256,10 @@ def engine_settings(
         providers=tuple(providers),
         provider_options=tuple((name, *item) for name, given in providers.items() for item in sorted(given.items())),
         cpu_fallback=allows_cpu_fallback(options),
-        threads=max(options.intra_op_num_threads, 0),
+        threads=max(options.intra_op_num_threads, 0) or environment.default_threads,
         fixed_dims=tuple(sorted(options._fixed_dims.items())),
+        denoted_dims=tuple(sorted(options._denoted_dims.items())),
+        given_weights=tuple(options._weights.values()),
         target=options._config.get(TARGET) or None,
         logits=options._config.get(LOGITS),
         precompiled=precompiled_folder(options),

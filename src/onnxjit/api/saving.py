@@ -1,42 +1,97 @@
 """Saving a session's model, for `optimized_model_filepath`.
 
 Optimisation happens when a model is compiled, and its result is machine code in the cache.
-What is saved is therefore the model itself, which any runtime can load.
+What is saved is therefore the model itself, with any weights that its options gave, which any runtime can load.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxjit import errors
+from onnxjit.api.options import SessionOptions
 from onnxjit.files import write_atomically
 from onnxjit.model.source import ModelSource
 
+if TYPE_CHECKING:
+    import onnx
 
-def save_model(source: ModelSource, external_files: Sequence[str], path: Path) -> None:
+WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
+LEAST_EXTERNAL_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
+_ALIGNMENT = 64
+
+
+def save_model(source: ModelSource, external_files: Sequence[str], options: SessionOptions) -> None:
+    path, weights_file = Path(options.optimized_model_filepath), options._config.get(WEIGHTS_FILE)
     if path.suffix.lower() == ".ort":
         raise errors.NotImplemented(f"cannot save {path}: onnxjit does not write the ORT format; use a .onnx name")
-    if not external_files:
+    if not external_files and not weights_file:
         write_atomically(path, source.main.pieces())
         return
+    import onnx
+
+    from onnxjit.model.overrides import replace_weights
+
+    model = onnx.ModelProto.FromString(source.read())
+    replace_weights(model.graph, list(options._weights.values()))
+    tensors = [message for message in messages_in(model) if isinstance(message, onnx.TensorProto)]
+    if weights_file:
+        least = options._config.get(LEAST_EXTERNAL_BYTES, "1024")
+        if not least.isdecimal():
+            raise errors.InvalidArgument(f"{LEAST_EXTERNAL_BYTES} must be a number of bytes, not {least!r}")
+        destination = _weights_path(source, external_files, path, weights_file)
+        write_atomically(destination, _move_weights(source, tensors, weights_file, int(least)))
+    else:
+        _copy_external_files(source, external_files, tensors, path)
+    write_atomically(path, [model.SerializeToString()])
+
+
+def _copy_external_files(
+    source: ModelSource, external_files: Sequence[str], tensors: list[onnx.TensorProto], path: Path
+) -> None:
     # Weights are named by their content and written first, so no model ever lies beside the wrong ones.
     renamed = {}
     for location in external_files:
         weights = source.external(location)
         renamed[location] = f"{path.name}.{weights.digest[:16]}.data"
         write_atomically(path.with_name(renamed[location]), weights.pieces())
-    write_atomically(path, [_with_locations(source.read(), renamed)])
+    for entry in (entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"):
+        entry.value = renamed.get(entry.value, entry.value)
 
 
-def _with_locations(serialised: bytes, renamed: Mapping[str, str]) -> bytes:
+def _weights_path(source: ModelSource, external_files: Sequence[str], model: Path, name: str) -> Path:
+    if Path(name).anchor or ".." in Path(name).parts:
+        raise errors.InvalidArgument(f"{WEIGHTS_FILE} must be a path inside the saved model's folder, not {name!r}")
+    needed = [model]
+    if source.path and os.path.realpath(source.path) != os.path.realpath(model):
+        needed += [source.path, *(source.path.parent / location for location in external_files)]
+    if os.path.realpath(model.parent / name) in map(os.path.realpath, needed):
+        raise errors.InvalidArgument(f"{WEIGHTS_FILE} is {name!r}, which would overwrite a model or its weights")
+    return model.parent / name
+
+
+def _move_weights(
+    source: ModelSource, tensors: list[onnx.TensorProto], location: str, least_bytes: int
+) -> Iterator[bytes]:
+    """Gives the contents of the file, and meanwhile makes the tensors refer to it. Smaller ones go in the model."""
     import onnx
 
-    model = onnx.ModelProto.FromString(serialised)
-    for tensor in messages_in(model):
-        for entry in tensor.external_data if isinstance(tensor, onnx.TensorProto) else ():
-            if entry.key == "location":
-                entry.value = renamed.get(entry.value, entry.value)
-    return model.SerializeToString()
+    from onnxjit.model.tensors import TensorReader
+
+    offset = 0
+    for tensor in tensors:
+        if tensor.data_type == onnx.TensorProto.STRING:
+            continue
+        tensor.CopyFrom(onnx.numpy_helper.from_array(TensorReader(source).read(tensor), tensor.name))
+        if (data := tensor.raw_data) and len(data) >= least_bytes:
+            onnx.external_data_helper.set_external_data(tensor, location, offset, len(data))
+            tensor.ClearField("raw_data")
+            padding = bytes(-len(data) % _ALIGNMENT)
+            yield from (data, padding)
+            offset += len(data) + len(padding)
 
 
 def messages_in(message: Any) -> Iterator[Any]:

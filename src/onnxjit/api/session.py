@@ -13,11 +13,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxjit import collector, forking
+from onnxjit import collector, forking, log
 from onnxjit.api.assignment import OrtEpAssignedSubgraph, assignment
 from onnxjit.api.binding import IOBinding
+from onnxjit.api.devices import OrtEpDevice, get_ep_devices
 from onnxjit.api.feeds import FeedReader
 from onnxjit.api.metadata import ModelMetadata, NodeArg
+from onnxjit.api.misuse import Misuse
 from onnxjit.api.options import (
     RunOptions,
     SessionOptions,
@@ -27,16 +29,17 @@ from onnxjit.api.options import (
     precompiled_folder,
     weights_folder,
 )
-from onnxjit.api.providers import CPU, Choice, ProviderOptions, Providers, choose_providers
-from onnxjit.api.saving import save_model
+from onnxjit.api.providers import CPU, Choice, ProviderOptions, Providers, choose_providers, refuse_unknown_providers
 from onnxjit.api.trace import Trace
 from onnxjit.api.values import OrtValue
-from onnxjit.errors import EPFail, Error, Fail, InvalidArgument
+from onnxjit.errors import EPFail, Error, Fail, InvalidArgument, ModelLoadCanceled
 from onnxjit.model.source import ModelSource
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
+    from onnxjit.api.handles import SessionHandle
+    from onnxjit.api.memory import OrtDevice, OrtMemoryInfo
     from onnxjit.engine.offers import Offers
 
 _KEYWORDS = {"enable_fallback", "disabled_optimizers", "read_config_from_model"}
@@ -72,13 +75,20 @@ class InferenceSession:
         disabled = kwargs.get("disabled_optimizers") or ()
         self._disabled_optimizers = [disabled] if isinstance(disabled, str) else list(disabled)
 
+        _stop_if_cancelled(sess_options)
         folder = weights_folder(self._sess_options)
         self._source = _source(path_or_bytes, folder, self._sess_options)
         # Absolute, for a pickle that is opened in another working directory.
         self._origin = (self._model_bytes or _absolute(self._model_path), _absolute(folder))
+        reads_config = bool(int(kwargs.get("read_config_from_model", os.getenv("ORT_LOAD_CONFIG_FROM_MODEL") == "1")))
+        if reads_config or self._sess_options._policy is not None:
+            self._adapt_options(reads_config)
         self._open(choose_providers(providers, provider_options, self._sess_options))
-        if destination := self._sess_options.optimized_model_filepath:
-            save_model(self._source, self._engine.manifest.external_files, Path(destination))
+        _stop_if_cancelled(sess_options)
+        if self._sess_options.optimized_model_filepath:
+            from onnxjit.api.saving import save_model
+
+            save_model(self._source, self._engine.manifest.external_files, self._sess_options)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -108,6 +118,17 @@ class InferenceSession:
         ports = self._engine.manifest.outputs
         positions = self._positions(output_names) if output_names else range(len(ports))
         return [OrtValue(output, ports[position].type) for output, position in zip(outputs, positions, strict=True)]
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: RunOptions | None,
+        feed_names: Sequence[str],
+        feeds: Sequence[OrtValue],
+        fetch_names: Sequence[str],
+        fetches: list[OrtValue],
+        fetch_devices: Sequence[OrtDevice],
+    ) -> None:
+        self._sess.run_with_ortvaluevector(run_options, feed_names, feeds, fetch_names, fetches, fetch_devices)
 
     def _run_bound(
         self, feed: Mapping[str, Any], kept: Sequence[int], offers: Offers | None, run_options: RunOptions | None
@@ -158,10 +179,21 @@ class InferenceSession:
         return list(self._outputs_meta)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [NodeArg.of(port) for port in self._engine.manifest.overridable]
+        return list(self._overridable_initializers)
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata.of(self._engine.manifest)
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return _in_host_memory(self._inputs_meta)
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return _in_host_memory(self._outputs_meta)
+
+    def get_input_epdevices(self) -> list[OrtEpDevice]:
+        return get_ep_devices()[:1] * len(self._inputs_meta)
+
+    create_ortvalue_from_shape_and_type = staticmethod(OrtValue.ortvalue_from_shape_and_type)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -179,7 +211,21 @@ class InferenceSession:
     def set_providers(
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
+        refuse_unknown_providers(providers, provider_options)
         self._start_engine(choose_providers(providers, provider_options, self._sess_options))
+
+    def get_tuning_results(self) -> list[dict[str, Any]]:
+        return []
+
+    def set_tuning_results(self, results: Sequence[Mapping[str, Any]], *, error_on_invalid: bool = False) -> None:
+        if results and error_on_invalid:
+            raise Misuse("no provider of onnxjit takes tuning results")
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """No effect: these only trade a provider's speed for power."""
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """No effect: a run always reads the buffers that are bound at the time."""
 
     def enable_fallback(self) -> None:
         """Move to the CPU when another provider fails. This is the default."""
@@ -199,6 +245,21 @@ class InferenceSession:
     def get_profiling_start_time_ns(self) -> int:
         return self._profiling_start_time_ns
 
+    @property
+    def _sess(self) -> SessionHandle:
+        from onnxjit.api.handles import SessionHandle
+
+        return vars(self)["_sess"] if "_sess" in vars(self) else SessionHandle.of(self)
+
+    @_sess.setter
+    def _sess(self, value: SessionHandle) -> None:
+        vars(self)["_sess"] = value
+
+    @_sess.deleter
+    def _sess(self) -> None:
+        """Programs do this to free the session's memory, which here goes with the session itself."""
+        vars(self).pop("_sess", None)
+
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _PROCESS_STATE}
         weights = self._engine.manifest.external_files
@@ -213,6 +274,16 @@ class InferenceSession:
         options = copy.copy(self._sess_options)
         options._providers = [x for x in self._provider_options.items() if x[0] != CPU or allows_cpu_fallback(options)]
         self._open(choose_providers(None, None, options))
+
+    def _adapt_options(self, reads_config: bool) -> None:
+        from onnxjit.api import adapting
+
+        self._start_engine(Choice({CPU: {}}, []))  # only to describe the model
+        options, manifest = self._sess_options, self._engine.manifest
+        if reads_config:
+            adapting.apply_stored_options(options, manifest.custom_metadata, self._source.name)
+        if options._policy is not None:
+            adapting.select_providers(options, manifest)
 
     def _open(self, providers: Choice) -> None:
         trace = Trace() if self._sess_options.enable_profiling else None
@@ -239,7 +310,10 @@ class InferenceSession:
         self._feeds = FeedReader(manifest, takes_device_arrays=bool(providers.preferred))
         self._inputs_meta = [NodeArg.of(port) for port in manifest.inputs]
         self._outputs_meta = [NodeArg.of(port) for port in manifest.outputs]
+        self._overridable_initializers = [NodeArg.of(port) for port in manifest.overridable]
+        self._model_meta = ModelMetadata.of(manifest)
         self._output_positions = {port.name: position for position, port in enumerate(manifest.outputs)}
+        log.verbose(f"opened {self._source.name} for {', '.join(self._providers)}", settings.log_severity)
 
     def _fall_back(self, error: EPFail) -> None:
         if not self._enable_fallback or self._providers == [CPU] or not allows_cpu_fallback(self._sess_options):
@@ -260,8 +334,25 @@ class InferenceSession:
 
 
 def _source(model: str | os.PathLike[str] | bytes, folder: str | None, options: SessionOptions) -> ModelSource:
-    may_cache, is_precompiled = allows_cache(options), bool(precompiled_folder(options))
-    return ModelSource(model, folder, may_cache=may_cache, defers_copies=is_precompiled, while_copying=_import_compiler)
+    return ModelSource(
+        model,
+        folder,
+        may_cache=allows_cache(options),
+        defers_copies=bool(precompiled_folder(options)),
+        while_copying=_import_compiler,
+        in_memory=options._files,
+    )
+
+
+def _stop_if_cancelled(options: SessionOptions | None) -> None:
+    if options and options._is_load_cancelled:
+        raise ModelLoadCanceled("loading the model was canceled by its options' flag")
+
+
+def _in_host_memory(ports: Sequence[NodeArg]) -> list[OrtMemoryInfo]:
+    from onnxjit.api.memory import host_memory
+
+    return [host_memory() for _ in ports]
 
 
 @forking.postponed()

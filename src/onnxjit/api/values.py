@@ -1,10 +1,12 @@
 """`OrtValue`: a tensor in the host's or a device's memory, or a sequence, map or absent optional."""
 
+from __future__ import annotations
+
 import ctypes
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,8 +17,19 @@ from onnxjit.graph.dtypes import Array, DType
 from onnxjit.providers import registry
 from onnxjit.providers.interface import Device, DeviceArray, Unusable, failures_of
 
+if TYPE_CHECKING:
+    from onnxjit.api.memory import OrtDevice, OrtMemoryInfo
+    from onnxjit.api.sparse import SparseTensor
+
 _DLPACK_CPU = (1, 0)
 _DLPACK_CUDA = 2
+
+
+class Sparse:
+    """The base of `SparseTensor`, so that one can be told without importing it."""
+
+    def dense(self) -> Array:
+        raise NotImplementedError
 
 
 class OrtValue:
@@ -24,12 +37,14 @@ class OrtValue:
 
     def __init__(self, contents: Any, data_type: str | None = None) -> None:
         """`contents` are as `run` returns them. `data_type` is needed for anything but a tensor."""
-        self.contents = contents
-        self._data_type = data_type
+        if isinstance(contents, OrtValue):  # onnxruntime wraps its extension's values so
+            contents, data_type = contents.contents, contents._data_type
+        self.contents: Any = contents
+        self._data_type: str | None = data_type
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+        cls, numpy_obj: Array, /, device_type: str | OrtDevice = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> Self:
         device = find_device(device_type, device_id)
         if not isinstance(numpy_obj, np.ndarray):
@@ -39,25 +54,38 @@ class OrtValue:
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> Self:
         """The same bits as another type of the same width, such as uint16 as bfloat16."""
-        dtype = _unpacked_dtype(onnx_element_type)
+        dtype = unpacked_dtype(onnx_element_type)
         if dtype.itemsize != data.itemsize or data.dtype.hasobject:
             raise Misuse(f"an array of {data.dtype} cannot be read as {dtype}")
         return cls.ortvalue_from_numpy(data.view(dtype))
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str | OrtDevice = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> Self:
         """A tensor of zeros. `element_type` is a NumPy type or a code from `onnx.TensorProto`."""
-        device, dtype = find_device(device_type, device_id), _element_dtype(element_type)
+        device = find_device(memory_info.device if memory_info else device_type, device_id)
+        dtype = _element_dtype(element_type)
         _byte_count(dtype, shape)
         if device:
             with failures_of(device.kind):
                 return cls(device.zeros(tuple(map(operator.index, shape)), _device_dtype(dtype)))
         return cls(np.full(shape, "", dtype) if dtype.hasobject else np.zeros(shape, dtype))
 
+    ortvalue_from_shape_and_onnx_type = ortvalue_from_shape_and_type
+
     @classmethod
-    def from_dlpack(cls, data: Any, /) -> Self:
+    def ort_value_from_sparse_tensor(cls, sparse_tensor: SparseTensor) -> Self:
+        return cls(sparse_tensor, sparse_tensor.data_type())
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /, is_bool_tensor: bool = False) -> Self:
         """From an object with `__dlpack__`, or from the capsule that this method gives."""
         kind, index = data.__dlpack_device__() if hasattr(data, "__dlpack_device__") else _DLPACK_CPU
         if kind == _DLPACK_CUDA and (device := find_device("cuda", index)):
@@ -66,7 +94,7 @@ class OrtValue:
             array = np.from_dlpack(data if hasattr(data, "__dlpack__") else _Capsule(data))
         except (BufferError, RuntimeError, ValueError) as error:
             raise Misuse(f"cannot share {type(data).__name__} through DLPack: {error}") from error
-        return cls.ortvalue_from_numpy(array)
+        return cls.ortvalue_from_numpy(array.view(bool) if is_bool_tensor and array.dtype == np.uint8 else array)
 
     def tensor(self) -> Array | DeviceArray:
         if not self.is_tensor():
@@ -79,7 +107,7 @@ class OrtValue:
     def numpy(self) -> Array:
         return moved(self.tensor(), None)
 
-    def update_inplace(self, data: "Array | OrtValue") -> None:
+    def update_inplace(self, data: Array | OrtValue) -> None:
         """Copy in as many elements as this tensor has, of its own type."""
         target, source = self.tensor(), data.tensor() if isinstance(data, OrtValue) else np.asarray(data)
         if math.prod(source.shape) != math.prod(target.shape) or _element_dtype(source.dtype) != target.dtype:
@@ -87,7 +115,7 @@ class OrtValue:
         fill(target, source if source.shape == target.shape else moved(source, None).reshape(target.shape))
 
     def shape(self) -> list[int]:
-        return list(self.tensor().shape)
+        return self.as_sparse_tensor().dense_shape() if self.is_sparse_tensor() else list(self.tensor().shape)
 
     def data_type(self) -> str:
         if self._data_type and not self.is_tensor():
@@ -95,7 +123,8 @@ class OrtValue:
         return f"tensor({dtypes.element(self.tensor().dtype).onnx_name})"
 
     def element_type(self) -> int:
-        return dtypes.element(self.tensor().dtype).code
+        elements = self.as_sparse_tensor().values() if self.is_sparse_tensor() else self.tensor()
+        return dtypes.element(elements.dtype).code
 
     def tensor_size_in_bytes(self) -> int:
         return _byte_count(self.tensor().dtype, self.shape())
@@ -117,13 +146,25 @@ class OrtValue:
         return self.has_value() and "seq(tensor" in self.data_type()
 
     def is_sparse_tensor(self) -> bool:
-        return False
+        return isinstance(self.contents, Sparse)
+
+    def as_sparse_tensor(self) -> SparseTensor:
+        if not self.is_sparse_tensor():
+            raise Misuse(f"this OrtValue is {self.data_type()}, and holds no sparse tensor")
+        return self.contents
+
+    def _get_c_value(self) -> Self:
+        return self
+
+    _ortvalue = property(_get_c_value)
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._shareable().__dlpack__(**options)
+
+    to_dlpack = __dlpack__
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._shareable().__dlpack_device__()
@@ -147,9 +188,16 @@ class _Capsule:
         return _DLPACK_CPU
 
 
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
+    if len(src) != len(dst):
+        raise Misuse(f"cannot copy {len(src)} tensors to {len(dst)}")
+    for source, target in zip(src, dst, strict=True):
+        target.update_inplace(source)
+
+
 def at_address(address: int, element_type: Any, shape: Sequence[int], device: Device | None) -> OrtValue:
     """A tensor in memory that the caller owns, and must keep alive."""
-    dtype = _unpacked_dtype(element_type)
+    dtype = unpacked_dtype(element_type)
     size = _byte_count(dtype, shape)
     if size == 0:
         return OrtValue(np.empty(shape, dtype))
@@ -189,8 +237,10 @@ def describe(array: Array | DeviceArray) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
-def find_device(device_type: str, device_id: int) -> Device | None:
+def find_device(device_type: str | OrtDevice, device_id: int = 0) -> Device | None:
     """None for the host."""
+    if not isinstance(device_type, str):
+        return find_device(device_type.name, device_type.device_id())
     kind = device_type.lower()
     try:
         return None if kind == "cpu" else registry.device("cuda" if kind == "gpu" else kind, device_id)
@@ -214,7 +264,7 @@ def _element_dtype(element_type: Any) -> DType:
         raise Misuse(f"{element_type!r} is not an ONNX element type") from error
 
 
-def _unpacked_dtype(element_type: Any) -> DType:
+def unpacked_dtype(element_type: Any) -> DType:
     """A type that raw memory can hold. onnxruntime packs those of under a byte, and we do not."""
     dtype = _element_dtype(element_type)
     if dtype.hasobject or dtypes.element(dtype).bits < 8:
