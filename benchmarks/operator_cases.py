@@ -695,6 +695,7 @@ UNTIMED = {
         com.microsoft.GemmFastGelu com.microsoft.GroupNorm com.microsoft.SkipGroupNorm com.microsoft.NhwcConv
         com.microsoft.QLinearReduceMean""",
     "models give it constants, so it is worked out before the run": "MelWeightMatrix",
+    "its operand is sparse, and a case holds only dense tensors": "com.microsoft.SparseToDenseMatMul",
     "it only hands tensors on": """
         Optional OptionalGetElement OptionalHasElement SequenceEmpty SequenceErase SequenceLength SequenceMap""",
     "it works on strings or maps, and a case holds only numbers": """
