@@ -56,7 +56,8 @@ def test_devices_and_memory_infos_match():
         infos = [runtime.OrtMemoryInfo(name, arena, 0, default) for name in ("Cpu", "Cuda", "CudaPinned")]
         gpu, memory = runtime.OrtMemoryInfoDeviceType.GPU, runtime.OrtDeviceMemoryType.DEFAULT
         infos.append(runtime.OrtMemoryInfo.create_v2("Mine", gpu, 7, 1, memory, 64, arena))
-        infos += start(runtime).get_input_memory_infos() + start(runtime).get_output_memory_infos()
+        session = start(runtime)  # which owns onnxruntime's
+        infos += session.get_input_memory_infos() + session.get_output_memory_infos()
         fields = ("device_id", "mem_type", "allocator_type", "device_mem_type", "device_vendor_id")
         return [(x.device_type(), x.device_id(), x.device_vendor_id(), x.device_mem_type()) for x in devices] + [
             (x.name, *(int(getattr(x, field)) for field in fields)) for x in infos
