@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from support import assert_same, peer, plain, single_node
@@ -90,6 +92,13 @@ def test_patterns_that_do_without_re2_match_as_it_does():
         for text in texts:
             assert (ours.findall(text), ours.split(text)) == (general.findall(text), general.split(text)), pattern
             assert bool(ours.fullmatch(text[:2])) == bool(general.fullmatch(text[:2])), pattern
+
+
+def test_only_a_general_pattern_needs_re2(monkeypatch):
+    monkeypatch.setitem(sys.modules, "re2", None)
+    assert plain(single_node("RegexFullMatch", {"x": TEXTS}, pattern="[ abc]+"), {"x": TEXTS})[0].sum() == 1
+    with pytest.raises(Fail, match=r"RegexFullMatch.*pip install 'onnxjit\[regex\]'"):
+        plain(single_node("RegexFullMatch", {"x": TEXTS}, pattern="(a|b)+"), {"x": TEXTS})
 
 
 def test_a_broken_pattern_is_named():

@@ -30,7 +30,10 @@ class Pattern(Protocol):
 
 class _General:
     def __init__(self, pattern: str) -> None:
-        import re2  # type: ignore[import-untyped]
+        try:
+            import re2  # type: ignore[import-untyped]
+        except ModuleNotFoundError:
+            raise ValueError(f"the pattern {pattern!r} needs google-re2: pip install 'onnxjit[regex]'") from None
 
         options = re2.Options()
         options.longest_match = True
