@@ -5,7 +5,7 @@ BIN := .venv/bin
 KERNEL_TESTS := $(wildcard tests/codegen tests/cpu)
 VULKAN := $(CURDIR)/.venv/vulkan
 
-.PHONY: demo test test-gpu gpu lint fuzz bench bench-language bench-operators
+.PHONY: demo test test-gpu test-platforms gpu lint fuzz bench bench-language bench-operators
 
 # make demo QUERY="how do I bake bread?"
 demo: .venv/has-examples
@@ -29,6 +29,13 @@ gpu: .venv/has-test .venv/has-bench .venv/has-$(GPU_EXTRAS)
 
 $(VULKAN): | $(BIN)/python
 	micromamba create --yes --quiet --prefix $@ --channel conda-forge 'mesa-lavapipe>=26' libvulkan-loader
+
+# Windows, Arm, other x86 processors and other Pythons, by emulation. Needs x86-64 Debian and micromamba.
+test-platforms: .venv/has-test-platforms .venv/platforms/installed
+	$(BIN)/pytest -q -n logical --dist worksteal tests/platforms
+
+.venv/platforms/installed: pyproject.toml $(addprefix tests/platforms/,install.sh requirements.txt) | .venv/has-test-platforms
+	sh tests/platforms/install.sh
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
