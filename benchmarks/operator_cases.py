@@ -694,6 +694,10 @@ UNTIMED = {
         ai.onnx.preview.training.Momentum com.microsoft.BiasAdd com.microsoft.BiasSoftmax com.microsoft.BiasSplitGelu
         com.microsoft.GemmFastGelu com.microsoft.GroupNorm com.microsoft.SkipGroupNorm com.microsoft.NhwcConv
         com.microsoft.QLinearReduceMean""",
+    "it is a standard operator in onnxruntime's own layout": """
+        com.microsoft.nchwc.AveragePool com.microsoft.nchwc.Conv com.microsoft.nchwc.GlobalAveragePool
+        com.microsoft.nchwc.GlobalMaxPool com.microsoft.nchwc.MaxPool com.microsoft.nchwc.ReorderInput
+        com.microsoft.nchwc.ReorderOutput com.microsoft.nchwc.Upsample""",
     "models give it constants, so it is worked out before the run": "MelWeightMatrix",
     "its operand is sparse, and a case holds only dense tensors": "com.microsoft.SparseToDenseMatMul",
     "it only hands tensors on": """

@@ -13,9 +13,13 @@ import onnx
 from fuzz import mutations, seeds
 from fuzz.trial import Case, Subject
 
+_ORT_FILE_EVERY = 8
+
 
 def make_case(seed, number):
     random = Random(f"{seed} {number}")
+    if number % _ORT_FILE_EVERY == _ORT_FILE_EVERY - 1:
+        return _ort_file_case(random)
     origin = seeds.choose(random)
     model, feeds = onnx.ModelProto(), dict(origin.feeds)
     model.CopyFrom(origin.model)
@@ -31,6 +35,13 @@ def make_case(seed, number):
         # The later runs meet a plan's guards and its kernels' checks, and the last one follows whatever failed.
         runs = [feeds, *(mutations.changed_feeds(random, feeds) for _ in range(3)), feeds]
     return Case(origin.name, data, runs, optimise=random.random() < 0.85)
+
+
+def _ort_file_case(random):
+    origin, data = random.choice(seeds.ort_files())
+    for _ in range(random.randint(1, 3)):
+        data = mutations.changed_flatbuffer(random, data)
+    return Case(f"{origin.name}.ort", data, [origin.feeds, mutations.changed_feeds(random, origin.feeds)])
 
 
 def run(seed, numbers, folder):

@@ -63,6 +63,17 @@ def changed_bytes(random, data):
     return bytes(data)
 
 
+def changed_flatbuffer(random, data):
+    """Its structure is spread through the file, in words that are mostly small offsets and lengths."""
+    words = np.frombuffer(data, "<u4", len(data) // 4).copy()
+    small = np.flatnonzero((words > 0) & (words < len(data)))
+    at = random.choice(small) if small.size and random.random() < 0.6 else random.randrange(len(words))
+    old = int(words[at])
+    choices = [old ^ 1 << random.randrange(32), old + 4 * random.randint(-8, 8), random.choice(INTEGERS)]
+    words[at] = random.choice(choices) % (1 << 32)
+    return words.tobytes()
+
+
 def _change_list(random, items, choices):
     match random.randrange(4) if items else 0:
         case 0:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from ort_files import converted
 from random_control import ControlGraph
 from support import parse
 
@@ -49,6 +50,14 @@ def node_tests():
     return list(by_operator.values())
 
 
+@functools.cache
+def ort_files():
+    """Seeds with their bytes in onnxruntime's own format."""
+    kept = ("convolutions", "regions", "transformer", "trees")
+    chosen = [seed for seed in networks() if seed.name in kept] + [control_flow(number) for number in (0, 4)]
+    return [(seed, converted(seed.model, "ORT_ENABLE_ALL")) for seed in chosen]
+
+
 def _as_feed(value):
     if isinstance(value, list):
         return [_as_feed(item) for item in value]
@@ -68,7 +77,10 @@ def networks():
     def network(name, body, feeds, **weights):
         types = {"float32": "float", "int64": "int64", "int32": "int32"}
         inputs = ", ".join(f"{types[x.dtype.name]}[{','.join('?' * x.ndim)}] {key}" for key, x in feeds.items())
-        return Seed(name, parse(f"({inputs}) => (y) {{ {body} }}", **weights), feeds)
+        model = parse(f"({inputs}) => (y) {{ {body} }}", **weights)
+        if "nchwc" in body:
+            model.opset_import.add(domain="com.microsoft.nchwc", version=1)
+        return Seed(name, model, feeds)
 
     return [
         network(
@@ -80,6 +92,14 @@ def networks():
             w=normal(16, 16, 3, 3),
             bias=normal(16),
             each=normal(16, 1, 3, 3),
+        ),
+        network(
+            "blocked",
+            """a = com.microsoft.nchwc.ReorderInput(x) b = com.microsoft.nchwc.Conv<activation="Relu">(a, w)
+            c = com.microsoft.nchwc.MaxPool<kernel_shape=[2,2]>(b) d = com.microsoft.nchwc.Upsample<scales=[1,1,2,2]>(c)
+            y = com.microsoft.nchwc.ReorderOutput<channels=5>(d)""",
+            {"x": normal(1, 12, 4, 5)},
+            w=normal(16, 16, 1, 1),
         ),
         network(
             "transformer",

@@ -26,6 +26,12 @@ def test_the_networks_are_valid(seed):
     assert trial.attempt(unchanged(seed)) == trial.Outcome("ran")
 
 
+@pytest.mark.filterwarnings("ignore:.*NCHWc")
+def test_the_ort_files_are_valid():
+    for seed, data in seeds.ort_files():
+        assert len(onnxjit.InferenceSession(data).run(None, seed.feeds)) == len(seed.model.graph.output)
+
+
 def test_a_foreign_exception_is_a_finding(monkeypatch):
     monkeypatch.setattr(onnxjit.InferenceSession, "run", lambda *arguments: [][0])
     assert trial.attempt(unchanged(seeds.networks()[0])).kind.startswith("IndexError")

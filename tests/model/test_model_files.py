@@ -158,7 +158,6 @@ def test_a_hub_cache(tmp_path):
         (b"\n<!DOCTYPE html><html>", "HTML"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS"),
         (b"PK\x03\x04" + bytes(5000), "zip"),
-        (b"\x14\0\0\0ORTM" + bytes(20), "ORT format"),
         (b'\x08\0\0\0\0\0\0\0{"a": 1}', "safetensors"),
     ],
     ids=lambda item: item if isinstance(item, str) else "",

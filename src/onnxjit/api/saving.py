@@ -26,16 +26,19 @@ _ALIGNMENT = 64
 
 def save_model(source: ModelSource, external_files: Sequence[str], options: SessionOptions) -> None:
     path, weights_file = Path(options.optimized_model_filepath), options._config.get(WEIGHTS_FILE)
-    if path.suffix.lower() == ".ort":
+    wants_ort_format = path.suffix.lower() == ".ort"
+    is_copy = not external_files and not weights_file and wants_ort_format == source.main.is_ort_format
+    if wants_ort_format and not is_copy:
         raise errors.NotImplemented(f"cannot save {path}: onnxjit does not write the ORT format; use a .onnx name")
-    if not external_files and not weights_file:
+    if is_copy:
         write_atomically(path, source.main.pieces())
         return
     import onnx
 
+    from onnxjit.model.ort_format import translate
     from onnxjit.model.overrides import replace_weights
 
-    model = onnx.ModelProto.FromString(source.read())
+    model = translate(source.main) if source.main.is_ort_format else onnx.ModelProto.FromString(source.read())
     replace_weights(model.graph, list(options._weights.values()))
     tensors = [message for message in messages_in(model) if isinstance(message, onnx.TensorProto)]
     if weights_file:

@@ -9,7 +9,7 @@ from types import MappingProxyType
 import onnxjit.ops.catalogue  # noqa: F401 (importing it defines the operators)
 from onnxjit import errors
 from onnxjit.graph.ir import Graph
-from onnxjit.model import overrides, ports, protobuf
+from onnxjit.model import nchwc, overrides, ports, protobuf
 from onnxjit.model.manifest import Manifest, Port
 from onnxjit.model.reader import GraphReader
 from onnxjit.model.source import ModelSource
@@ -43,6 +43,7 @@ def load(
         proto = protobuf.parse(source.main)
         overrides.fix_denoted_dims(proto.graph, denoted_dims)
         overrides.replace_weights(proto.graph, given_weights)
+        nchwc.prepare(proto, source.name)
         graph = GraphReader(proto, tensors, fixed_dims).read()
     except (errors.InvalidGraph, errors.NotImplemented) as error:
         # A name that is not UTF-8 would otherwise make the message unprintable.

@@ -1,4 +1,4 @@
-"""Parsing a model file.
+"""Parsing a model file, in ONNX's format or in onnxruntime's.
 
 The protobuf library would hold each weight three times: in the file's bytes, in the message, and in the array
 taken from it. So large weights are cut out before parsing and become references to their place in the file.
@@ -46,7 +46,6 @@ _SIGNATURES = (
     (0, b"\x93NUMPY", "a NumPy array"),
     (0, b"GGUF", "a GGUF model"),
     *((0, bytes([0x80, protocol]), "a Python pickle") for protocol in range(2, 6)),
-    (4, b"ORTM", "in onnxruntime's own ORT format; use the .onnx file that it was made from"),
     (4, b"TFL3", "a TensorFlow Lite model"),
     (8, b'{"', "a safetensors file"),
     (257, b"ustar", "a tar archive"),
@@ -54,6 +53,10 @@ _SIGNATURES = (
 
 
 def parse(content: Content) -> ModelProto:
+    if content.is_ort_format:
+        from onnxjit.model import ort_format
+
+        return ort_format.translate(content, _MIN_CUT_BYTES)
     try:
         model = ModelProto.FromString(_cut(content, "model", 0, content.size, 0))
     except DecodeError as error:
@@ -70,6 +73,10 @@ def text(field: str | bytes) -> str:
     return field if isinstance(field, str) else field.decode(errors="surrogateescape")
 
 
+def reference(field: int, offset: int, length: int) -> StringStringEntryProto:
+    return StringStringEntryProto(key=IN_MODEL_FILE, value=f"{field} {offset} {length}")
+
+
 def _not_a_model(content: Content, otherwise: str) -> str:
     head = content.read(0, 512)
     words = head.removeprefix(b"\xef\xbb\xbf").lstrip()
@@ -82,8 +89,7 @@ def _cut(content: Content, message: str, start: int, end: int, depth: int) -> by
     pieces, copied = [], start
     for number, field_start, body_start, field_end in _large_fields(content, message, start, end):
         if message == "tensor" and number in _WEIGHTS:
-            place = f"{number} {body_start} {field_end - body_start}"
-            entry = StringStringEntryProto(key=IN_MODEL_FILE, value=place)
+            entry = reference(number, body_start, field_end - body_start)
             replacement = TensorProto(external_data=[entry]).SerializeToString()
         elif number in _ROUTES[message] and depth < _MAX_CUT_DEPTH:
             body = _cut(content, _ROUTES[message][number], body_start, field_end, depth + 1)

@@ -38,6 +38,10 @@ class Content:
         self.name, self.size, self.digest = name, len(data), digest
         self._data = whole_file(data, digest)
 
+    @property
+    def is_ort_format(self) -> bool:
+        return self.read(4, 4) == b"ORTM"
+
     def read(self, offset: int, length: int) -> bytes:
         return self.view(offset, length).tobytes()
 
