@@ -8,7 +8,7 @@ import onnxruntime
 import support
 
 from onnxjit import quantization
-from onnxjit.quantization.onnx_model import all_graphs
+from onnxjit.tools.protos import all_graphs
 
 
 def normal(*shape, seed=0, dtype=np.float32):

@@ -100,7 +100,7 @@ def test_bad_files_are_explained(path, tmp_path):
 
 def test_pre_process_adds_shapes(path):
     quantization.quant_pre_process(saved_apart(path.parent), path)
-    assert {info.name for info in checked(path, *perceptron(), tolerance=1e-6).graph.value_info} == {"h", "r"}
+    assert {info.name for info in checked(path, *perceptron(), tolerance=1e-6).graph.value_info} == set("hry")
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

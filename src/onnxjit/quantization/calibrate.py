@@ -15,12 +15,13 @@ from onnxjit.api.session import InferenceSession
 from onnxjit.errors import InvalidArgument
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array, DType
-from onnxjit.quantization.editing import Editor
-from onnxjit.quantization.onnx_model import FilePath, ONNXModel
-from onnxjit.quantization.progress import with_progress
 from onnxjit.quantization.quant_utils import Choice
-from onnxjit.quantization.settings import Names, Options, name_set
+from onnxjit.quantization.settings import Options
 from onnxjit.quantization.statistics import Extremes, Histogram
+from onnxjit.tools.editing import Editor
+from onnxjit.tools.model_file import FilePath, ONNXModel
+from onnxjit.tools.progress import with_progress
+from onnxjit.tools.protos import Names, name_set
 
 Feed = Mapping[str, Any]
 

@@ -8,11 +8,11 @@ from onnx import ModelProto, NodeProto
 from onnxjit.errors import InvalidArgument
 from onnxjit.graph import dtypes
 from onnxjit.quantization.blocks import Blocks, packed, quantise_rows
-from onnxjit.quantization.editing import Editor, Scope, Weight, attributes_of, input_of, operator_of
-from onnxjit.quantization.onnx_model import FilePath, ONNXModel
 from onnxjit.quantization.quant_utils import QuantFormat
-from onnxjit.quantization.settings import Names, name_set
 from onnxjit.quantization.tables import table_of
+from onnxjit.tools.editing import Editor, Scope, Weight
+from onnxjit.tools.model_file import FilePath, ONNXModel
+from onnxjit.tools.protos import Names, attributes_of, input_of, name_set, operator_of
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)  # those that onnxruntime's kernels take
 _DEPTH_AXES = {"MatMul": 0, "Gemm": 0, "Gather": 1}
@@ -60,7 +60,7 @@ class MatMulNBitsQuantizer:
 
     def process(self) -> None:
         self.model.require_opset(21 if self.algo_config.quant_format is QuantFormat.QDQ else 10)
-        Editor(self.model).rewrite(self._replace)
+        Editor(self.model).quantise(self._replace)
 
     def _replace(self, scope: Scope, node: NodeProto) -> bool:
         op = operator_of(node)

@@ -7,12 +7,13 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.graph.dtypes import Array
-from onnxjit.quantization.editing import Editor, Scope, Weight, attributes_of, input_of, operator_of
 from onnxjit.quantization.grids import flat
-from onnxjit.quantization.onnx_model import FilePath, ONNXModel
 from onnxjit.quantization.quant_utils import QuantizationMode, QuantType
-from onnxjit.quantization.settings import Names, Options, Settings
+from onnxjit.quantization.settings import Options, Settings
 from onnxjit.quantization.tables import quantise_lookup, table_of
+from onnxjit.tools.editing import Editor, Scope, Weight
+from onnxjit.tools.model_file import FilePath, ONNXModel
+from onnxjit.tools.protos import Names, attributes_of, input_of, operator_of
 
 _OPSET = 11  # of DynamicQuantizeLinear
 _WITHOUT_STANDARD_FORM = ("Attention", "EmbedLayerNormalization", "LSTM")
@@ -52,7 +53,7 @@ class ONNXQuantizer:
     def rewrite(self) -> None:
         """As `quantize_model`, but the weights that stay float are not read."""
         self.model.require_opset(_OPSET)
-        Editor(self.model).rewrite(self._replace)
+        Editor(self.model).quantise(self._replace)
 
     def _replace(self, scope: Scope, node: NodeProto) -> bool:
         settings, op = self._settings, operator_of(node)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from onnx import NodeProto
 
-from onnxjit.quantization.editing import Scope, input_of, operator_of
 from onnxjit.quantization.registry import ANY_OPERATOR, ROLES, Kind, Role
-from onnxjit.quantization.settings import Settings, name_set
+from onnxjit.quantization.settings import Settings
+from onnxjit.tools.editing import Scope
+from onnxjit.tools.protos import input_of, name_set, operator_of
 
 
 def role_of(node: NodeProto) -> Role:

@@ -10,14 +10,15 @@ from onnxjit.errors import InvalidArgument
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
 from onnxjit.quantization.calibrate import TensorData
-from onnxjit.quantization.editing import Editor, Scope, Weight, attributes_of, input_of
 from onnxjit.quantization.grids import Grid, Scheme, flat, integer_dtype
-from onnxjit.quantization.onnx_model import FilePath, ONNXModel
 from onnxjit.quantization.placement import Placement, role_of
 from onnxjit.quantization.quant_utils import QuantType
 from onnxjit.quantization.registry import Kind
-from onnxjit.quantization.settings import Names, Options, Settings
+from onnxjit.quantization.settings import Options, Settings
 from onnxjit.quantization.tables import quantise_lookup, table_of
+from onnxjit.tools.editing import Editor, Scope, Weight
+from onnxjit.tools.model_file import FilePath, ONNXModel
+from onnxjit.tools.protos import Names, attributes_of, input_of
 
 _BYTES = (QuantType.QInt8, QuantType.QUInt8)
 _ACTIVATION_TYPES = (*_BYTES, QuantType.QInt16, QuantType.QUInt16)
@@ -71,7 +72,7 @@ class QDQQuantizer:
             self.model.require_opset(19)
         editor = Editor(self.model)
         self._placement = Placement(editor.root, self._settings, has_range=self._grids.__contains__)
-        editor.rewrite(self._replace)
+        editor.quantise(self._replace)
 
     def _replace(self, scope: Scope, node: NodeProto) -> bool:
         if self._settings.selects(node) and (table := table_of(scope, node)):

@@ -8,11 +8,12 @@ from onnx import ModelProto
 from onnxjit.errors import InvalidArgument
 from onnxjit.quantization.calibrate import CalibraterBase, CalibrationDataReader, CalibrationMethod, Feed
 from onnxjit.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-from onnxjit.quantization.onnx_model import FilePath
 from onnxjit.quantization.onnx_quantizer import ONNXQuantizer
 from onnxjit.quantization.qdq_quantizer import QDQQuantizer
 from onnxjit.quantization.quant_utils import QuantFormat, QuantizationMode, QuantType
-from onnxjit.quantization.settings import CALIBRATION_OPTIONS, Names, Options
+from onnxjit.quantization.settings import CALIBRATION_OPTIONS, Options
+from onnxjit.tools.model_file import FilePath
+from onnxjit.tools.protos import Names
 
 
 def quantize_dynamic(

@@ -1,6 +1,6 @@
 """What the 8-bit quantisers are asked to do: which nodes, which integer types, and the extra options."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from onnx import NodeProto
@@ -9,8 +9,8 @@ from onnxjit.errors import InvalidArgument
 from onnxjit.graph import dtypes
 from onnxjit.quantization.grids import Scheme, integer_dtype
 from onnxjit.quantization.quant_utils import QuantType
+from onnxjit.tools.protos import Names, name_set
 
-Names = Collection[str] | None
 Options = Mapping[str, Any] | None
 
 # The names that `quantize_static` takes, and those that `create_calibrator` takes for the same.
@@ -44,12 +44,6 @@ _NEEDLESS = (
     "ForceSymmetric",
     "QDQKeepRemovableActivations",
 )
-
-
-def name_set(argument: str, names: Names) -> frozenset[str]:
-    if isinstance(names, str):
-        raise InvalidArgument(f"{argument} must be a list of names, not the string {names!r}")
-    return frozenset(names or ())
 
 
 class Settings:

@@ -1,12 +1,13 @@
-"""The step that onnxruntime asks for before quantising. The tools here do not need it."""
+"""Preparing a model for quantisation."""
 
 from typing import Any
 
-import onnx
 from onnx import ModelProto
 
 from onnxjit.errors import InvalidArgument
-from onnxjit.quantization.onnx_model import FilePath, ONNXModel
+from onnxjit.tools.annotation import annotate
+from onnxjit.tools.model_file import FilePath, ONNXModel
+from onnxjit.tools.simplify import simplify
 
 
 def quant_pre_process(
@@ -25,11 +26,13 @@ def quant_pre_process(
     external_data_size_threshold: int = 1024,
     **deprecated_kwargs: Any,
 ) -> None:
-    """Save the model with the shapes that ONNX can infer. No node changes, so the other arguments have no effect."""
+    """Fold constants and batch normalisations into weights, and add shapes. One inference serves for both kinds."""
     source = deprecated_kwargs.get("input_model_path") if input_model is None else input_model
     if source is None or output_model_path is None:
         raise InvalidArgument("quant_pre_process needs input_model and output_model_path")
     model = ONNXModel(source)
+    if not skip_optimization:
+        simplify(model)
     if not (skip_onnx_shape and skip_symbolic_shape):
-        model.proto = onnx.shape_inference.infer_shapes(model.proto, data_prop=not skip_symbolic_shape)
-    model.save_model_to_file(output_model_path, save_as_external_data)
+        annotate(model.proto, int_max, auto_merge, guess_output_rank)
+    model.save(output_model_path, save_as_external_data, external_data_location, external_data_size_threshold)

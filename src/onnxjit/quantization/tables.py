@@ -3,8 +3,9 @@
 from onnx import NodeProto
 
 from onnxjit.graph import dtypes
-from onnxjit.quantization.editing import Scope, Weight, attributes_of, input_of, operator_of
 from onnxjit.quantization.grids import Scheme
+from onnxjit.tools.editing import Scope, Weight
+from onnxjit.tools.protos import attributes_of, input_of, operator_of
 
 _LEAST_WIDTH = 8  # a narrower row saves nothing once it has its own scale
 

@@ -11,24 +11,23 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxjit.errors import InvalidGraph
 from onnxjit.graph.dtypes import Array
-from onnxjit.quantization.onnx_model import STANDARD_DOMAINS, ONNXModel, all_graphs, subgraphs
-from onnxjit.quantization.progress import with_progress
+from onnxjit.tools.model_file import ONNXModel
+from onnxjit.tools.progress import with_progress
+from onnxjit.tools.protos import (
+    all_graphs,
+    attributes_of,
+    input_of,
+    names_read,
+    operator_of,
+    remove_named,
+    sorted_nodes,
+    subgraphs,
+)
 
 Made = TypeVar("Made")
+Rule = Callable[["Scope", NodeProto], bool]
 
 _WEIGHT_CARRIERS = ("Constant", "Identity", "Transpose")
-
-
-def operator_of(node: NodeProto) -> str:
-    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-
-
-def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-def input_of(node: NodeProto, index: int) -> str:
-    return node.input[index] if index < len(node.input) else ""
 
 
 @dataclass(frozen=True)
@@ -58,18 +57,24 @@ class Weight:
         return self.scope.editor.model.read(self.scope.stored[self.name]).transpose(self.axes)
 
 
+class FreshNames:
+    def __init__(self, root: GraphProto) -> None:
+        self._taken = {name for graph in all_graphs(root) for name in _all_names(graph)}
+        self.given: set[str] = set()
+
+    def __call__(self, hint: str) -> str:
+        candidates = itertools.chain([hint], (f"{hint}_{number}" for number in itertools.count(2)))
+        name = next(name for name in candidates if name not in self._taken and name not in self.given)
+        self.given.add(name)
+        return name
+
+
 class Editor:
     def __init__(self, model: ONNXModel) -> None:
         self.model = model
         self.root = Scope(self, model.proto.graph, None)
-        self._taken = {name for graph in all_graphs(self.root.graph) for name in _all_names(graph)}
+        self.fresh = FreshNames(self.root.graph)
         self._made: dict[Hashable, Any] = {}
-
-    def fresh(self, hint: str) -> str:
-        candidates = itertools.chain([hint], (f"{hint}_{number}" for number in itertools.count(2)))
-        name = next(name for name in candidates if name not in self._taken)
-        self._taken.add(name)
-        return name
 
     def store(self, hint: str, array: Array) -> str:
         """A new weight. It goes in the outermost graph, where every subgraph can share it."""
@@ -94,35 +99,41 @@ class Editor:
 
         return self.once(("is quantisable", weight.scope, weight.name), check)
 
-    def rewrite(self, rule: Callable[["Scope", NodeProto], bool]) -> None:
-        """Offer each node to `rule`, which emits what takes its place and returns True, or declines."""
-        read_before = _names_read(self.root.graph)
+    def quantise(self, rule: Rule) -> None:
+        if not self.rewrite(rule, "Quantising"):
+            warnings.warn("nothing in the model was quantised with these settings", stacklevel=3)
+
+    def rewrite(self, rule: Rule, activity: str) -> bool:
+        """Offer each node to `rule`, which emits what takes its place and returns True, or declines. Say if any was."""
+        read_before = names_read(self.root.graph)
         scopes = list(self.root.innermost_first())
-        nodes = [(scope, node) for scope in scopes for node in scope.graph.node]
-        replaced = 0
-        for scope, node in with_progress(nodes, "Quantising", len(nodes)):
+        nodes = [(scope, node) for scope in scopes for node in sorted_nodes(scope.graph)]
+        replaced = False
+        for scope, node in with_progress(nodes, activity, len(nodes)):
             if rule(scope, node):
-                replaced += 1
+                replaced = True
             else:
                 scope.emitted.append(node)
-        if not replaced:
-            warnings.warn("nothing in the model was quantised with these settings", stacklevel=3)
         for scope in scopes:
             del scope.graph.node[:]
             scope.graph.node.extend(scope.emitted)
-        while self._drop(read_before - _names_read(self.root.graph)):
+        self.drop_unread(read_before | self.fresh.given)
+        return replaced
+
+    def drop_unread(self, candidates: set[str]) -> None:
+        """Remove those of these weights and results that nothing reads."""
+        while self._drop((candidates - names_read(self.root.graph)) | {""}):
             pass
 
     def _drop(self, unread: set[str]) -> bool:
-        """Remove weights that are no longer read, and the nodes that carried them. Say whether there were any."""
         dropped = False
         for graph in all_graphs(self.root.graph):
             if graph is self.root.graph:
-                _remove(graph.input, unread & {tensor.name for tensor in graph.initializer})
-            dropped |= _remove(graph.initializer, unread)
-            _remove(graph.value_info, unread)
+                remove_named(graph.input, unread & {tensor.name for tensor in graph.initializer})
+            dropped |= remove_named(graph.initializer, unread)
+            remove_named(graph.value_info, unread)
             for index, node in reversed(list(enumerate(graph.node))):
-                if operator_of(node) in _WEIGHT_CARRIERS and unread.issuperset(node.output):
+                if unread.issuperset(node.output):
                     del graph.node[index]
                     dropped = True
         return dropped
@@ -168,6 +179,11 @@ class Scope:
         weight = self.weight(name)
         return weight if weight and self.editor.is_quantisable(weight) else None
 
+    def define(self, name: str, array: Array) -> None:
+        """Let a weight of this graph take the place of a node's result."""
+        self.graph.initializer.append(numpy_helper.from_array(array, name))
+        self.stored[name] = self.graph.initializer[-1]
+
     def emit(self, op: str, *inputs: str, hint: str, **attributes: Any) -> str:
         """Add a node, and return the name of its output."""
         return self.emit_many(op, *inputs, hints=[hint], **attributes)[0]
@@ -188,21 +204,8 @@ class Scope:
         return True
 
 
-def _names_read(root: GraphProto) -> set[str]:
-    graphs = list(all_graphs(root))
-    operands = {name for graph in graphs for node in graph.node for name in node.input}
-    return operands | {info.name for graph in graphs for info in graph.output}
-
-
 def _all_names(graph: GraphProto) -> Iterator[str]:
     sparse = (tensor.values for tensor in graph.sparse_initializer)
     named: list[Any] = [*graph.input, *graph.value_info, *graph.initializer, *sparse, *graph.node]
     yield from (item.name for item in named)
     yield from (name for node in graph.node for name in node.output)
-
-
-def _remove(items: Any, names: set[str]) -> bool:
-    places = [index for index, item in enumerate(items) if item.name in names]
-    for index in reversed(places):
-        del items[index]
-    return bool(places)

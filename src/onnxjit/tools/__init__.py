@@ -1,0 +1,1 @@
+"""Tools that read a model file and write another, under onnxruntime's names, and what they share."""
