@@ -128,7 +128,7 @@ _RARE_NAMES = {
 }
 __all__ += _RARE_NAMES
 # Likewise: some of them need `onnx`, which is slow to load.
-_SUBMODULES = ("backend", "capi", "genai", "quantization", "transformers")
+_SUBMODULES = ("backend", "capi", "datasets", "genai", "quantization", "transformers")
 
 
 def replace_onnxruntime() -> None:
