@@ -86,6 +86,7 @@ def test_replacing_onnxruntime(new_process, tmp_path, installed):
         assert TypeHelper is onnxjit.transformers.io_binding_helper.TypeHelper
         assert NotImplemented is not onnxruntime.NotImplemented
         assert onnxruntime.__version__ == metadata.version("onnxruntime") == "1.32.0" != onnxjit.__version__
+        assert onnxruntime.get_version_string() == onnxruntime.__version__
         assert "onnxjit" in metadata.distribution("onnxruntime").metadata["Summary"]
         assert "onnxruntime" in metadata.packages_distributions()["onnxruntime"]
         assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.training")

@@ -6,22 +6,19 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec
+from importlib.metadata import Distribution, DistributionFinder
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from types import CodeType, ModuleType
+from typing import Any
 
-from onnxjit.api.environment import API_LEVEL
+from onnxjit.api.misuse import SEE_MIGRATING, missing_name
 from onnxjit.errors import Fail
 
-
-class _StandIn(NamedTuple):
-    module: str
-    version: str  # of the package whose API it has
-
-
-_STAND_INS = {"onnxruntime": _StandIn("onnxjit", API_LEVEL), "onnxruntime_genai": _StandIn("onnxjit.genai", "0.18.0")}
+_STAND_INS = {"onnxruntime": "onnxjit", "onnxruntime_genai": "onnxjit.genai"}
+# It has their metadata, and under each name a module that calls `install`.
+_FOLDER = str(Path(__file__).with_name("stand-ins"))
 
 
 def install() -> None:
@@ -35,32 +32,65 @@ def install() -> None:
     sys.meta_path.insert(0, _Importer())
 
 
+def pass_on_to_new_processes() -> None:
+    """They pay nothing unless they import one of the packages."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_FOLDER, os.environ.get("PYTHONPATH")]))
+    sys.path.insert(1, _FOLDER)  # multiprocessing gives a worker this list in place of its own
+
+
 class _Package(ModuleType):
     """One of ours under the other name. It is a module of its own because its version differs."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._ours, self.__version__ = importlib.import_module(_our_name(name)), _STAND_INS[name].version
+        self._ours, self.__version__ = importlib.import_module(_our_name(name)), importlib.metadata.version(name)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._ours, name)
+        try:
+            value = getattr(self._ours, name)
+        except AttributeError:
+            raise missing_name(self.__name__, name) from None
+        if isinstance(value, ModuleType) and value.__name__ == f"{self._ours.__name__}.{name}":
+            _share(f"{self.__name__}.{name}")
+            setattr(self, name, value)
+        return value
 
     def __dir__(self) -> list[str]:
         return dir(self._ours)
 
 
-class _Importer(importlib.metadata.DistributionFinder, importlib.abc.Loader):
+class _Submodule(ModuleType):
+    """One of ours that goes by both names."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise missing_name(self.__name__, name)
+
+
+def _share(name: str) -> None:
+    """Its submodules come too: importing one anew would bind it over a function that has its name."""
+    package = importlib.import_module(_our_name(name)).__name__
+    for ours, module in list(sys.modules.items()):
+        if f"{ours}.".startswith(f"{package}."):
+            module.__class__ = _Submodule
+            sys.modules[name + ours.removeprefix(package)] = module
+
+
+class _Importer(DistributionFinder, importlib.abc.Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if fullname.partition(".")[0] not in _STAND_INS:
             return None
         ours = importlib.util.find_spec(_our_name(fullname))
-        if ours is None:
-            return None
-        spec = ModuleSpec(fullname, self, origin=ours.origin)
-        spec.submodule_search_locations = ours.submodule_search_locations
-        return spec
+        if ours is not None:
+            spec = ModuleSpec(fullname, self, origin=ours.origin)
+            spec.submodule_search_locations = ours.submodule_search_locations
+            return spec
+        # An import is told why. `importlib.util.find_spec`, with which libraries probe, expects None.
+        if sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            message = f"No module named {fullname!r}: onnxjit does not have it; {SEE_MIGRATING}"
+            raise ModuleNotFoundError(message, name=fullname)
+        return None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         return _Package(spec.name) if spec.name in _STAND_INS else None
@@ -68,31 +98,18 @@ class _Importer(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ not in _STAND_INS:
             # The import system hands out whatever is in `sys.modules` afterwards, and leaves its attributes alone.
-            sys.modules[module.__name__] = importlib.import_module(_our_name(module.__name__))
+            _share(module.__name__)
 
-    def find_distributions(
-        self, context: importlib.metadata.DistributionFinder.Context | None = None
-    ) -> Iterator[importlib.metadata.Distribution]:
-        for name in _STAND_INS:
-            if context is None or context.name is None or context.name.lower().replace("-", "_") == name:
-                yield _Distribution(name)
+    def get_code(self, fullname: str) -> CodeType:
+        """For `runpy`, which runs a module as a program."""
+        ours: Any = importlib.util.find_spec(_our_name(fullname))
+        return ours.loader.get_code(ours.name)
+
+    def find_distributions(self, context: DistributionFinder.Context | None = None) -> Iterable[Distribution]:
+        wanted = DistributionFinder.Context(name=context.name if context else None, path=[_FOLDER])
+        return importlib.metadata.MetadataPathFinder().find_distributions(wanted)
 
 
 def _our_name(name: str) -> str:
     package, dot, rest = name.partition(".")
-    return _STAND_INS[package].module + dot + rest
-
-
-class _Distribution(importlib.metadata.Distribution):
-    def __init__(self, package: str) -> None:
-        self._package = package
-
-    def read_text(self, filename: str) -> str | None:
-        name, version = self._package.replace("_", "-"), _STAND_INS[self._package].version
-        return {
-            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nSummary: Provided by onnxjit\n",
-            "top_level.txt": f"{self._package}\n",
-        }.get(filename)
-
-    def locate_file(self, path: str | os.PathLike[str]) -> Path:
-        return Path(__file__).parents[2] / path
+    return _STAND_INS[package] + dot + rest

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import click
 
-import onnxjit
+from onnxjit.api import replace
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -16,7 +16,7 @@ import onnxjit
 @click.argument("program")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def execute(is_module: bool, program: str, arguments: tuple[str, ...]) -> Callable[[], int]:
-    """Run a Python program with onnxruntime replaced by onnxjit.
+    """Run a Python program, and those that it starts, with onnxruntime replaced by onnxjit.
 
     \b
     onnxjit exec script.py --its-own-option
@@ -24,7 +24,7 @@ def execute(is_module: bool, program: str, arguments: tuple[str, ...]) -> Callab
     """
     if not is_module and not os.path.exists(program):
         raise click.ClickException(f"there is no program {program}")
-    onnxjit.replace_onnxruntime()
+    replace.install()
     return functools.partial(_start, is_module, program, arguments)
 
 
@@ -33,6 +33,7 @@ def _start(is_module: bool, program: str, arguments: tuple[str, ...]) -> int:
     # Python put this command's folder first, where it would have put the program's.
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program))
+    replace.pass_on_to_new_processes()
     if is_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:
