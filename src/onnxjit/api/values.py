@@ -90,8 +90,10 @@ class OrtValue:
         kind, index = data.__dlpack_device__() if hasattr(data, "__dlpack_device__") else _DLPACK_CPU
         if kind == _DLPACK_CUDA and (device := find_device("cuda", index)):
             return cls(device.from_dlpack(data))
+        from onnxjit.api import dlpack
+
         try:
-            array = np.from_dlpack(data if hasattr(data, "__dlpack__") else _Capsule(data))
+            array = dlpack.take(data)
         except (BufferError, RuntimeError, ValueError) as error:
             raise Misuse(f"cannot share {type(data).__name__} through DLPack: {error}") from error
         return cls.ortvalue_from_numpy(array.view(bool) if is_bool_tensor and array.dtype == np.uint8 else array)
@@ -162,7 +164,10 @@ class OrtValue:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._shareable().__dlpack__(**options)
+        from onnxjit.api import dlpack
+
+        tensor = self._shareable()
+        return dlpack.export(tensor, **options) if isinstance(tensor, np.ndarray) else tensor.__dlpack__(**options)
 
     to_dlpack = __dlpack__
 
@@ -173,19 +178,6 @@ class OrtValue:
         if not hasattr(self.tensor(), "__dlpack__"):
             raise Misuse(f"{self.device_name()} memory cannot be shared through DLPack")
         return self.contents
-
-
-class _Capsule:
-    """Lets NumPy take a bare DLPack capsule."""
-
-    def __init__(self, capsule: object) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self._capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
 
 
 def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
