@@ -111,6 +111,8 @@ __all__ = [
 
 # Few programs use these, so each is imported from its module of `api` on first use.
 _RARE_NAMES = {
+    "AdapterFormat": "adapters",
+    "LoraAdapter": "adapters",
     "OrtAllocatorType": "memory",
     "OrtArenaCfg": "memory",
     "OrtDevice": "memory",
@@ -128,7 +130,7 @@ _RARE_NAMES = {
 }
 __all__ += _RARE_NAMES
 # Likewise: some of them need `onnx`, which is slow to load.
-_SUBMODULES = ("backend", "capi", "datasets", "genai", "quantization", "transformers")
+_SUBMODULES = ("backend", "capi", "datasets", "genai", "quantization", "tools", "transformers")
 
 
 def replace_onnxruntime() -> None:

@@ -3,6 +3,7 @@
 import enum
 import json
 
+import ml_dtypes
 import numpy as np
 import onnxruntime
 import pytest
@@ -22,10 +23,8 @@ ABSENT = (
     "OrtEpContext",
     "OrtExternalInitializer",
     "OrtSyncStream",
-    "Lora",
-    "Adapter",
 )
-ABSENT_METHODS = {"set_ep_context_data_read_func", "clear_ep_context_data_read_func", "add_active_adapter"}
+ABSENT_METHODS = {"set_ep_context_data_read_func", "clear_ep_context_data_read_func"}
 
 
 def public(owner):
@@ -239,3 +238,23 @@ def test_provider_arguments_are_normalised(runtime):
 def test_strings_may_be_fed_as_void(runtime):
     session = start(runtime, "(string[2] x) => (string[2] y) { y = Identity(x) }")
     assert session.run(None, {"x": np.array([b"ab", b"cd"], np.void)})[0].tolist() == ["ab", "cd"]
+
+
+def test_bfloat16_passes_through_dlpack(runtime):
+    array = X.astype(ml_dtypes.bfloat16)
+    theirs = runtime.OrtValue.from_dlpack(onnxjit.OrtValue.ortvalue_from_numpy(array))
+    assert theirs.data_type() == "tensor(bfloat16)"
+    back = onnxjit.OrtValue.from_dlpack(theirs)
+    assert back.data_ptr() == array.ctypes.data
+    assert_same(back.numpy(), array)
+
+
+def test_a_capsule_is_taken_once_and_its_memory_stays_writable():
+    array = np.zeros_like(X)
+    onnxjit.OrtValue.from_dlpack(capsule := array.__dlpack__()).update_inplace(X)
+    assert_same(array, X)
+    with pytest.raises(RuntimeError, match="has been used"):
+        onnxjit.OrtValue.from_dlpack(capsule)
+    array.flags.writeable = False
+    with pytest.raises(RuntimeError, match="read-only"):
+        onnxjit.OrtValue.from_dlpack(array).update_inplace(X)

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from onnxjit.api.misuse import Misuse
 from onnxjit.api.values import OrtValue, unpacked_dtype
 from onnxjit.providers import registry
 from onnxjit.settings import Control, GivenWeight, Settings
+
+if TYPE_CHECKING:
+    from onnxjit.api.adapters import LoraAdapter
 
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -211,9 +214,16 @@ class RunOptions(_Checked, Control):
     logid: str = ""
 
     _config: dict[str, str] = field(default_factory=dict, init=False)
+    _adapted: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+
+    def add_active_adapter(self, adapter: "LoraAdapter") -> None:
+        """Feed its parameters to the runs that are given these options."""
+        if shared := sorted(self._adapted.keys() & adapter.parameters.keys()):
+            raise Misuse(f"another active adapter already gives {shared}")
+        self._adapted |= adapter.parameters
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         _add_entry(self._config, key, value)

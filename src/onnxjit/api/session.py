@@ -95,7 +95,7 @@ class InferenceSession:
     ) -> list[Any]:
         """The named outputs, or all of them if `output_names` is None or empty."""
         positions = self._positions(output_names) if output_names else None
-        inputs, overrides = self._feeds.read(input_feed)
+        inputs, overrides = self._feeds.read(input_feed if run_options is None else _adapted(input_feed, run_options))
         try:
             if (trace := self._trace) is None:
                 outputs = self._engine.run(inputs, overrides, run_options)
@@ -134,7 +134,7 @@ class InferenceSession:
         self, feed: Mapping[str, Any], kept: Sequence[int], offers: Offers | None, run_options: RunOptions | None
     ) -> list[Any]:
         """Every output. Those at the positions that are `kept` stay on the device that computes them."""
-        inputs, overrides = self._feeds.read(feed)
+        inputs, overrides = self._feeds.read(feed if run_options is None else _adapted(feed, run_options))
         try:
             if (trace := self._trace) is None:
                 return self._engine.run(inputs, overrides, run_options, kept, offers)
@@ -154,7 +154,7 @@ class InferenceSession:
     ) -> None:
         """Run on another thread, which then calls `callback(outputs, user_data, error)`. No error reads as ""."""
         feed = dict(input_feed)
-        self._feeds.read(feed)  # a feed that does not fit is the caller's to hear of at once
+        self._feeds.read(_adapted(feed, run_options))  # a feed that does not fit is the caller's to hear of at once
 
         def run_and_report() -> None:
             try:
@@ -361,6 +361,10 @@ def _import_compiler() -> None:
     from onnxjit.engine.engine import import_compiler
 
     import_compiler()
+
+
+def _adapted(feed: Mapping[str, Any], run_options: RunOptions | None) -> Mapping[str, Any]:
+    return {**run_options._adapted, **feed} if run_options and run_options._adapted else feed
 
 
 def _select(outputs: list[Any], positions: list[int]) -> list[Any]:
