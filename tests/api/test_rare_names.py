@@ -24,7 +24,6 @@ ABSENT = (
     "OrtExternalInitializer",
     "OrtSyncStream",
 )
-ABSENT_METHODS = {"set_ep_context_data_read_func", "clear_ep_context_data_read_func"}
 
 
 def public(owner):
@@ -41,8 +40,9 @@ def test_every_class_and_function_is_there_with_its_members():
         if hasattr(theirs, "__members__"):
             assert issubclass(ours, enum.IntEnum)
             assert dict(ours.__members__) == {key: int(member) for key, member in theirs.__members__.items()}
+            assert {f"{x}" for x in ours} == {f"{x}" for x in theirs.__members__.values()}
         elif isinstance(theirs, type):
-            methods = {member for member in public(theirs) - ABSENT_METHODS if callable(getattr(theirs, member))}
+            methods = {member for member in public(theirs) if callable(getattr(theirs, member))}
             assert not methods - public(ours), name
 
 

@@ -1,10 +1,9 @@
 """Options that are settled only once the model is known: those that it stores, and a policy's choice of providers."""
 
-import enum
 import json
 from collections.abc import Mapping, Sequence
 
-from onnxjit.api.devices import OrtEpDevice, OrtHardwareDeviceType, get_ep_devices
+from onnxjit.api.devices import Enumeration, OrtEpDevice, OrtHardwareDeviceType, get_ep_devices
 from onnxjit.api.options import SessionOptions
 from onnxjit.errors import Fail
 from onnxjit.model.manifest import Manifest
@@ -19,7 +18,7 @@ _STORED_OPTIONS = (
 _MAX_SELECTIONS = 8
 
 
-class OrtExecutionProviderDevicePolicy(enum.IntEnum):
+class OrtExecutionProviderDevicePolicy(Enumeration):
     DEFAULT = 0
     PREFER_CPU = 1
     PREFER_NPU = 2

@@ -14,7 +14,14 @@ from onnxjit.providers import registry
 from onnxjit.providers.interface import Provider
 
 
-class OrtHardwareDeviceType(enum.IntEnum):
+class Enumeration(enum.IntEnum):
+    """Its members print by name, as onnxruntime's do."""
+
+    __str__ = enum.Enum.__str__
+    __format__ = enum.Enum.__format__
+
+
+class OrtHardwareDeviceType(Enumeration):
     CPU = 0
     GPU = 1
     NPU = 2

@@ -4,27 +4,28 @@ import enum
 from collections.abc import Mapping
 from typing import Any, Self
 
+from onnxjit.api.devices import Enumeration
 from onnxjit.api.misuse import Misuse
 
 
-class OrtAllocatorType(enum.IntEnum):
+class OrtAllocatorType(Enumeration):
     INVALID = -1
     ORT_DEVICE_ALLOCATOR = 0
     ORT_ARENA_ALLOCATOR = 1
 
 
-class OrtMemType(enum.IntEnum):
+class OrtMemType(Enumeration):
     CPU_INPUT = -2
     CPU_OUTPUT = CPU = -1
     DEFAULT = 0
 
 
-class OrtDeviceMemoryType(enum.IntEnum):
+class OrtDeviceMemoryType(Enumeration):
     DEFAULT = 0
     HOST_ACCESSIBLE = 5
 
 
-class OrtMemoryInfoDeviceType(enum.IntEnum):
+class OrtMemoryInfoDeviceType(Enumeration):
     CPU = 0
     GPU = 1
     FPGA = 2
@@ -42,7 +43,7 @@ class OrtDeviceVendorId(enum.IntEnum):
     INTEL = 0x8086
 
 
-class ArenaExtendStrategy(enum.IntEnum):
+class ArenaExtendStrategy(Enumeration):
     kNextPowerOfTwo = 0
     kSameAsRequested = 1
 

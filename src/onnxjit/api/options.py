@@ -1,6 +1,5 @@
 """`SessionOptions` and `RunOptions`, and what they mean to the engine."""
 
-import enum
 import operator
 import os
 import re
@@ -13,8 +12,8 @@ import numpy as np
 
 from onnxjit import errors
 from onnxjit.api import environment
-from onnxjit.api.devices import OrtEpDevice, first_of_one_provider
-from onnxjit.api.misuse import Misuse
+from onnxjit.api.devices import Enumeration, OrtEpDevice, first_of_one_provider
+from onnxjit.api.misuse import SEE_MIGRATING, Misuse
 from onnxjit.api.values import OrtValue, unpacked_dtype
 from onnxjit.providers import registry
 from onnxjit.settings import Control, GivenWeight, Settings
@@ -36,7 +35,7 @@ _RULE_NAMES = {"ConstantFolding": "fold_constants", "CommonSubexpressionEliminat
 _METHODS = ("chain", "fuse", "planar", "winograd")
 
 
-class GraphOptimizationLevel(enum.IntEnum):
+class GraphOptimizationLevel(Enumeration):
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -44,12 +43,12 @@ class GraphOptimizationLevel(enum.IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-class ExecutionMode(enum.IntEnum):
+class ExecutionMode(Enumeration):
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
-class ExecutionOrder(enum.IntEnum):
+class ExecutionOrder(Enumeration):
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
@@ -143,6 +142,12 @@ class SessionOptions(_Checked):
 
     def has_providers(self) -> bool:
         return bool(self._providers) or self._policy is not None
+
+    def set_ep_context_data_read_func(self, *arguments: Any) -> None:
+        raise errors.NotImplemented(f"onnxjit does not load a provider's saved context; {SEE_MIGRATING}")
+
+    def clear_ep_context_data_read_func(self) -> None:
+        """No effect."""
 
     def set_load_cancellation_flag(self, cancel: bool) -> None:
         self._is_load_cancelled = cancel

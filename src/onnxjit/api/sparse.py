@@ -1,12 +1,12 @@
 """`SparseTensor`. A model sees one as the dense tensor that it stands for."""
 
-import enum
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
+from onnxjit.api.devices import Enumeration
 from onnxjit.api.feeds import as_strings
 from onnxjit.api.memory import OrtDevice
 from onnxjit.api.misuse import SEE_MIGRATING, Misuse
@@ -14,7 +14,7 @@ from onnxjit.api.values import OrtValue, Sparse
 from onnxjit.graph.dtypes import Array
 
 
-class OrtSparseFormat(enum.IntEnum):
+class OrtSparseFormat(Enumeration):
     ORT_SPARSE_UNDEFINED = 0
     ORT_SPARSE_COO = 1
     ORT_SPARSE_CSRC = 2
