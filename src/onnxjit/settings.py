@@ -32,6 +32,7 @@ class Settings:
     fixed_dims: tuple[tuple[str, int], ...] = ()  # sizes for the inputs' named dims
     denoted_dims: tuple[tuple[str, int], ...] = ()  # the same by their denotations, in lower case
     given_weights: tuple[GivenWeight, ...] = ()
+    libraries: tuple[str, ...] = ()  # the digests of operator libraries that are loaded
     target: str | None = None  # a name from `codegen.targets`; None: the processor's best
     processor: "Processor | None" = None  # what the code is for; None: this machine
     checked: bool = False  # whether kernels test every access against its buffer

@@ -113,6 +113,7 @@ class SessionOptions(_Checked):
     _config: dict[str, str] = field(default_factory=dict, init=False)
     _fixed_dims: dict[str, int] = field(default_factory=dict, init=False)
     _denoted_dims: dict[str, int] = field(default_factory=dict, init=False)
+    _libraries: list[str] = field(default_factory=list, init=False)
     _providers: list[tuple[str, dict[str, str]]] = field(default_factory=list, init=False)
     _policy: Any = field(default=None, init=False)
     _weights: dict[str, GivenWeight] = field(default_factory=dict, init=False)
@@ -203,9 +204,8 @@ class SessionOptions(_Checked):
         self._files[location] = contents
 
     def register_custom_ops_library(self, library_name: str) -> None:
-        raise errors.NotImplemented(
-            f"cannot load {library_name}: operator libraries are not supported; use onnxjit.register_operator"
-        )
+        """Let these options' sessions use the operators of a library that was built for onnxruntime."""
+        self._libraries.append(str(_load_library(library_name, again=True).path))
 
 
 @dataclass(eq=False)
@@ -275,11 +275,18 @@ def engine_settings(
         fixed_dims=tuple(sorted(options._fixed_dims.items())),
         denoted_dims=tuple(sorted(options._denoted_dims.items())),
         given_weights=tuple(options._weights.values()),
+        libraries=tuple(_load_library(path).digest for path in options._libraries),
         target=options._config.get(TARGET) or None,
         logits=options._config.get(LOGITS),
         precompiled=precompiled_folder(options),
         log_severity=options.log_severity_level,
     )
+
+
+def _load_library(path: str, *, again: bool = False) -> Any:
+    from onnxjit.providers.plugin import operator_library
+
+    return operator_library.load(path, again=again)
 
 
 def _warn_of_unknown_rules(names: Sequence[str]) -> None:

@@ -43,6 +43,7 @@ class SessionRecipe:
     optimise: bool
     disabled_rules: tuple[str, ...]
     target: str | None
+    libraries: tuple[Path, ...]
 
     def options(self, runtime: ModuleType = onnxjit) -> Any:
         options = runtime.SessionOptions()
@@ -51,6 +52,8 @@ class SessionRecipe:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self.target:
             options.add_session_config_entry(TARGET, self.target)
+        for library in self.libraries:
+            options.register_custom_ops_library(str(library.absolute()))
         return options
 
     def cpu_settings(self) -> Settings:
@@ -124,6 +127,7 @@ session_options = _gathered(
     click.option("--optimise/--no-optimise", default=True, help="Whether to rewrite and fuse."),
     click.option("--disable", "disabled_rules", multiple=True, metavar="RULE", help="Turn off a rewrite, or 'fuse'."),
     click.option("--target", metavar="NAME", help="Tile kernels for this instruction set instead of the host's."),
+    click.option("--library", "libraries", multiple=True, type=FILE, help="An operator library to load; repeat it."),
 )
 
 feed_options = _gathered(

@@ -63,7 +63,15 @@ class Model:
             denoted_dims=dict(self._settings.denoted_dims),
             given_weights=self._settings.given_weights,
             logits=self._settings.logits,
+            foreign=self._library_operators(),
         )
+
+    def _library_operators(self) -> Mapping[str, Any]:
+        if not self._settings.libraries:
+            return {}
+        from onnxjit.providers.plugin import operator_nodes
+
+        return operator_nodes.binders(self._settings.libraries)
 
     def graph(self, overridden: Sequence[str]) -> Graph:
         graph = self._graph = self._graph or self._load().graph

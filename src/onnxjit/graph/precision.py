@@ -18,7 +18,7 @@ from onnxjit.graph.operator import CUSTOM, OPERATORS
 _OTHER_MOVES = {"Pad", "Where", "Identity", "Squeeze", "Unsqueeze", "Tile", "Split", "onnxjit.UpdateCache"}
 _SCATTERS = {"ScatterND", "ScatterElements"}
 # These go by an operand's type or bits, not just by its value.
-_NEED_THE_TYPE = {"BitCast", "RandomNormalLike", "RandomUniformLike"}
+_NEED_THE_TYPE = {"BitCast", "RandomNormalLike", "RandomUniformLike", "onnxjit.LibraryCall"}
 # By these a model names the type of a result, as it does with a Cast.
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype")
 

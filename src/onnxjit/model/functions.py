@@ -1,6 +1,6 @@
 """A model's own functions, and a survey of what inlining them would give."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxjit import errors, limits
@@ -54,6 +54,7 @@ class _Size:
 @dataclass
 class _Survey:
     functions: Functions
+    foreign: Container[str]
     missing: dict[str, None] = field(default_factory=dict)
     # The size of each function and of its default graphs, or None while they are being measured.
     sizes: dict[tuple[str, str], tuple[_Size, _Size] | None] = field(default_factory=dict)
@@ -67,7 +68,7 @@ class _Survey:
             if function := self.functions.called_by(node):
                 body, defaults = self._measure_function((name, node.overload), function, depth)
                 graphs = body.filled(graphs + defaults)
-            elif not _is_known(name):
+            elif not _is_known(name) and name not in self.foreign:
                 self.missing[name] = None
             total += graphs
         return total
@@ -93,9 +94,9 @@ class _Survey:
         return sizes
 
 
-def survey(graph: GraphProto, functions: Functions) -> None:
+def survey(graph: GraphProto, functions: Functions, foreign: Container[str]) -> None:
     """Refuse a model that is too large or needs unknown operators, in time linear in the file."""
-    found = _Survey(functions)
+    found = _Survey(functions, foreign)
     check_size(found.measure(graph.node, 0).nodes)
     if found.missing:
         noun = "an operator" if len(found.missing) == 1 else "operators"

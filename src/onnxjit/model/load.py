@@ -11,7 +11,7 @@ from onnxjit import errors
 from onnxjit.graph.ir import Graph
 from onnxjit.model import nchwc, overrides, ports, protobuf
 from onnxjit.model.manifest import Manifest, Port
-from onnxjit.model.reader import GraphReader
+from onnxjit.model.reader import Foreign, GraphReader
 from onnxjit.model.source import ModelSource
 from onnxjit.model.tensors import TensorReader
 from onnxjit.passes import generation
@@ -36,15 +36,16 @@ def load(
     denoted_dims: Mapping[str, int] = MappingProxyType({}),
     given_weights: Sequence[GivenWeight] = (),
     logits: str | None = None,
+    foreign: Foreign = MappingProxyType({}),
 ) -> Model:
-    """The keywords are as in `Settings`."""
+    """The keywords are as in `Settings`, but for `foreign`."""
     tensors = TensorReader(source)
     try:
         proto = protobuf.parse(source.main)
         overrides.fix_denoted_dims(proto.graph, denoted_dims)
         overrides.replace_weights(proto.graph, given_weights)
         nchwc.prepare(proto, source.name)
-        graph = GraphReader(proto, tensors, fixed_dims).read()
+        graph = GraphReader(proto, tensors, fixed_dims, foreign).read()
     except (errors.InvalidGraph, errors.NotImplemented) as error:
         # A name that is not UTF-8 would otherwise make the message unprintable.
         message = f"cannot load {source.name}: {error}".encode(errors="backslashreplace").decode()

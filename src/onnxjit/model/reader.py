@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,9 @@ from onnxjit.model.official import (
 from onnxjit.model.protobuf import text
 from onnxjit.model.tensors import TensorReader
 from onnxjit.model.upgrade import upgrade
+
+# Operators that only one session has. For each name, a function turns a node of some opset into one that can run.
+Foreign = Mapping[str, Callable[[Node, int | None], Node]]
 
 _FIRST_IR_WITH_OVERRIDES = 4
 _COUNTING_OUTPUTS = ("Split", "If", "Loop", "Scan", "SequenceMap")
@@ -63,16 +66,19 @@ class _Attribute:
 
 
 class GraphReader:
-    def __init__(self, model: ModelProto, tensors: TensorReader, fixed_dims: Mapping[str, int]) -> None:
+    def __init__(
+        self, model: ModelProto, tensors: TensorReader, fixed_dims: Mapping[str, int], foreign: Foreign
+    ) -> None:
         self.model = model
         self.tensors = tensors
         self.fixed_dims = fixed_dims
+        self.foreign = foreign
         self.functions = functions.Functions.of(model)
         self.checker = validate.NodeChecker()
         self.node_count = 0
 
     def read(self) -> Graph:
-        functions.survey(self.model.graph, self.functions)
+        functions.survey(self.model.graph, self.functions, self.foreign)
         # Files from before opsets existed mean the first.
         opsets = functions.opset_versions(self.model.opset_import) or {"": 1}
         try:
@@ -192,11 +198,15 @@ class GraphReader:
             return
         domain = functions.domain_name(proto.domain)
         version = scope.opsets.get(domain)
+        if bind := self.foreign.get(op := functions.operator_name(domain, proto.op_type)):
+            converted = {name: self._attribute(attribute, depth) for name, attribute in attributes.items()}
+            nodes.append(bind(Node(op, inputs, outputs, converted, label), version))
+            return
         form = self.checker.form(domain, text(proto.op_type), version)
         form.check_operands(inputs, len(outputs))
         kept = form.accept({name: attribute.proto for name, attribute in attributes.items()})
         converted = {name: self._attribute(attributes[name], depth) for name in kept}
-        node = Node(functions.operator_name(domain, proto.op_type), inputs, outputs, converted, label)
+        node = Node(op, inputs, outputs, converted, label)
         if node.op == "Loop":
             _give_declared_ranks(converted["body"], attributes["body"].proto.g)
         if node.op in _GENERATING:

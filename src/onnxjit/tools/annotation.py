@@ -58,7 +58,7 @@ class OneNode:
         for name in operands:
             model.graph.input.add(name=name)
         with contextlib.suppress(NeedsData, errors.InvalidGraph, errors.NotImplemented, *REJECTIONS):
-            return _traced(builder, GraphReader(model, self._tensors, {}).read(), operands.values())
+            return _traced(builder, GraphReader(model, self._tensors, {}, {}).read(), operands.values())
         return None
 
 

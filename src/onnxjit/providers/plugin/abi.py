@@ -106,9 +106,13 @@ def call(function: int, *arguments: Any) -> int:
 def check(handle: int, action: str) -> None:
     """Raise what a returned status says."""
     if handle:
-        message = find(handle).message.decode(errors="replace")
-        release(Address(handle))
-        raise EPFail(f"{action}: {message}")
+        raise EPFail(f"{action}: {take_message(handle)}")
+
+
+def take_message(status: int) -> str:
+    message: str = find(status).message.decode(errors="replace")
+    release(Address(status))
+    return message
 
 
 def method(struct: int, position: int) -> int:
@@ -151,6 +155,8 @@ class Table:
         self._slots = (c_void_p * size)()
         self._callbacks: dict[int, Any] = {}
         self.address = ctypes.addressof(self._slots)
+        # A library's destructors may read it after Python has cleaned up.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._slots))
         for slot in range(size):
             self._fill(slot, _missing(f"{name} function {slot}"), [], returns_status=slot not in without_status)
 
@@ -167,6 +173,11 @@ class Table:
             return function
 
         return register
+
+    def ignore(self, *slots: int) -> None:
+        """Fill slots with a function that does nothing, and is safe even after Python has ended."""
+        for slot in slots:
+            self._slots[slot] = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, c_void_p)
 
     def plain(self, *slots: int) -> Callable[[Function], Function]:
         """Register one that returns its result, or nothing, in place of a status."""

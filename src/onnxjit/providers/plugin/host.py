@@ -10,6 +10,7 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from ctypes import c_int, c_int64, c_size_t, c_void_p
+from typing import Any
 
 import numpy as np
 
@@ -19,14 +20,15 @@ from onnxjit.providers.plugin import abi
 from onnxjit.providers.plugin.abi import Address, Enum, Object, Status, Table
 
 API_VERSION = 24
-_VERSION_TEXT = b"1.24.2"  # a plugin picks the functions that it calls by this
+VERSION_TEXT = b"1.24.2"  # a plugin picks the functions that it calls by this
 _TENSOR = 1  # of ONNXType
 _WARNING = 2  # of OrtLoggingLevel
 
 log = logging.getLogger("onnxjit.plugin")
 
 BASE = Table("OrtApiBase", 2)
-API = Table("OrtApi", 415, without_status=(219, 254, 312, 313, 321, 322, *range(370, 375), 384, 395))
+# Later releases add functions at the end, so there is room for theirs too.
+API = Table("OrtApi", 600, without_status=(219, 254, 312, 313, 321, 322, *range(370, 375), 384, 395))
 EP_API = Table("OrtEpApi", 50, without_status=(6, 7, *range(8, 16), 34, 35, 37))
 # Plugins insist that these exist, but need none of their functions to run a graph.
 _MODEL_EDITOR_API, _COMPILE_API = Table("OrtModelEditorApi", 20), Table("OrtCompileApi", 14)
@@ -37,12 +39,13 @@ def _get_api(version: Enum) -> int:
     return API.address if version <= API_VERSION else 0
 
 
-BASE.plain(1)(lambda: _VERSION_TEXT)
+BASE.plain(1)(lambda: VERSION_TEXT)
 API.plain(291)(lambda: _MODEL_EDITOR_API.address)
 API.plain(294)(lambda: _COMPILE_API.address)
 API.plain(317)(lambda: EP_API.address)
-# Statuses, memory infos, values, type infos, shape infos, session options, graphs and key-value pairs.
-API.plain(93, 94, 96, 98, 99, 100, 287, 300)(abi.release)
+# Statuses, values, type infos, shape infos, session options, graphs and key-value pairs.
+API.plain(93, 96, 98, 99, 100, 287, 300)(abi.release)
+API.ignore(94)  # there is only one memory info
 EP_API.plain(1, 17)(abi.release)  # both kinds of device
 
 
@@ -178,24 +181,24 @@ def _log(logger: Logger, severity: Enum, message: bytes) -> None:
         logger.complaints.append(text)
 
 
-_HOST_MEMORY = Object()
+HOST_MEMORY = Object()
 _HOST_MEMORY_NAME = b"Cpu"
 
 
 @API.query(69)
 def _create_cpu_memory_info(_allocator: Enum, _memory: Enum) -> Object:
-    return _HOST_MEMORY
+    return HOST_MEMORY
 
 
 @API.query(320)
 def _create_memory_info(
     _name: Address, _kind: Enum, _vendor: Enum, _device: Enum, _memory: Enum, _alignment: int, _allocator: Enum
 ) -> Object:
-    return _HOST_MEMORY
+    return HOST_MEMORY
 
 
 API.getter(71, c_void_p, lambda _: _HOST_MEMORY_NAME)
-API.getter(194, c_void_p, lambda _: _HOST_MEMORY)
+API.getter(194, c_void_p, lambda _: HOST_MEMORY)
 for _slot in (72, 73, 74, 225):  # its id, memory type, allocator type and device type
     API.getter(_slot, c_int, lambda _: 0)
 
@@ -212,6 +215,7 @@ class Tensor(Typed):
     def __init__(self, array: Array) -> None:
         super().__init__(array.dtype, array.shape)
         self.array = np.require(array, requirements=["C", "A"])
+        self.address = self.array.ctypes.data
 
 
 def _type_of(typed: Typed) -> int:
@@ -219,7 +223,7 @@ def _type_of(typed: Typed) -> int:
 
 
 API.getter(50, c_int, lambda _: True)
-API.getter(51, c_void_p, lambda tensor: tensor.array.ctypes.data)
+API.getter(51, c_void_p, lambda tensor: tensor.address)
 API.getter(55, c_void_p, lambda typed: typed)
 API.getter(56, c_int, lambda _: _TENSOR)
 API.getter(60, c_int, lambda typed: dtypes.element(typed.dtype).code)
@@ -229,7 +233,7 @@ API.getter(65, c_void_p, _type_of)
 API.getter(66, c_void_p, _type_of)
 API.getter(67, c_int, lambda _: _TENSOR)
 API.getter(318, c_size_t, lambda tensor: tensor.array.nbytes)
-API.getter(378, c_void_p, lambda tensor: tensor.array.ctypes.data)
+API.getter(378, c_void_p, lambda tensor: tensor.address)
 API.field(390, lambda _: True)
 
 
@@ -243,7 +247,18 @@ class Call(Object):
 
     def __init__(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         super().__init__()
-        self.inputs, self.outputs = [*map(Tensor, inputs)], [*map(Tensor, outputs)]
+        self.inputs: list[Any] = [*map(Tensor, inputs)]
+        self.outputs: list[Any] = [*map(Tensor, outputs)]
+
+    def input(self, index: int) -> Typed | None:
+        return self.inputs[index]
+
+    def output(self, index: int, shape: list[int]) -> Typed | None:
+        output = self.outputs[index]
+        # Some backends have no scalars, so only the sizes have to agree.
+        if math.prod(shape) != math.prod(output.shape):
+            raise ValueError(f"output {index} has the shape {list(output.shape)}, not {shape}")
+        return output
 
 
 API.getter(88, c_size_t, lambda call: len(call.inputs))
@@ -251,14 +266,10 @@ API.getter(89, c_size_t, lambda call: len(call.outputs))
 
 
 @API.query(90)
-def _get_input(call: Call, index: int) -> Tensor:
-    return call.inputs[index]
+def _get_input(call: Call, index: int) -> Typed | None:
+    return call.input(index)
 
 
 @API.query(91)
-def _get_output(call: Call, index: int, dims: Address, rank: int) -> Tensor:
-    output, shape = call.outputs[index], abi.fetch(dims, c_int64, rank)
-    # Some backends have no scalars, so only the sizes have to agree.
-    if math.prod(shape) != output.array.size:
-        raise ValueError(f"output {index} has the shape {list(output.shape)}, not {shape}")
-    return output
+def _get_output(call: Call, index: int, dims: Address, rank: int) -> Typed | None:
+    return call.output(index, abi.fetch(dims, c_int64, rank))

@@ -75,7 +75,7 @@ def _factories(path: str, name: str) -> list[int]:
     if not os.path.isfile(path):
         raise NoSuchFile(f"there is no provider library at {path}")
     try:
-        _pin_cxx_runtime()
+        pin_cxx_runtime()
         create = ctypes.cast(ctypes.CDLL(path).CreateEpFactories, ctypes.c_void_p).value
     except (OSError, AttributeError) as error:
         raise EPFail(f"{path} cannot be loaded as a provider library: {error}") from error
@@ -86,7 +86,7 @@ def _factories(path: str, name: str) -> list[int]:
     return factories[: count[0]]
 
 
-def _pin_cxx_runtime() -> None:
+def pin_cxx_runtime() -> None:
     """Put GCC's runtime first among the global symbols, as it is in a C++ program.
 
     Qualcomm's plugin makes LLVM's runtime global. Libraries loaded afterwards would mix the two, and crash on a throw.
