@@ -17,7 +17,7 @@ import onnxjit
 
 def test_whatever_is_missing_names_onnxjit_and_the_page(new_process):
     new_process("""
-        import importlib.util, onnxjit, pytest
+        import importlib.util, onnxjit, pytest, runpy
         onnxjit.replace_onnxruntime()
         import onnxruntime
         for statement, kind in [
@@ -27,6 +27,7 @@ def test_whatever_is_missing_names_onnxjit_and_the_page(new_process):
             ("onnxjit.Nothing", AttributeError),
             ("import onnxruntime.nothing.inside", ModuleNotFoundError),
             ("importlib.import_module('onnxruntime.transformers.nothing')", ModuleNotFoundError),
+            ("runpy.run_module('onnxruntime.nothing')", ImportError),
             ("from onnxjit import Nothing", ImportError),
             ("from onnxruntime import Nothing", ImportError),
             ("from onnxruntime.transformers import Nothing", ImportError),

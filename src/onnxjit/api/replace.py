@@ -5,6 +5,7 @@ import importlib.abc
 import importlib.metadata
 import importlib.util
 import os
+import runpy
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec
@@ -86,8 +87,9 @@ class _Importer(DistributionFinder, importlib.abc.Loader):
             spec = ModuleSpec(fullname, self, origin=ours.origin)
             spec.submodule_search_locations = ours.submodule_search_locations
             return spec
-        # An import is told why. `importlib.util.find_spec`, with which libraries probe, expects None.
-        if sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+        # An import or `runpy` is told why. A library that probes with `importlib.util.find_spec` expects None.
+        asking = sys._getframe(2)
+        if asking.f_code.co_name != "find_spec" or (asking.f_back and asking.f_back.f_globals is vars(runpy)):
             message = f"No module named {fullname!r}: onnxjit does not have it; {SEE_MIGRATING}"
             raise ModuleNotFoundError(message, name=fullname)
         return None
