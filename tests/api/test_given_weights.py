@@ -146,3 +146,22 @@ def test_the_named_file_overwrites_nothing_that_is_needed(tmp_path, name):
     with pytest.raises(onnxjit.InvalidArgument, match="file_name"):
         onnxjit.InferenceSession(model, saving(tmp_path / "saved.onnx", name, 0))
     assert_same(scaled(onnxjit.InferenceSession(model)), [3 * X])
+
+
+def test_a_subgraphs_initializer_and_an_overridable_one_are_replaced(empty_cache):
+    model = parse(
+        """(float[n,3] x, float[3] b, bool c) => (float[n,3] y) {
+            p = If<
+                then_branch = t () => (float[n,3] r) <float[3] w = {2, 2, 2}> { r = Mul(x, w) },
+                else_branch = e () => (float[n,3] r) { r = Neg(x) }
+            >(c)
+            y = Add(p, b)
+        }""",
+        b=row(1),
+    )
+    for factor in (5, 7):
+        options, value = giving(onnxjit, "initializer", row(factor))
+        options.add_initializer("b", value)
+        session = onnxjit.InferenceSession(model.SerializeToString(), options)
+        assert_same(session.run(None, {"x": X, "c": True}), [factor * X + factor])
+        assert_same(session.run(None, {"x": X, "c": True, "b": row(0)}), [factor * X])
