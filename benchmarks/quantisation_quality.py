@@ -1,6 +1,7 @@
 """How close MiniLM's sentence embeddings stay to the float model's, after onnxjit's tools and after onnxruntime's.
 
-Needs onnxruntime, onnx-ir, huggingface_hub and tokenizers 1. Prints the table of docs/quantization.md.
+Needs onnxruntime, onnx-ir, huggingface_hub and tokenizers 1, and torch for onnxruntime's HQQ.
+Prints the table of docs/quantization.md.
 """
 
 import argparse
@@ -120,7 +121,9 @@ def dynamic(tools: Any, source: Path, result: Path, **settings: Any) -> None:
     tools.quantize_dynamic(source, result, **settings)
 
 
-def static(tools: Any, source: Path, result: Path, feeds: list[Feed], method: str, **settings: Any) -> None:
+def static(
+    tools: Any, source: Path, result: Path, feeds: list[Feed], method: str, form: str = "QDQ", **settings: Any
+) -> None:
     batches = iter(feeds)
 
     class Reader(tools.CalibrationDataReader):
@@ -132,6 +135,7 @@ def static(tools: Any, source: Path, result: Path, feeds: list[Feed], method: st
         source,
         result,
         Reader(),
+        quant_format=tools.QuantFormat[form],
         per_channel=True,
         activation_type=activations,
         calibrate_method=calibration,
@@ -139,15 +143,22 @@ def static(tools: Any, source: Path, result: Path, feeds: list[Feed], method: st
     )
 
 
-def four_bits(tools: Any, source: Path, result: Path, **settings: Any) -> None:
+def four_bits(tools: Any, source: Path, result: Path, algorithm: str = "", **settings: Any) -> None:
     module = importlib.import_module(f"{tools.__name__}.matmul_nbits_quantizer")
-    quantiser = module.MatMulNBitsQuantizer(str(source), **settings)
+    config = getattr(module, f"{algorithm}WeightOnlyQuantConfig")() if algorithm else None
+    quantiser = module.MatMulNBitsQuantizer(str(source), algo_config=config, **settings)
     quantiser.process()
     quantiser.model.save_model_to_file(str(result))
 
 
+def half(tools: Any, source: Path, result: Path) -> None:
+    module = importlib.import_module(f"{tools.__name__.partition('.')[0]}.transformers.float16")
+    onnx.save(module.convert_float_to_float16(onnx.load(source), keep_io_types=True), result)
+
+
 def recipes(calibration: list[Feed]) -> dict[str, Callable[[Any, Path, Path], None]]:
-    min_max, percentile = (partial(static, feeds=calibration, method=name) for name in ("MinMax", "Percentile"))
+    methods = ("MinMax", "Percentile", "Entropy")
+    min_max, percentile, entropy = (partial(static, feeds=calibration, method=name) for name in methods)
     return {
         "dynamic": dynamic,
         "dynamic, per channel": partial(dynamic, per_channel=True),
@@ -155,10 +166,15 @@ def recipes(calibration: list[Feed]) -> dict[str, Callable[[Any, Path, Path], No
         "static, percentile": percentile,
         "static, min-max, MatMul only": partial(min_max, op_types_to_quantize=["MatMul"]),
         "static, percentile, MatMul only": partial(percentile, op_types_to_quantize=["MatMul"]),
+        "static, entropy, MatMul only": partial(entropy, op_types_to_quantize=["MatMul"]),
+        "static, QOperator, MatMul only": partial(min_max, op_types_to_quantize=["MatMul"], form="QOperator"),
         "4-bit, blocks of 32": partial(four_bits, block_size=32),
         "4-bit, blocks of 32, symmetric": partial(four_bits, block_size=32, is_symmetric=True),
         "4-bit, blocks of 128": partial(four_bits, block_size=128),
         "4-bit, blocks of 128, symmetric": partial(four_bits, block_size=128, is_symmetric=True),
+        "4-bit, blocks of 32, RTN": partial(four_bits, algorithm="RTN", block_size=32),
+        "4-bit, blocks of 128, HQQ": partial(four_bits, algorithm="HQQ"),
+        "float16": half,
     }
 
 

@@ -74,7 +74,13 @@ def exact_peer(model, feeds):
     """By default, onnxruntime's 8-bit products saturate on processors that lack VNNI."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    # That mode cannot load integer operators whose activations are signed.
+    signed = {tensor.name for tensor in model.graph.initializer if tensor.data_type == onnx.TensorProto.INT8}
+    if not any(
+        node.op_type in ("QGemm", "QLinearConv", "QLinearMatMul") and node.input[2] in signed
+        for node in model.graph.node
+    ):
+        options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 

@@ -12,7 +12,7 @@ from onnxjit import quantization
 from onnxjit.errors import InvalidArgument
 from onnxjit.quantization import CalibrationMethod, QuantFormat, QuantType
 from onnxjit.quantization.registry import QDQRegistry
-from onnxjit.quantization.statistics import Histogram
+from onnxjit.quantization.statistics import PercentileHistogram
 
 
 class Reader(quantization.CalibrationDataReader):
@@ -34,7 +34,19 @@ def rounded(model):
     return [node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"]
 
 
-@pytest.mark.parametrize("name", ["quantize_dynamic", "quantize_static", "quant_pre_process", "QDQQuantizer"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "quantize",
+        "quantize_dynamic",
+        "quantize_static",
+        "quant_pre_process",
+        "get_qdq_config",
+        "QDQQuantizer",
+        "DynamicQuantConfig",
+        "StaticQuantConfig",
+    ],
+)
 def test_signatures_are_onnxruntimes(name):
     def described(package):
         parameters = inspect.signature(getattr(package, name)).parameters.values()
@@ -55,10 +67,24 @@ def test_percentile_drops_outliers():
     assert ranges(*batches, method=CalibrationMethod.Percentile, percentile=99.9)["x"] == pytest.approx((-1, 1), 0.02)
 
 
+def test_entropy_drops_outliers_and_keeps_the_rest():
+    found = ranges(normal(100_000), [60], method=CalibrationMethod.Entropy, num_bins=2048)
+    assert -5 < found["x"][0] < -3 < 3 < found["x"][1] < 8
+    assert found["y"][0] == 0 < 3 < found["y"][1] < 8
+    assert ranges(normal(100_000), [60], method=CalibrationMethod.Entropy)["x"][1] == 60
+
+
+@pytest.mark.parametrize("values", [[-1, 0.1, 30], np.zeros(9000), np.full(9000, 2), np.linspace(-1, 3, 90_000)])
+def test_entropy_cuts_nothing_from_few_or_even_values(values):
+    assert ranges(values, method=CalibrationMethod.Entropy, num_bins=2048)["x"] == pytest.approx(
+        (min(values), max(values)), 0.01
+    )
+
+
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_histogram_follows_a_growing_range(symmetric):
     batches = [(normal(4000, seed=seed) + 0.5) * size for seed, size in enumerate([0, 1e-6, 1, 9, 3])]
-    histogram, values = Histogram(percentile=98, bins=2048), np.concatenate(batches)
+    histogram, values = PercentileHistogram(percentile=98, bins=2048), np.concatenate(batches)
     for batch in batches:
         histogram.add(batch, float(batch.min()), float(batch.max()))
     want = np.percentile(abs(values), 98) * np.array([-1, 1]) if symmetric else np.percentile(values, [1, 99])
@@ -157,8 +183,8 @@ def test_calibrater_and_quantiser_apart(path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_format": QuantFormat.QOperator}, "QuantFormat.QDQ"),
-        ({"calibrate_method": CalibrationMethod.Entropy}, "Entropy is not supported"),
+        ({"quant_format": QuantFormat.QOperator, "weight_type": QuantType.QInt4}, "QuantFormat.QDQ"),
+        ({"calibrate_method": CalibrationMethod.Distribution}, "Distribution is not supported"),
         ({"weight_type": QuantType.QFLOAT8E4M3FN}, "weight_type"),
         ({"extra_options": {"SmoothQuant": True}}, "'SmoothQuant' is not supported"),
         ({"calibration_data_reader": Reader()}, "no batches"),

@@ -5,25 +5,40 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxjit.graph.dtypes import Array
+from onnxjit.quantization.grids import usable_scale
 
 _PIECE_ELEMENTS = 1 << 16  # small enough that the search stays in the processor's cache
 # Steps added to a block's range. More of them make a finer grid that clips its ends; fewer shift where codes fall.
 _EXTRA_STEPS = (0, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1)
+_HQQ_STEPS, _HQQ_NORM, _HQQ_PENALTY, _HQQ_GROWTH = 20, 0.7, 10, 1.01  # as its authors chose them
+
+
+class Rounding(NamedTuple):
+    bits: int
+    block_size: int
+    symmetric: bool
+    kept_share: float = 1  # of each block's range; the rest is clipped
+    half_quadratic: bool = False
 
 
 class Blocks(NamedTuple):
     codes: Array  # uint8 [rows, blocks, block size]
     scales: Array  # [rows, blocks], of the weights' type
-    zero_points: Array  # uint8 [rows, blocks]; the middle code if symmetric
+    zero_points: Array  # uint8 [rows, blocks]; the middle code if symmetric, and floats if half-quadratic
 
 
-def quantise_rows(rows: Array, bits: int, block_size: int, symmetric: bool) -> Blocks:
+def quantise_rows(
+    rows: Array, bits: int, block_size: int, symmetric: bool, kept_share: float = 1, half_quadratic: bool = False
+) -> Blocks:
     """The last block of each row is padded with zeros."""
     count, width = rows.shape
     padded = np.ascontiguousarray(np.pad(rows, [(0, 0), (0, -width % block_size)])).reshape(-1, block_size)
+    if kept_share < 1:
+        padded = padded.clip(padded.min(1, keepdims=True) * kept_share, padded.max(1, keepdims=True) * kept_share)
     step = max(1, _PIECE_ELEMENTS // block_size)
-    pieces = [_quantise(padded[start : start + step], bits, symmetric) for start in range(0, len(padded), step)]
-    codes, scales, zero_points = (np.concatenate(parts) for parts in zip(*pieces, strict=True))
+    parts = (padded[start : start + step] for start in range(0, len(padded), step))
+    pieces = [_half_quadratic(part, bits) if half_quadratic else _quantise(part, bits, symmetric) for part in parts]
+    codes, scales, zero_points = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
     return Blocks(codes.reshape(count, -1, block_size), scales.reshape(count, -1), zero_points.reshape(count, -1))
 
 
@@ -56,6 +71,30 @@ def _quantise(blocks: Array, bits: int, symmetric: bool) -> Blocks:
     stored = scales.astype(np.float32)
     codes = _steps(blocks.T / np.where(stored == 0, 1, stored), best_zero, top) + best_zero
     return Blocks(codes.T.astype(np.uint8), scales, best_zero.astype(np.uint8))
+
+
+def _half_quadratic(blocks: Array, bits: int) -> Blocks:
+    """Badri and Shaji's HQQ: a fractional zero point is moved to lessen a norm of the error that forgives outliers."""
+    values: Array = np.ascontiguousarray(blocks.T, np.float32)
+    top, low, high = (1 << bits) - 1, values.min(0), values.max(0)
+    # The least span keeps the zero point of a nearly constant block small enough to store.
+    span = np.maximum(high.astype(np.float64) - low, np.maximum(-low, high) / 4)
+    scales = usable_scale(span / top, blocks.dtype)
+    scale = scales.astype(np.float32)
+    scaled = values / scale
+    zero = -low / scale
+    best_zero, least_error = zero, np.full_like(zero, np.inf)
+    for step in range(_HQQ_STEPS):
+        codes = np.rint(scaled + zero).clip(0, top)
+        error = (scaled + zero - codes) * scale
+        magnitude = np.abs(error)
+        total = magnitude.sum(0)
+        best_zero, least_error = np.where(total < least_error, zero, best_zero), np.minimum(total, least_error)
+        threshold = np.maximum(magnitude, 1e-20) ** (_HQQ_NORM - 1) / (_HQQ_PENALTY * _HQQ_GROWTH**step)
+        outliers = np.sign(error) * np.maximum(magnitude - threshold, 0)
+        zero = (codes - scaled + outliers / scale).mean(0)
+    zero_points = best_zero.astype(blocks.dtype)
+    return Blocks(np.rint(scaled + zero_points).clip(0, top).T.astype(np.uint8), scales, zero_points)
 
 
 def _steps(scaled: Array, zero: Array, top: int) -> Array:

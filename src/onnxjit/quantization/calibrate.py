@@ -17,7 +17,7 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array, DType
 from onnxjit.quantization.quant_utils import Choice
 from onnxjit.quantization.settings import Options
-from onnxjit.quantization.statistics import Extremes, Histogram
+from onnxjit.quantization.statistics import EntropyHistogram, Extremes, PercentileHistogram
 from onnxjit.tools.editing import Editor
 from onnxjit.tools.model_file import FilePath, ONNXModel
 from onnxjit.tools.progress import with_progress
@@ -82,7 +82,8 @@ class CalibraterBase:
     def __init__(
         self, model: ONNXModel, tensors: list[str], method: CalibrationMethod, providers: Any, options: Options
     ) -> None:
-        CalibrationMethod.require("calibrate_method", method, CalibrationMethod.MinMax, CalibrationMethod.Percentile)
+        supported = (choice for choice in CalibrationMethod if choice is not CalibrationMethod.Distribution)
+        CalibrationMethod.require("calibrate_method", method, *supported)
         given = {name: value for name, value in (options or {}).items() if value is not None}
         self._model, self._method, self._providers = model, method, providers
         self._symmetric = bool(given.get("symmetric", method is CalibrationMethod.Percentile))
@@ -163,7 +164,13 @@ def _summary_maker(method: CalibrationMethod, options: Mapping[str, Any]) -> Cal
         percentile, bins = options.get("percentile", 99.999), options.get("num_bins", 2048)
         if not 0 < percentile <= 100 or not 0 < bins <= 1 << 20:
             raise InvalidArgument(f"cannot take the percentile {percentile} from {bins} bins")
-        return lambda: Histogram(percentile, bins)
+        return lambda: PercentileHistogram(percentile, bins)
+    if method is CalibrationMethod.Entropy:
+        # As in onnxruntime, the defaults leave nothing to cut. A transformer needs its outliers.
+        bins, levels = options.get("num_bins", 128), options.get("num_quantized_bins", 128)
+        if not 0 < levels <= bins <= 1 << 20:
+            raise InvalidArgument(f"cannot compare {bins} bins with {levels} quantised ones")
+        return lambda: EntropyHistogram(bins, levels)
     averaging = options.get("averaging_constant", 0.01) if options.get("moving_average") else None
     if averaging is not None and not 0 <= averaging <= 1:
         raise InvalidArgument(f"the averaging constant must lie between 0 and 1, not {averaging}")

@@ -61,13 +61,16 @@ class Scheme:
         zero_point = np.full(scale.shape, middle) if self.symmetric else np.rint(lowest - below / scale)
         return Grid(scale, np.asarray(np.clip(zero_point, lowest, highest)).astype(self.dtype), lowest, highest)
 
-    def fitting(self, values: Array, axis: int | None, least_scale: Array | float = 0) -> Grid:
-        """A grid for each index along `axis`, or one for the whole tensor. `least_scale` may have one for each."""
-        if axis is None:
-            return self.covering(np.asarray(values.min()), np.asarray(values.max()), float(np.max(least_scale)))
-        others = tuple(other for other in range(values.ndim) if other != axis)
-        low, high = values.min(others, keepdims=True), values.max(others, keepdims=True)
-        return self.covering(low, high, np.resize(least_scale, low.shape))
+    def fitting(self, values: Array, axis: int | None) -> Grid:
+        return self.covering(*extremes(values, axis))
+
+
+def extremes(values: Array, axis: int | None) -> tuple[Array, Array]:
+    """For each index along `axis`, or for the whole tensor. They broadcast against the values."""
+    if axis is None:
+        return np.asarray(values.min()), np.asarray(values.max())
+    others = tuple(other for other in range(values.ndim) if other != axis)
+    return values.min(others, keepdims=True), values.max(others, keepdims=True)
 
 
 def flat(parameter: Array) -> Array:

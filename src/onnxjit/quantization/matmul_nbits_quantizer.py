@@ -1,33 +1,36 @@
 """Weight-only quantisation to 2, 4 or 8 bits, in blocks. Activations stay float, so no data is needed."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from onnx import ModelProto, NodeProto
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.graph import dtypes
-from onnxjit.quantization.blocks import Blocks, packed, quantise_rows
+from onnxjit.quantization.blocks import Rounding, packed, quantise_rows
 from onnxjit.quantization.quant_utils import QuantFormat
 from onnxjit.quantization.tables import table_of
+from onnxjit.quantization.weight_configs import (
+    DefaultWeightOnlyQuantConfig,
+    HQQWeightOnlyQuantConfig,
+    KQuantWeightOnlyQuantConfig,
+    RTNWeightOnlyQuantConfig,
+    WeightOnlyQuantConfig,
+    require_choice,
+)
 from onnxjit.tools.editing import Editor, Scope, Weight
 from onnxjit.tools.model_file import FilePath, ONNXModel
 from onnxjit.tools.protos import Names, attributes_of, input_of, name_set, operator_of
 
-_BLOCK_SIZES = (16, 32, 64, 128, 256)  # those that onnxruntime's kernels take
+__all__ = [
+    "DefaultWeightOnlyQuantConfig",
+    "HQQWeightOnlyQuantConfig",
+    "KQuantWeightOnlyQuantConfig",
+    "MatMulNBitsQuantizer",
+    "QuantFormat",
+    "RTNWeightOnlyQuantConfig",
+    "WeightOnlyQuantConfig",
+]
+
 _DEPTH_AXES = {"MatMul": 0, "Gemm": 0, "Gather": 1}
-
-
-@dataclass
-class DefaultWeightOnlyQuantConfig:
-    block_size: int = 128
-    is_symmetric: bool = False
-    accuracy_level: int | None = None
-    quant_format: QuantFormat = QuantFormat.QOperator
-    op_types_to_quantize: Names = None
-    quant_axes: tuple[tuple[str, int], ...] | None = None
-    bits: int = 4
-    channel_wised_quantize: bool = False
 
 
 class MatMulNBitsQuantizer:
@@ -46,17 +49,33 @@ class MatMulNBitsQuantizer:
         op_types_to_quantize: Names = None,
         quant_axes: tuple[tuple[str, int], ...] | None = None,
         channel_wised_quantize: bool = False,
-        algo_config: DefaultWeightOnlyQuantConfig | None = None,
+        algo_config: WeightOnlyQuantConfig | None = None,
     ) -> None:
-        self.algo_config = algo_config or DefaultWeightOnlyQuantConfig(
+        plain = DefaultWeightOnlyQuantConfig(
             block_size, is_symmetric, accuracy_level, quant_format, op_types_to_quantize, quant_axes, bits,
             channel_wised_quantize,
         )  # fmt: skip
-        _check(self.algo_config)
-        self._op_types = name_set("op_types_to_quantize", self.algo_config.op_types_to_quantize) or {"MatMul"}
+        self.algo_config = config = algo_config or plain
+        if not isinstance(config, WeightOnlyQuantConfig):
+            raise InvalidArgument(f"{config!r} is not supported; use a default, RTN or HQQ configuration")
+        self._rounding = Rounding(bits, block_size, is_symmetric)
+        self._accuracy_level = getattr(config, "accuracy_level", accuracy_level)
+        self._op_types = name_set("op_types_to_quantize", config.op_types_to_quantize) or frozenset({"MatMul"})
         self._included = name_set("nodes_to_include", nodes_to_include)
         self._excluded = name_set("nodes_to_exclude", nodes_to_exclude)
+        self._check()
         self.model = ONNXModel(model)
+
+    def _check(self) -> None:
+        config = self.algo_config
+        QuantFormat.require("quant_format", config.quant_format, *QuantFormat)
+        require_choice("accuracy_level", self._accuracy_level, (None, 0, 1, 2, 3, 4))
+        config.rounding(self._rounding, "", "")
+        if others := self._op_types - _DEPTH_AXES.keys():
+            raise InvalidArgument(f"only {', '.join(_DEPTH_AXES)} can be quantised in blocks, not {', '.join(others)}")
+        for op, axis in dict(config.quant_axes or ()).items():
+            if axis != _DEPTH_AXES.get(op):
+                raise InvalidArgument(f"quant_axes = ({op!r}, {axis}) is not supported; the axes are {_DEPTH_AXES}")
 
     def process(self) -> None:
         self.model.require_opset(21 if self.algo_config.quant_format is QuantFormat.QDQ else 10)
@@ -79,78 +98,58 @@ class MatMulNBitsQuantizer:
         return scope.finish(node)
 
     def _multiply(self, scope: Scope, node: NodeProto, rows: Weight) -> str:
-        config, hint = self.algo_config, f"{node.output[0]}_product"
-        if config.quant_format is QuantFormat.QDQ:
-            return scope.emit("MatMul", node.input[0], self._dequantised(scope, rows), hint=hint)
+        rounding, hint = self.algo_config.rounding(self._rounding, node.name, rows.name), f"{node.output[0]}_product"
+        if self.algo_config.quant_format is QuantFormat.QDQ:
+            return scope.emit("MatMul", node.input[0], _dequantised(scope, rows, rounding), hint=hint)
         columns, depth = rows.shape
-        layout = {"K": depth, "N": columns, "bits": config.bits, "block_size": config.block_size}
-        if config.accuracy_level:
-            layout["accuracy_level"] = config.accuracy_level
-        operands = self._packed(scope.editor, rows)
+        layout = {"K": depth, "N": columns, "bits": rounding.bits, "block_size": rounding.block_size}
+        if self._accuracy_level:
+            layout["accuracy_level"] = self._accuracy_level
+        operands = _packed(scope.editor, rows, rounding)
         return scope.emit("com.microsoft.MatMulNBits", node.input[0], *operands, hint=hint, **layout)
 
     def _look_up(self, scope: Scope, node: NodeProto, table: Weight) -> bool:
         """A table that is also the weight of a product, as in tied embeddings, is stored once."""
-        config, editor, hint = self.algo_config, scope.editor, node.output[0]
-        if config.quant_format is QuantFormat.QDQ:
-            scope.emit("Gather", self._dequantised(scope, table, transposed=False), node.input[1], hint=hint)
+        editor, hint = scope.editor, node.output[0]
+        # GatherBlockQuantized takes only whole zero points.
+        rounding = self.algo_config.rounding(self._rounding, node.name, table.name)._replace(half_quadratic=False)
+        if self.algo_config.quant_format is QuantFormat.QDQ:
+            scope.emit("Gather", _dequantised(scope, table, rounding, transposed=False), node.input[1], hint=hint)
             return scope.finish(node)
-        codes, *parameters = self._packed(editor, table)
+        codes, *parameters = _packed(editor, table, rounding)
         count, width = table.shape
         shape = editor.store(f"{codes}_shape", np.array([count, -1], np.int64))
         rows = scope.emit("Reshape", codes, shape, hint=f"{codes}_rows")
-        layout = {"bits": config.bits, "block_size": config.block_size, "gather_axis": 0, "quantize_axis": 1}
+        layout = {"bits": rounding.bits, "block_size": rounding.block_size, "gather_axis": 0, "quantize_axis": 1}
         padded = scope.emit("com.microsoft.GatherBlockQuantized", rows, node.input[1], *parameters, hint=hint, **layout)
-        if width % config.block_size:
+        if width % rounding.block_size:
             limits = {"start": 0, "end": width, "axis": -1}
             operands = [editor.store(f"{hint}_{name}", np.array([limit], np.int64)) for name, limit in limits.items()]
             scope.emit("Slice", padded, *operands, hint=hint)
         return scope.finish(node)
 
-    def _blocks(self, rows: Weight) -> Blocks:
-        config = self.algo_config
-        return quantise_rows(rows.read(), config.bits, config.block_size, config.is_symmetric)
 
-    def _packed(self, editor: Editor, rows: Weight) -> list[str]:
-        def store() -> list[str]:
-            bits, (codes, scales, zero_points) = self.algo_config.bits, self._blocks(rows)
-            parts = {f"Q{bits}": packed(codes, bits), "scales": scales}
-            if not self.algo_config.is_symmetric:
-                parts["zero_points"] = packed(zero_points, bits)
-            return [editor.store(f"{rows.name}_{suffix}", array) for suffix, array in parts.items()]
+def _packed(editor: Editor, rows: Weight, rounding: Rounding) -> list[str]:
+    def store() -> list[str]:
+        codes, scales, zero_points = quantise_rows(rows.read(), *rounding)
+        parts = {f"Q{rounding.bits}": packed(codes, rounding.bits), "scales": scales}
+        if not rounding.symmetric:
+            parts["zero_points"] = zero_points if rounding.half_quadratic else packed(zero_points, rounding.bits)
+        return [editor.store(f"{rows.name}_{suffix}", array) for suffix, array in parts.items()]
 
-        return editor.once(("packed", rows), store)
-
-    def _dequantised(self, scope: Scope, rows: Weight, transposed: bool = True) -> str:
-        config, editor = self.algo_config, scope.editor
-
-        def store() -> list[str]:
-            codes, scales, zero_points = self._blocks(rows)
-            dtype = dtypes.from_name(f"uint{config.bits}")
-            codes = codes.reshape(len(codes), -1)[:, : rows.shape[1]]
-            parts = {"quantized": codes.astype(dtype), "scales": scales, "zero_points": zero_points.astype(dtype)}
-            return [editor.store(f"{rows.name}_{name}", part.T if transposed else part) for name, part in parts.items()]
-
-        operands = editor.once(("blocked", rows, transposed), store)
-        axis, hint = 0 if transposed else 1, f"{rows.name}_dequantized"
-        return scope.emit("DequantizeLinear", *operands, axis=axis, block_size=config.block_size, hint=hint)
+    return editor.once(("packed", rows, rounding), store)
 
 
-def _check(config: DefaultWeightOnlyQuantConfig) -> None:
-    if not isinstance(config, DefaultWeightOnlyQuantConfig):
-        raise InvalidArgument(f"{type(config).__name__} is not supported; use DefaultWeightOnlyQuantConfig")
-    QuantFormat.require("quant_format", config.quant_format, *QuantFormat)
-    choices = {
-        "bits": (4, 8) if config.quant_format is QuantFormat.QDQ else (2, 4, 8),
-        "block_size": _BLOCK_SIZES,
-        "accuracy_level": (None, 0, 1, 2, 3, 4),
-        "channel_wised_quantize": (False,),
-    }
-    for name, supported in choices.items():
-        if getattr(config, name) not in supported:
-            raise InvalidArgument(f"{name} = {getattr(config, name)!r} is not supported; choose from {list(supported)}")
-    if others := name_set("op_types_to_quantize", config.op_types_to_quantize) - _DEPTH_AXES.keys():
-        raise InvalidArgument(f"only {', '.join(_DEPTH_AXES)} can be quantised in blocks, not {', '.join(others)}")
-    for op, axis in config.quant_axes or ():
-        if axis != _DEPTH_AXES.get(op):
-            raise InvalidArgument(f"quant_axes = ({op!r}, {axis}) is not supported; the axes are {_DEPTH_AXES}")
+def _dequantised(scope: Scope, rows: Weight, rounding: Rounding, transposed: bool = True) -> str:
+    editor = scope.editor
+
+    def store() -> list[str]:
+        codes, scales, zero_points = quantise_rows(rows.read(), *rounding)
+        dtype = dtypes.from_name(f"uint{rounding.bits}")
+        codes = codes.reshape(len(codes), -1)[:, : rows.shape[1]]
+        parts = {"quantized": codes.astype(dtype), "scales": scales, "zero_points": zero_points.astype(dtype)}
+        return [editor.store(f"{rows.name}_{name}", part.T if transposed else part) for name, part in parts.items()]
+
+    operands = editor.once(("blocked", rows, rounding, transposed), store)
+    axis, hint = 0 if transposed else 1, f"{rows.name}_dequantized"
+    return scope.emit("DequantizeLinear", *operands, axis=axis, block_size=rounding.block_size, hint=hint)

@@ -22,6 +22,7 @@ class Placement:
         self.nodes: set[str] = set()  # the quantised ones, each by its first output
         self.results: set[str] = set()  # tensors that every node reads rounded
         self.grids: dict[str, str] = {}  # for each tensor that is rounded, the tensor whose range gives its grid
+        self.clamps: dict[str, NodeProto] = {}  # for a result that is rounded only after a Relu or Clip, that node
         self._scope, self._settings, self._is_calibrated = scope, settings, has_range
         option = "OpTypesToExcludeOutputQuantization"
         self._with_float_results = name_set(option, settings.options.get(option))
@@ -33,6 +34,9 @@ class Placement:
         for node in scope.graph.node:
             if settings.selects(node):
                 self._place(node)
+        # The model's outputs stay float unless they are asked for.
+        asked = self._outputs if settings.options.get("QuantizeOutputs") else self._outputs & settings.overrides.keys()
+        self.rounded_outputs = self.results & asked
 
     def _has_range(self, name: str) -> bool:
         return name in self.grids or self._is_calibrated(name)
@@ -49,12 +53,17 @@ class Placement:
         if self._keeps_float_result(node):
             return
         for name in node.output if node.op_type == "Split" else node.output[:1]:
-            if role.kind is Kind.MOVE:
+            if role.kind is Kind.MOVE and self._shares_grid(name, data[0]):
                 self._round(name, like=self.grids[data[0]])
-            elif self._has_range(clamped := self._after_clamp(name)):
-                self._round(clamped, like=clamped)
+            elif (clamp := self._clamp_after(name)) is not None and self._has_range(clamp.output[0]):
+                self.clamps[name] = clamp
+                self._round(clamp.output[0], like=clamp.output[0])
             elif self._has_range(name):
                 self._round(name, like=name)
+
+    def _shares_grid(self, result: str, source: str) -> bool:
+        overrides = self._settings.overrides
+        return result not in overrides and not (source in overrides and overrides[source].convert)
 
     def _is_worthwhile(self, node: NodeProto, data: list[str], activations: list[str]) -> bool:
         kind, options = role_of(node).kind, self._settings.options
@@ -74,17 +83,18 @@ class Placement:
 
     def _keeps_float_result(self, node: NodeProto) -> bool:
         # Integer matrix products can give floats directly, and what follows them is rarely quantised.
-        is_spared = node.op_type == "MatMul" and not self._settings.op_types
-        return is_spared or node.op_type in self._with_float_results
+        settings = self._settings
+        is_spared = node.op_type == "MatMul" and not (settings.op_types or settings.rounds_all_products)
+        return (is_spared or node.op_type in self._with_float_results) and node.output[0] not in settings.overrides
 
-    def _after_clamp(self, name: str) -> str:
+    def _clamp_after(self, name: str) -> NodeProto | None:
         """Rounding after a Relu or Clip spends no codes on the values that it removes."""
         readers = self._readers[name]
-        if len(readers) != 1 or name in self._outputs:
-            return name
+        if len(readers) != 1 or name in self._outputs or name in self._settings.overrides:
+            return None
         (reader,) = readers
         is_clamp = operator_of(reader) in ("Clip", "Relu") and reader.input[0] == name
-        return reader.output[0] if is_clamp and self._settings.selects(reader) else name
+        return reader if is_clamp and self._settings.selects(reader) else None
 
     def _round(self, name: str, like: str) -> None:
         self.results.add(name)

@@ -33,6 +33,10 @@ class QuantType(Choice):
     QUInt4 = 6
 
 
+BYTE_TYPES = (QuantType.QInt8, QuantType.QUInt8)
+INTEGER_TYPES = (*BYTE_TYPES, QuantType.QInt16, QuantType.QUInt16, QuantType.QInt4, QuantType.QUInt4)
+
+
 class QuantFormat(Choice):
     QOperator = 0
     QDQ = 1

@@ -7,13 +7,47 @@ from onnx import ModelProto
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.quantization.calibrate import CalibraterBase, CalibrationDataReader, CalibrationMethod, Feed
+from onnxjit.quantization.configs import DynamicQuantConfig, QuantConfig, StaticQuantConfig, get_qdq_config
+from onnxjit.quantization.dynamic_quantizer import DynamicQuantizer
 from onnxjit.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-from onnxjit.quantization.onnx_quantizer import ONNXQuantizer
+from onnxjit.quantization.operator_quantizer import OperatorQuantizer
 from onnxjit.quantization.qdq_quantizer import QDQQuantizer
 from onnxjit.quantization.quant_utils import QuantFormat, QuantizationMode, QuantType
 from onnxjit.quantization.settings import CALIBRATION_OPTIONS, Options
+from onnxjit.quantization.weight_configs import WeightOnlyQuantConfig
 from onnxjit.tools.model_file import FilePath
 from onnxjit.tools.protos import Names
+
+__all__ = [
+    "DynamicQuantConfig",
+    "QuantConfig",
+    "QuantFormat",
+    "QuantType",
+    "QuantizationMode",
+    "StaticQuantConfig",
+    "get_qdq_config",
+    "quantize",
+    "quantize_dynamic",
+    "quantize_static",
+    "quantize_weights",
+]
+
+
+def quantize(
+    model_input: FilePath | ModelProto, model_output: FilePath, quant_config: QuantConfig | WeightOnlyQuantConfig
+) -> None:
+    """Run the tool that a configuration is for."""
+    if isinstance(quant_config, StaticQuantConfig):
+        quantize_static(model_input, model_output, **quant_config.arguments())
+    elif isinstance(quant_config, DynamicQuantConfig):
+        quantize_dynamic(model_input, model_output, **quant_config.arguments())
+    elif isinstance(quant_config, WeightOnlyQuantConfig):
+        quantiser = MatMulNBitsQuantizer(model_input, algo_config=quant_config)
+        quantiser.model.check_destination(model_output)
+        quantiser.process()
+        quantiser.model.save_model_to_file(model_output, quantiser.model.has_external_files)
+    else:
+        raise InvalidArgument(f"quantize takes a static, dynamic or weight-only configuration, not {quant_config!r}")
 
 
 def quantize_dynamic(
@@ -29,20 +63,8 @@ def quantize_dynamic(
     extra_options: Options = None,
 ) -> None:
     """Store weights in 8 bits. Activations are quantised on each run, so no data is needed."""
-    quantiser = ONNXQuantizer(
-        model_input,
-        per_channel,
-        reduce_range,
-        mode=QuantizationMode.IntegerOps,
-        static=False,
-        weight_qType=weight_type,
-        activation_qType=QuantType.QUInt8,
-        tensors_range=None,
-        nodes_to_quantize=nodes_to_quantize,
-        nodes_to_exclude=nodes_to_exclude,
-        op_types_to_quantize=op_types_to_quantize,
-        extra_options=extra_options,
-    )
+    selection = nodes_to_quantize, nodes_to_exclude, op_types_to_quantize
+    quantiser = DynamicQuantizer(model_input, per_channel, reduce_range, weight_type, *selection, extra_options)
     quantiser.model.check_destination(model_output)
     quantiser.rewrite()
     quantiser.model.save_model_to_file(model_output, use_external_data_format)
@@ -67,12 +89,12 @@ def quantize_static(
     calibration_cache_path: FilePath | None = None,
 ) -> None:
     """Quantise weights and activations, the latter to the ranges that they take on the reader's data."""
-    QuantFormat.require("quant_format", quant_format, QuantFormat.QDQ)
+    QuantFormat.require("quant_format", quant_format, *QuantFormat)
     if calibration_cache_path is not None:
         raise InvalidArgument("calibration_cache_path is not supported; keep the ranges from `create_calibrator`")
     if calibration_data_reader is None:
         raise InvalidArgument("static quantisation needs a calibration_data_reader")
-    quantiser = QDQQuantizer(
+    quantiser = (QDQQuantizer if quant_format is QuantFormat.QDQ else OperatorQuantizer)(
         model_input,
         per_channel,
         reduce_range,

@@ -29,9 +29,18 @@ ROLES = {
     **dict.fromkeys((*_NORMALISATIONS, "Dropout", "Upsample"), Role(Kind.ON_REQUEST)),
 }
 
+_MICROSOFTS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid", "Softmax")
+# The operators of the QOperator format.
+INTEGER_FORMS = {
+    "Conv": "QLinearConv",
+    "MatMul": "QLinearMatMul",
+    "Gemm": "com.microsoft.QGemm",
+    **{op: f"com.microsoft.QLinear{op}" for op in _MICROSOFTS},
+}
+
 # Under onnxruntime's names: libraries read their keys as the default operator types.
 IntegerOpsRegistry = {op: ROLES[op] for op in ("Conv", "Gather", "Gemm", "MatMul")}
 QDQRegistry = {
     op: role for op, role in ROLES.items() if role.kind in (Kind.PRODUCT, Kind.MOVE) or op in ("Clip", "Relu")
 }
-QLinearOpsRegistry: dict[str, Role] = {}  # the QOperator format is not written
+QLinearOpsRegistry = {op: role for op, role in QDQRegistry.items() if op != "ConvTranspose"}

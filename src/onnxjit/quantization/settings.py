@@ -8,6 +8,7 @@ from onnx import NodeProto
 from onnxjit.errors import InvalidArgument
 from onnxjit.graph import dtypes
 from onnxjit.quantization.grids import Scheme, integer_dtype
+from onnxjit.quantization.overrides import read_overrides
 from onnxjit.quantization.quant_utils import QuantType
 from onnxjit.tools.protos import Names, name_set
 
@@ -20,6 +21,7 @@ CALIBRATION_OPTIONS = {
     "CalibMovingAverageConstant": "averaging_constant",
     "CalibPercentile": "percentile",
     "CalibNumBins": "num_bins",
+    "CalibNumQuantizedBins": "num_quantized_bins",
 }
 _HONOURED = (
     "ActivationSymmetric",
@@ -32,6 +34,8 @@ _HONOURED = (
     "OpTypesToExcludeOutputQuantization",
     "QDQOpTypePerChannelSupportToAxis",
     "QuantizeBias",
+    "QuantizeOutputs",
+    "TensorQuantOverrides",
     "WeightSymmetric",
     *CALIBRATION_OPTIONS,
 )
@@ -43,6 +47,7 @@ _NEEDLESS = (
     "DisableShapeInference",
     "ForceSymmetric",
     "QDQKeepRemovableActivations",
+    "UseQDQContribOps",
 )
 
 
@@ -62,6 +67,8 @@ class Settings:
             # An option that is switched off asks for nothing.
             if value and name not in _HONOURED + _NEEDLESS:
                 raise InvalidArgument(f"the extra option {name!r} is not supported; these are: {', '.join(_HONOURED)}")
+        self.overrides = read_overrides(self.options.get("TensorQuantOverrides"))
+        self.rounds_all_products = False
         self.per_channel = per_channel
         self.op_types = name_set("op_types_to_quantize", op_types_to_quantize)
         self._only = name_set("nodes_to_quantize", nodes_to_quantize)
