@@ -20,7 +20,7 @@ from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I64, I128, Vector, where
 from onnxjit.graph import dtypes
-from onnxjit.graph.dims import Atom, Dim, Expr, Key, Monomial, Relation, Scope, concrete
+from onnxjit.graph.dims import Atom, Dim, Expr, Key, Monomial, Relation, Scope, bounds, concrete
 from onnxjit.graph.specialise import InputSymbols, Region
 from onnxjit.runtime import layout
 from onnxjit.runtime.layout import Descriptor, Frame
@@ -231,6 +231,8 @@ def _apply(atom: Atom, operands: list[Vector]) -> Vector:
             return scaled.clamp(-(2.0**62), 2.0**62).to(I64)
         case "floordiv", (_, int(divisor)) if divisor & divisor - 1 == 0:
             return operands[0] >> divisor.bit_length() - 1
+        case "floordiv", dims if all(bounds(dim)[0] >= 0 for dim in dims):  # as a task grid's many are
+            return operands[0] // operands[1].at_least(1)
     dividend, divisor_or_zero = operands
     # A zero divisor fails a guard of its own. Like it, the least integer over -1 would trap.
     by = where(divisor_or_zero == 0, 1, divisor_or_zero)
