@@ -77,6 +77,27 @@ def test_more_threads_get_more_tasks_and_the_same_bits(body, x, w):
         assert_same(outputs, alone, 0, 0)
 
 
+LAYERS_OF_FEW_TILES = {
+    "query": ("y = MatMul(x, w)", (12, 384), (384, 192)),
+    "batched": ("y = MatMul(x, w)", (3, 25, 384), (3, 384, 40)),
+    "banded": ("y = MatMul(x, w)", (197, 256), (256, 64)),
+    "winograd": ("y = Conv(x, w)", (1, 32, 34, 34), (32, 32, 3, 3)),
+    "planar": ("y = Conv<group = 208>(x, w)", (1, 208, 18, 16), (208, 1, 3, 3)),
+    "depthwise": ("t = Transpose<perm = [0,3,1,2]>(x) y = Conv<group = 256>(t, w)", (1, 18, 16, 256), (256, 1, 3, 3)),
+}
+
+
+@pytest.mark.parametrize(("body", "x", "w"), LAYERS_OF_FEW_TILES.values(), ids=LAYERS_OF_FEW_TILES)
+def test_a_small_layer_keeps_many_threads_equally_busy(body, x, w, monkeypatch):
+    model, x = parse(f"(float{list(x)} x) => (y) {{ {body} }}", w=normal(*w) / 8), normal(*x)
+    tasks = max(calls_of(model, x, threads=16), key=lambda call: call.multiply_adds).tasks
+    assert tasks / -(-tasks // 16) >= 14
+    monkeypatch.setenv("ONNXJIT_CHECKED", "1")
+    alone, *teams = (session(model, threads=threads).run(None, {"x": x}) for threads in (1, 3, 16, 23))
+    for outputs in teams:
+        assert_same(outputs, alone, 0, 0)
+
+
 @pytest.mark.parametrize("dims", ["n", "1000000", "1,n"])
 def test_a_whole_reduction_is_shared_out(dims):
     x = np.zeros([1] * dims.count(",") + [1_000_000], np.float32)

@@ -49,6 +49,9 @@ class CpuKernel(Function):
                 self._sizes[key] = self._frame[self._next_word()]
         return self._sizes[key]
 
+    def thread_count(self) -> Vector:
+        return self._frame[Frame.THREADS]
+
     def size(self, dim: Dim) -> Index:
         """A number that is compiled in if it is fixed."""
         dim = simplify(dim)

@@ -66,9 +66,9 @@ class Description:
         if isinstance(item, Schedule) and self.is_generic:
             domain = _tuple, *(self._symbol(size, least=0) for size in item.domain)
             tile = _tuple, *(self._symbol(size, least=1) for size in item.tile)
-            return self._record(
-                item, domain=domain, tile=tile, tiles_per_task=self._symbol(item.tiles_per_task, least=1)
-            )
+            per_task = self._symbol(item.tiles_per_task, least=1)
+            tasks = None if item.tasks is None else self._symbol(item.tasks, least=0)
+            return self._record(item, domain=domain, tile=tile, tiles_per_task=per_task, tasks=tasks)
         if isinstance(item, (tuple, list)):
             return {tuple: _tuple, list: _list}.get(type(item), type(item)), *map(self._describe, item)
         if isinstance(item, Job):

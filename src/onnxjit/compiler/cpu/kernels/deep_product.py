@@ -20,7 +20,7 @@ from onnxjit.compiler.cpu.evaluator import Evaluator, add_exactly
 from onnxjit.compiler.cpu.kernel import CpuKernel, dot
 from onnxjit.compiler.cpu.kernels.product import Product
 from onnxjit.compiler.cpu.kernels.tiles import Strip
-from onnxjit.compiler.cpu.schedule import TASKS_PER_THREAD, Range, even_pieces, starts
+from onnxjit.compiler.cpu.schedule import TASKS_PER_THREAD, Range, Schedule, even_pieces, starts
 from onnxjit.compiler.loops.terms import MAX_PLAIN_SUM
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 
@@ -45,7 +45,7 @@ class DeepProduct(Product):
         # A few columns leave only rows to share out.
         sharers = ceil_div(threads, maximum(product(batch) * ceil_div(columns, width), 1))
         height = even_pieces(rows, maximum(minimum(ceil_div(rows, sharers), _BLOCK_ROWS), 1), micro.rows)
-        return replace(job, schedule=replace(job.schedule, domain=(*batch, columns, rows), tile=(width, height)))
+        return replace(job, schedule=Schedule((*batch, columns, rows), (width, height), widths=job.schedule.widths))
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
         (*batch_ranges, columns, rows), (most_columns, most_rows) = ranges, self.schedule.tile

@@ -15,7 +15,7 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import F32, I32, I64, Vector, fma, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths
-from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob
+from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob, task_work
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, maximum
@@ -86,7 +86,8 @@ class Depthwise(EpilogueJob, TiledJob):
         outputs = _tile_outputs(target, pixels[-1])
         tile_work = maximum(outputs * filters * self._depth(), 1)
         widths = covering_widths(filters, target.lanes, 2 * target.lanes)[:1]
-        schedule = Schedule(tuple(pixels), (outputs,), maximum(2 * TASK_WORK // tile_work, 1), widths)
+        per_task = maximum(task_work(self.multiply_adds(), threads, 2 * TASK_WORK) // tile_work, 1)
+        schedule = Schedule(tuple(pixels), (outputs,), per_task, widths)
         return replace(self, outputs=outputs, schedule=schedule)
 
     def convolve_rows(self, k: CpuKernel, image: Vector, rows: Range) -> None:

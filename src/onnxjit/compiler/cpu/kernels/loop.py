@@ -20,7 +20,7 @@ from onnxjit.codegen.targets import Target
 from onnxjit.codegen.vectors import Index
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, overlapping_widths
-from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, starts
+from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob, starts
 from onnxjit.compiler.loops import jobs, terms
 from onnxjit.compiler.loops.heuristics import CHEAP_OPERAND, size_hint
 from onnxjit.compiler.loops.scalars import SCALARS
@@ -31,6 +31,7 @@ from onnxjit.graph.dims import Dim, product, same_shape
 # Tasks divide an axis at multiples of this, which every vector width divides.
 _GRANULE = 64
 _SHORT_ROW = 256
+_CHEAP = 12  # in operations on each element
 # An axis is worth the lanes from this length on, and a window only from the second.
 _LONG_AXIS, _LONG_WINDOW = 8, 32
 
@@ -54,12 +55,14 @@ class Loop(jobs.Loop, TiledJob):
         cost = terms.cost(body.term)
         work = product(inner) * cost + _work_of_reductions(body, range(outer_count, body.rank))
         axis = outer_count - 1 - body.rank if lanes_are_outer else -1
-        widest = target.lanes * (4 if cost < 12 or _mostly_reduces(body) else 2)
+        widest = target.lanes * (4 if cost < _CHEAP or _mostly_reduces(body) else 2)
         interleaves = lanes_are_outer and axis == -2 and _can_interleave(body)
         widths = overlapping_widths(body.shape[axis], target.lanes, target.lanes if interleaves else widest)
         if len(widths) > 1 and all(term.dtype.itemsize == 1 for term in body.term.walk() if _is_computed(term)):
             widths = 4 * target.lanes, *widths
-        schedule = Schedule.in_pieces(outer, work, _GRANULE if lanes_are_outer else 1, widths, axis)
+        # A cheap loop waits for memory, so a part of the usual task still repays handing it over.
+        sharers = threads if cost < _CHEAP and size_hint(product(outer) * work) > TASK_WORK // 2 else 1
+        schedule = Schedule.in_pieces(outer, work, _GRANULE if lanes_are_outer else 1, widths, axis, sharers)
         kept = _worth_keeping(body) if len(inner) == 1 and not lanes_are_outer else None
         short_sizes = tuple(size if isinstance(size, int) and size <= _GRANULE else None for size in inner)
         return replace(self, body=body, short_sizes=short_sizes, interleaves=interleaves, kept=kept, schedule=schedule)
@@ -186,4 +189,4 @@ def _ends_in_short_row(body: Tensor) -> bool:
 
 def _mostly_reduces(body: Tensor) -> bool:
     """Whether the reductions are most of the work, so that more lanes hide their latency at little cost in code."""
-    return any(terms.cost(term) < 12 for term in body.term.find(Reduce))
+    return any(terms.cost(term) < _CHEAP for term in body.term.find(Reduce))

@@ -23,7 +23,7 @@ from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths, dot
 from onnxjit.compiler.cpu.kernels.depthwise import Taps
 from onnxjit.compiler.cpu.kernels.line_tiles import CHUNK, Left, Lines, Sums, lanes_of
-from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob, even_pieces, starts
+from onnxjit.compiler.cpu.schedule import TASK_WORK, Range, Schedule, TiledJob, even_pieces, starts, task_work
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.compiler.loops.terms import Term, is_static
@@ -83,7 +83,7 @@ class PlanarConvolution(EpilogueJob, TiledJob):
         schedule = Schedule(
             domain=(batch, groups, slabs, height, width, filters),
             tile=(block_height, block_width, block_filters),
-            tiles_per_task=maximum(4 * TASK_WORK // maximum(work, 1), 1),
+            tiles_per_task=maximum(task_work(self.multiply_adds(), threads, 4 * TASK_WORK) // maximum(work, 1), 1),
             widths=covering_widths(width, lanes_of(target, self.source.dtype)),
         )
         return replace(self, schedule=schedule)

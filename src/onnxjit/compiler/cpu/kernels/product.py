@@ -11,17 +11,17 @@ first while the panels do, so the depth is never cut. Tasks are ordered so that 
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I64, U8, Index, Vector
+from onnxjit.codegen.vectors import I64, U8, Index, Vector, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, covering_widths, dot
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
-from onnxjit.compiler.cpu.schedule import TASKS_PER_THREAD, Range, Schedule, TiledJob, starts
+from onnxjit.compiler.cpu.schedule import TASKS_PER_THREAD, Range, Schedule, TiledJob, for_many, starts
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
@@ -36,6 +36,21 @@ _MOVING_COST = 6
 _LEAST_BAND_ROWS = 24
 # Fewer rows than this take as long, waiting for the panels.
 _ROWS_BOUND_BY_MEMORY = 3
+
+
+def _least_rows(strip: int) -> int:
+    """A lower strip takes no less time, since each sum waits for the one before."""
+    return max(strip // 2, 1)
+
+
+def _strips(k: CpuKernel, rows: Range, most: int) -> Iterator[tuple[Vector, Vector]]:
+    """A loop over each strip's number and height. A very low last one takes rows from the one before."""
+    left, least = k.variable(rows.size), _least_rows(most)
+    first = rows.start // most
+    for number in k.range(first, first + (left.value + (most - 1)) // most):
+        height = where(left.value > most, (left.value - least).at_most(most), left.value)
+        left.value -= height
+        yield number, height
 
 
 @dataclass(eq=False)
@@ -76,7 +91,8 @@ class Product(EpilogueJob, TiledJob):
 
         row_count, columns = product(body.shape[len(batch) : -1]), body.shape[-1]
         bands = self._bands(row_count, threads)
-        band_rows = ceil_div(row_count, bands * micro.rows) * micro.rows
+        granule = for_many(threads, 1, micro.rows)
+        band_rows = ceil_div(row_count, bands * granule) * granule
         panels = self._block_panels(target, ceil_div(row_count, bands), ceil_div(threads, bands))
         strips = maximum(_TASK_WORK // (self._row_work() * micro.rows * panels), _MIN_TASK_STRIPS)
         schedule = Schedule(
@@ -84,6 +100,7 @@ class Product(EpilogueJob, TiledJob):
             tile=(panels * micro.columns, strips * micro.rows),
             widths=covering_widths(columns, micro.lanes, micro.widest),
         )
+        schedule = replace(schedule, tasks=self._tasks(schedule, threads))
         return replace(self, body=body, left=left, right=right, schedule=schedule)
 
     def _bands(self, rows: Dim, threads: Dim) -> Dim:
@@ -91,7 +108,16 @@ class Product(EpilogueJob, TiledJob):
         depth, columns = self.depth(), self.body.shape[-1]
         row_bytes = (depth + columns) * self.micro_kernel.sums.itemsize
         least_rows = maximum(self.weight_bytes() // maximum(_MOVING_COST * row_bytes, 1), _LEAST_BAND_ROWS)
-        return maximum(minimum(rows // least_rows, threads), 1)
+        threads_in_band = ceil_div(threads, maximum(rows // least_rows, 1))
+        return maximum(threads // threads_in_band, 1)
+
+    def _tasks(self, schedule: Schedule, threads: Dim) -> Dim:
+        """About one for each tile, and as many for each thread, unless that would make them too small."""
+        *blocks, tiles_in_band = schedule.grid
+        tiles, rows = product(blocks) * tiles_in_band, product(blocks) * schedule.domain[-1]
+        most = minimum(rows // _least_rows(self.micro_kernel.rows), self.multiply_adds() // _LEAST_TASK_WORK)
+        sharers = for_many(threads, threads, 1)
+        return minimum(maximum(tiles // sharers, 1) * sharers, maximum(most, tiles))
 
     def _row_work(self) -> Dim:
         """The multiply-adds of one row by one panel."""
@@ -156,8 +182,7 @@ class Product(EpilogueJob, TiledJob):
         block_bytes = panels * panel_size * micro.right.itemsize
         strips = (band_rows + micro.rows - 1) // micro.rows
         share, step = block_bytes // strips, (micro.bytes_between_prefetches() + strips - 1) // strips
-        for strip_start in k.range(rows.start, rows.stop, micro.rows):
-            height = (rows.stop - strip_start).at_most(micro.rows)
+        for number, height in _strips(k, rows, micro.rows):
             for row in k.range(height):
                 position = next_row()
                 row_offsets[row] = dot(position, left_strides[len(batch) :])
@@ -165,7 +190,7 @@ class Product(EpilogueJob, TiledJob):
                     coordinates[axis][row] = coordinate
                 # The epilogue's memory arrives while the strip is multiplied.
                 place.at(dict(zip(coordinates, position, strict=True))).prefetch(body.term, last, *columns)
-            ahead = right.view(U8) + (block_bytes + strip_start // micro.rows % strips * share)
+            ahead = right.view(U8) + (block_bytes + number % strips * share)
             multiply(Strip(height, left, row_offsets, *taps, run, right, panels, sums, sums_stride, ahead, step))
             for row in k.range(height):
                 in_row = place.at({axis: column[row] for axis, column in coordinates.items()}).hoist(body.term)

@@ -19,7 +19,16 @@ from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths, dot
 from onnxjit.compiler.cpu.kernels.line_tiles import CHUNK, Left, Lines, Sums, lanes_of, line_pitch
 from onnxjit.compiler.cpu.kernels.transposition import transpose_block
-from onnxjit.compiler.cpu.schedule import TASK_WORK, TASKS_PER_THREAD, Range, Schedule, TiledJob, even_pieces, starts
+from onnxjit.compiler.cpu.schedule import (
+    TASK_WORK,
+    TASKS_PER_THREAD,
+    Range,
+    Schedule,
+    TiledJob,
+    even_pieces,
+    starts,
+    task_work,
+)
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, is_at_most, maximum, minimum, product, provably_at_most
@@ -56,7 +65,8 @@ class UnpackedProduct(EpilogueJob, TiledJob):
         blocks_wanted = ceil_div(tiles_wanted, maximum(ceil_div(columns, width), 1))
         most_rows = minimum(maximum(rows // blocks_wanted, _BLOCK_ROWS // 4), _BLOCK_ROWS)
         height = even_pieces(rows, most_rows, target.tile_rows)
-        per_task = maximum(4 * TASK_WORK // (height * width * (self.left.shape[-1] + 4)), 1)
+        in_task = task_work(self.multiply_adds(), threads, 4 * TASK_WORK)
+        per_task = maximum(in_task // (height * width * (self.left.shape[-1] + 4)), 1)
         widths = covering_widths(columns, lanes, 2 * lanes)
         return replace(self, schedule=Schedule((*batch, columns, rows), (width, height), per_task, widths))
 

@@ -25,7 +25,7 @@ from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, Odometer, vector_widths
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
 from onnxjit.compiler.cpu.kernels.winograd_repair import Span, convolve_directly, find_doubtful, magnitude
-from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob
+from onnxjit.compiler.cpu.schedule import Range, Schedule, TiledJob, for_many
 from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, product
@@ -193,11 +193,13 @@ class Winograd(EpilogueJob, TiledJob):
         # Weights that stay in the second-level cache serve small blocks of tiles as well as large ones.
         are_resident = points * channels * filters * micro.right.itemsize <= target.l2_bytes // 2
         most = ceil_div(12 if are_resident else 24, micro.rows) * micro.rows
-        blocks = maximum(ceil_div(tile_count, most), ceil_div(threads, self.weights.shape[0]))
-        strips = maximum(ceil_div(tile_count, maximum(blocks, 1) * micro.rows), 1)
+        sharers, granule = ceil_div(threads, self.weights.shape[0]), for_many(threads, 1, micro.rows)
+        multiple = for_many(threads, sharers, 1)
+        blocks = maximum(ceil_div(ceil_div(tile_count, most), multiple) * multiple, sharers)
+        block = maximum(ceil_div(tile_count, maximum(blocks, 1) * granule), 1) * granule
         schedule = Schedule(
             domain=(tile_count, filters),
-            tile=(strips * micro.rows, block_columns(micro, self.axes, filters)),
+            tile=(block, block_columns(micro, self.axes, filters)),
             widths=vector_widths(filters, micro.lanes, micro.widest),
         )
         return replace(self, schedule=schedule)
