@@ -1,4 +1,7 @@
-"""Measurements. `compare`, `language` and `operators` race other runtimes, and `scaling` times the compiler."""
+"""Measurements. `compare`, `language` and `operators` race other runtimes.
+
+`scaling` times the compiler, and `cores` bounds the gain from more cores than there are.
+"""
 
 import os
 
