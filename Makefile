@@ -5,7 +5,7 @@ BIN := .venv/bin
 KERNEL_TESTS := $(wildcard tests/codegen tests/cpu)
 VULKAN := $(CURDIR)/.venv/vulkan
 
-.PHONY: demo test test-gpu test-platforms gpu lint fuzz bench bench-language bench-operators
+.PHONY: demo test test-gpu test-platforms gpu lint fuzz bench bench-language bench-operators bench-cores
 
 # make demo QUERY="how do I bake bread?"
 demo: .venv/has-examples
@@ -58,6 +58,10 @@ bench-language: .venv/has-bench
 # make bench-operators ARGS="Pool Resize --threads 4"
 bench-operators: .venv/has-bench
 	$(BIN)/python -m benchmarks.operators $(ARGS)
+
+# make bench-cores ARGS="minilm-query resnet50 --cores 16 64"
+bench-cores: .venv/has-bench
+	$(BIN)/python -m benchmarks.cores $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
