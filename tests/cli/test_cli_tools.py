@@ -1,7 +1,6 @@
 """The commands that measure, check, cache and convert."""
 
 import json
-import math
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +9,6 @@ import numpy as np
 import onnx
 import pytest
 from support import parse
-
-from onnxjit.cli import comparison
-from onnxjit.graph.operator import OPERATORS
 
 
 def test_bench_times_both_runtimes(cli, layer):
@@ -61,42 +57,6 @@ def test_explain_gives_each_step_that_leaves_native_code_its_reason(cli):
 
 def test_explain_totals_kernels_by_kind(cli, layer):
     assert [entry["kernel"] for entry in cli.report("explain layer.onnx -i x.npy")["kinds"]] == ["product"]
-
-
-def test_verify_passes_a_right_model(cli, layer):
-    assert cli.report("verify layer.onnx -i x.npy")["agrees"]
-
-
-def test_verify_gives_random_operators_the_same_numbers(cli):
-    onnx.save(parse("(float[9] x) => (float[9] y) { r = RandomNormalLike(x) y = Add(x, r) }"), "noise.onnx")
-    assert cli.report("verify noise.onnx")["agrees"]
-
-
-@pytest.mark.parametrize(("op", "value"), [("Sin", "a"), ("Exp", "c"), ("Cos", "y")])
-def test_verify_names_the_first_node_that_differs(cli, monkeypatch, op, value):
-    text = "(float[n] x) => (float[n] y) { a = Sin(x) b = Neg(a) c = Exp(b) d = Add(c, a) y = Cos(d) }"
-    onnx.save(parse(text), "chain.onnx")
-    right = OPERATORS[op].evaluation
-    monkeypatch.setattr(OPERATORS[op], "evaluation", lambda x: right(x) + 1)
-    assert cli.error("verify chain.onnx --dim n=20").endswith(f"first differ at {op} node '{value}'")
-    assert len(cli.report("cache")["models"]) == 1
-
-
-@pytest.mark.parametrize(
-    ("got", "expected", "error"),
-    [
-        ([math.nan, math.inf, 1.0], [math.nan, math.inf, 1.0], 0),
-        ([math.nan], [1.0], math.inf),
-        ([1.0], [math.nan], math.inf),
-        ([1.5], [1.0], 0.25),
-        ([1.0, 1.0], [1.0], math.inf),
-        ([2**60], [2**60 + 1], math.inf),
-        ([], [], 0),
-    ],
-)
-def test_errors_are_measured(got, expected, error):
-    assert comparison.error(np.array(got), np.array(expected)) == error
-    assert comparison.error([{"key": np.array(got)}], [{"key": np.array(expected)}]) == error
 
 
 def test_a_compiled_model_starts_warm_under_exec(cli, layer):

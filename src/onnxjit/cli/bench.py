@@ -1,19 +1,16 @@
 """`onnxjit bench`."""
 
-import importlib.util
 from dataclasses import replace
 
 import click
 
 import onnxjit
-from onnxjit.cli import display, options
+from onnxjit.cli import display, options, peer
 from onnxjit.cli.display import Report
 from onnxjit.cli.feeds import FeedRecipe
 from onnxjit.cli.timing import Trial
 from onnxjit.graph.ir import describe
 from onnxjit.runtime.cores import default_count
-
-_PEER = "onnxruntime"
 
 
 @click.command()
@@ -38,16 +35,16 @@ def bench(
     \b
     onnxjit bench model.onnx --dim batch_size=8 --compare
     """
-    if compare and importlib.util.find_spec(_PEER) is None:
-        raise click.ClickException(f"--compare needs the {_PEER} package, which is not installed")
+    if compare:
+        peer.require("--compare")
     # Spelt out, because the two runtimes may count cores differently.
     recipe = replace(recipe, threads=recipe.threads or default_count())
     with display.progress("Timing onnxjit") as announce:
         trial = Trial(recipe, feeds.one(recipe.open()), seconds, runs, warmup)
         results = [trial.measure(onnxjit)]
         if compare:
-            announce(f"Timing {_PEER}")
-            results.append(trial.measure_apart(_PEER))
+            announce(f"Timing {peer.NAME}")
+            results.append(peer.call(trial.measure))
     inputs = {name: describe(value) for name, value in trial.feed.items()}
     report: Report = {"inputs": inputs, "threads": recipe.threads, "results": results}
     if compare:
@@ -69,5 +66,5 @@ def _show(report: Report) -> None:
             for result in report["results"]
         ),
     )
-    comparison = f" onnxjit runs at {report['speedup']:.2f}x the speed of {_PEER}." if "speedup" in report else ""
+    comparison = f" onnxjit runs at {report['speedup']:.2f}x the speed of {peer.NAME}." if "speedup" in report else ""
     display.line(f"Threads: {report['threads']}.{comparison}")

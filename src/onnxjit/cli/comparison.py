@@ -2,15 +2,48 @@
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxjit.graph import dtypes
+from onnxjit.cli.display import Report
+from onnxjit.graph import dtypes, precision
 from onnxjit.graph.dtypes import Array
+from onnxjit.graph.ir import describe
 
 # GPUs round a narrow float after every node, and one step at a Cast or in a cache can grow on its way out.
 _ROUNDINGS_ALLOWED = 8
+# A quarter of the averages of four lie exactly half way, and half of those may differ. Rounding down would change half.
+_SHARE_OF_STEPS_ALLOWED = 0.2
+# Of the whole result, by its norm. Language models show about 0.01.
+_EIGHT_BIT_ERROR = 0.03
+
+
+def compare(name: str, got: Any, expected: Any, tolerance: float) -> Report:
+    found = error(got, expected)
+    return {"name": name, "type": describe(expected), "error": found, "agrees": found <= allowance(expected, tolerance)}
+
+
+def have_one_type(got: Any, expected: Any) -> bool:
+    return describe(got) == describe(expected)
+
+
+def is_a_few_steps_off(got: Any, expected: Any) -> bool:
+    """Whether quantised values differ as they do when those half way between two steps fall either way."""
+    if not have_one_type(got, expected) or not dtypes.is_integer(expected.dtype):
+        return False
+    steps = np.abs(got.astype(np.int64) - expected.astype(np.int64))
+    return bool(steps.max(initial=0) <= 1 and steps.sum() <= max(1, _SHARE_OF_STEPS_ALLOWED * steps.size))
+
+
+def is_roughly_equal(got: Any, expected: Any) -> bool:
+    """Whether two products differ by no more than if one had 8-bit operands."""
+    if not have_one_type(got, expected):
+        return False
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+
+    return bool(np.linalg.norm(got - expected) <= _EIGHT_BIT_ERROR * np.linalg.norm(expected))
 
 
 def error(got: Any, expected: Any) -> float:
@@ -39,6 +72,20 @@ def allowance(expected: Any, tolerance: float) -> float:
         epsilon = ml_dtypes.finfo(expected.dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
         return max(tolerance, _ROUNDINGS_ALLOWED * float(epsilon))
     return tolerance
+
+
+def allowance_inside(model: Path) -> float:
+    """For the narrow floats that a model computes in, whatever its outputs are. Runtimes round those differently."""
+    from onnxjit.model import protobuf
+    from onnxjit.model.source import ModelSource
+    from onnxjit.tools.protos import all_graphs
+
+    graphs = list(all_graphs(protobuf.parse(ModelSource(model).main).graph))
+    codes = {info.type.tensor_type.elem_type for info in graphs[0].input}
+    casts = (node for graph in graphs for node in graph.node if node.op_type == "Cast")
+    codes.update(attribute.i for node in casts for attribute in node.attribute if attribute.name == "to")
+    narrow = [dtype for dtype in map(dtypes.from_code, filter(None, codes)) if precision.is_narrow(dtype)]
+    return allowance([np.empty(0, dtype) for dtype in narrow], 0)
 
 
 def _largest(errors: Iterable[float]) -> float:

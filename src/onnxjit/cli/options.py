@@ -1,7 +1,7 @@
 """The arguments that several subcommands share."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
@@ -62,11 +62,13 @@ class SessionRecipe:
             raise click.UsageError("only the CPU's code can be compiled for another machine, so leave out --provider")
         return engine_settings(self.options(), {registry.CPU: {}}, self.disabled_rules)
 
-    def open(self, runtime: ModuleType = onnxjit) -> onnxjit.InferenceSession:
+    def open(self, runtime: ModuleType = onnxjit, config: Mapping[str, str] | None = None) -> onnxjit.InferenceSession:
         """`runtime` is any package with onnxruntime's API."""
-        providers = [parse_provider(text) for text in self.providers]
+        providers, options = [parse_provider(text) for text in self.providers], self.options(runtime)
+        for key, value in (config or {}).items():
+            options.add_session_config_entry(key, value)
         return runtime.InferenceSession(
-            str(self.model), self.options(runtime), providers, disabled_optimizers=list(self.disabled_rules)
+            str(self.model), options, providers, disabled_optimizers=list(self.disabled_rules)
         )
 
 

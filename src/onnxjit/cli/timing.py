@@ -1,18 +1,9 @@
-"""Timing a runtime that has onnxruntime's API. Run as a program, it does so for `bench` in a process of its own."""
+"""Timing a runtime that has onnxruntime's API."""
 
-import importlib
-import json
-import os
-import pickle
-import subprocess
-import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import ModuleType
 
-import click
 import numpy as np
 
 from onnxjit.cli.display import Report
@@ -51,23 +42,3 @@ class Trial:
             "latency_seconds": {"min": least, "median": median, "p90": p90, "p99": p99},
             "runs_per_second": latencies.size / (ends[-1] - ends[0]),
         }
-
-    def measure_apart(self, runtime: str) -> Report:
-        """In a child, so that the other runtime's threads, libraries and crashes stay out of this process."""
-        with TemporaryDirectory() as folder:
-            result = Path(folder, "result.json")
-            child = subprocess.run(
-                [sys.executable, "-P", "-m", __name__, runtime, result],
-                input=pickle.dumps(self),
-                capture_output=True,
-                env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
-            )
-            if child.returncode:
-                complaint = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                raise click.ClickException(f"{runtime} failed: {complaint or f'exit status {child.returncode}'}")
-            return json.loads(result.read_text())
-
-
-if __name__ == "__main__":
-    trial = pickle.load(sys.stdin.buffer)
-    Path(sys.argv[2]).write_text(json.dumps(trial.measure(importlib.import_module(sys.argv[1]))))

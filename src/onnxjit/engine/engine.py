@@ -13,7 +13,7 @@ from typing import Any
 from onnxjit.background import Background
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import Context, Program
-from onnxjit.engine.store import About, ModelStore, Store
+from onnxjit.engine.store import About, ModelStore
 from onnxjit.engine.workspace import Workspace
 from onnxjit.errors import RuntimeException
 from onnxjit.graph.ir import Graph
@@ -39,7 +39,7 @@ class Model:
         self._graph: Graph | None = None
 
     def parse(self) -> Manifest:
-        model = self._load()
+        model = self.load()
         self._graph = model.graph
         describing = Background(lambda: model.manifest)  # which may wait for another process
         import_compiler()
@@ -54,7 +54,7 @@ class Model:
     def program(self, context: Context, overridden: tuple[str, ...]) -> Program:
         return Program(context, json.dumps(overridden), functools.partial(self.graph, overridden))
 
-    def _load(self) -> Any:
+    def load(self) -> Any:
         from onnxjit.model.load import load
 
         return load(
@@ -74,7 +74,7 @@ class Model:
         return operator_nodes.binders(self._settings.libraries)
 
     def graph(self, overridden: Sequence[str]) -> Graph:
-        graph = self._graph = self._graph or self._load().graph
+        graph = self._graph = self._graph or self.load().graph
         by_name = {value.name: value for value in graph.bound}
         fed = [by_name[name] for name in overridden]
         bound = {value: constant for value, constant in graph.bound.items() if value not in fed}
@@ -163,12 +163,6 @@ class Engine:
         if not workspace.is_crowded:
             idle.append(workspace)
         return outputs
-
-    def run_graph(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-        """Compile and run another graph as this model is, keeping nothing."""
-        context = Context(self._context.settings, Store(self._context.store.processor), self._context.providers)
-        program = Program(context, "", functools.partial(_decomposed, graph))
-        return self._workspace_type(self._threads).run(program, inputs, _UNATTENDED)
 
     def plans(self) -> list[Plan]:
         """Those that the latest run used."""

@@ -20,7 +20,7 @@ _INDIFFERENT |= {"Clip", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Quick
 def prepare(model: ModelProto, name: str) -> None:
     if all(opset.domain != _DOMAIN for opset in model.opset_import):
         return
-    graphs = [(graph, blocked) for graph in _graphs(model.graph) if (blocked := _blocked_values(graph))]
+    graphs = [(graph, blocked) for graph in _graphs(model.graph) if (blocked := blocked_values(graph))]
     if not graphs:
         return
     shown = {block for graph, blocked in graphs for block in _evidence(graph, blocked)}
@@ -48,7 +48,7 @@ def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
         yield from _graphs(attribute.g)
 
 
-def _blocked_values(graph: GraphProto) -> set[str]:
+def blocked_values(graph: GraphProto) -> set[str]:
     nodes = [node for node in graph.node if node.op_type != "ReorderOutput"]
     readers = defaultdict(list)
     for position, node in enumerate(nodes):
