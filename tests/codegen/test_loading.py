@@ -78,10 +78,10 @@ def printed_by(script, *arguments):
     "system",
     [
         ("arm64-apple-darwin24.0.0", "apple-m1", "neon-dot"),
-        ("x86_64-pc-windows-msvc", "haswell", "avx2"),
+        ("aarch64-pc-windows-msvc", "generic", "neon"),
         ("aarch64-unknown-linux-gnu", "neoverse-n1", "neon-dot"),
     ],
-    ids=["macos", "windows", "arm-linux"],
+    ids=["macos", "arm-windows", "arm-linux"],
 )
 def test_code_reaches_distant_libraries(system):
     assert "linked" in printed_by(LINK_FOR_ANOTHER_SYSTEM, *system)

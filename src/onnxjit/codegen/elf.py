@@ -1,11 +1,14 @@
 """Linking x86-64 ELF objects into this process, which spares a warm start the 50 MB that LLVM takes.
 
-Kernels are position-independent and have no writable data, so one read-only image holds them all.
+Kernels are position-independent and have no writable data, so one read-only image holds them all. On Windows they
+are ELF objects too, with that system's calling convention.
 """
 
 import ctypes
 import mmap
 import struct
+import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -16,9 +19,6 @@ _GLOBAL = 1
 _RELATIVE_32 = (2, 4)  # R_X86_64_PC32 and R_X86_64_PLT32
 # `jmp [rip]`, which the address follows. A library may lie further away than a call reaches.
 _FAR_JUMP = b"\xff\x25\0\0\0\0"
-
-_process = ctypes.CDLL(None, use_errno=True)
-_process.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class _Section(NamedTuple):
@@ -37,19 +37,45 @@ def _sections(code: bytes) -> Iterator[_Section]:
         yield _Section(kind, flags, code[start : start + size], *rest)
 
 
+if sys.platform == "win32":
+    _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+    _kernel.VirtualAlloc.restype = ctypes.c_void_p
+    _RESERVE_AND_COMMIT, _RELEASE, _READ_WRITE, _READ_EXECUTE = 0x3000, 0x8000, 0x04, 0x20
+
+    def _library_with(name: str) -> ctypes.CDLL:
+        return ctypes.CDLL("ntdll" if name == "__chkstk" else "ucrtbase")
+
+    def executable(code: bytes | bytearray) -> tuple[object, int]:
+        """Memory from which this code can run, and its address."""
+        size = ctypes.c_size_t(len(code))
+        if not (start := _kernel.VirtualAlloc(None, size, _RESERVE_AND_COMMIT, _READ_WRITE)):
+            raise MemoryError("no memory is left for generated code")
+        memory = ctypes.c_char.from_address(start)
+        weakref.finalize(memory, _kernel.VirtualFree, ctypes.c_void_p(start), None, _RELEASE).atexit = False
+        ctypes.memmove(start, bytes(code), len(code))
+        if not _kernel.VirtualProtect(ctypes.byref(memory), size, _READ_EXECUTE, ctypes.byref(ctypes.c_ulong())):
+            raise execution_denied(ctypes.get_last_error())
+        return memory, start
+
+else:
+    _process = ctypes.CDLL(None, use_errno=True)
+    _process.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+    def _library_with(name: str) -> ctypes.CDLL:
+        return ctypes.CDLL("libm.so.6")
+
+    def executable(code: bytes | bytearray) -> tuple[object, int]:
+        """Memory from which this code can run, and its address."""
+        memory = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)
+        memory.write(code)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        if _process.mprotect(start, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
+            raise execution_denied(ctypes.get_errno())
+        return memory, start
+
+
 def _external(name: str) -> bytes:
-    library = ctypes.CDLL("libm.so.6")
-    return _FAR_JUMP + struct.pack("<Q", ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
-
-
-def executable(code: bytes | bytearray) -> tuple[mmap.mmap, int]:
-    """Memory from which this code can run, and its address."""
-    memory = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)
-    memory.write(code)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    if _process.mprotect(start, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
-        raise execution_denied(ctypes.get_errno())
-    return memory, start
+    return _FAR_JUMP + struct.pack("<Q", ctypes.cast(_library_with(name)[name], ctypes.c_void_p).value)
 
 
 class Image:

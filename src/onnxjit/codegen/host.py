@@ -1,11 +1,12 @@
-"""What running cached code needs of this machine. On x86-64 Linux, that takes no LLVM."""
+"""What running cached code needs of this machine. On x86-64 Linux and Windows, that takes no LLVM."""
 
-import platform
 import sys
 from collections.abc import Iterable
 from typing import Protocol
 
-_IS_LINKED_DIRECTLY = platform.machine() == "x86_64" and sys.platform == "linux"
+from onnxjit.codegen import processors
+
+_IS_LINKED_DIRECTLY = processors.ARCHITECTURE == processors.X86 and sys.platform in ("linux", "win32")
 
 
 class Code(Protocol):

@@ -44,6 +44,9 @@ def machine_for(processor: Processor) -> Machine:
     if processor.architecture != processors.X86:
         # A named Arm core brings features that LLVM does not list, and so cannot be told to leave out.
         return Machine(triple, "apple-m1" if "apple" in triple else "generic", processor.features)
+    if "windows" in triple:
+        # MCJIT aborts on a negative addend in COFF, as when a vector is compared with a constant. `elf.py` links ELF.
+        triple += "-elf"
     if processor != this:
         return Machine(triple, processor.level, processor.features)
     lacks = binding.get_host_cpu_features().keys() - processor.features - _ON_EVERY_X86_64
@@ -133,7 +136,7 @@ class Engine:
         # llvmlite's memory manager keeps an object's code and constants together, where LLVM's may put them out of
         # reach. It cannot serve x86-64 ELF, for which it reserves no room for the addresses of library functions.
         machine = host()
-        use_lmm = "windows" in machine.triple or machine.triple.startswith(("aarch64", "arm64"))
+        use_lmm = machine.triple.startswith(("aarch64", "arm64"))
         module = binding.parse_assembly("")
         self._engine = binding.create_mcjit_compiler(module, _target_machine(machine), use_lmm=use_lmm)
         for code in objects:

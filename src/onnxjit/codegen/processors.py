@@ -5,14 +5,16 @@ Features have LLVM's names. Only those that can change a kernel are listed, so t
 
 import ctypes
 import functools
-import platform
+import os
 import sys
 from typing import NamedTuple
 
 from onnxjit.errors import InvalidArgument
 
 X86, ARM = "x86_64", "aarch64"
-_ARCHITECTURES = {"amd64": X86, "arm64": ARM}
+# Of this interpreter. On Windows, `platform.machine()` is that of the hardware, which may be emulating another.
+_MACHINE = ("arm64" if "(ARM64)" in sys.version else "amd64") if sys.platform == "win32" else os.uname().machine
+ARCHITECTURE = {"amd64": X86, "arm64": ARM}.get(_MACHINE, _MACHINE)
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 # By CPUID's leaf, subleaf and register, the bit of each feature.
@@ -29,8 +31,10 @@ _CPUID_BITS = {
 _OSXSAVE = 1 << 27
 # The registers that the system must save, as bits of XCR0.
 _YMM_STATE, _ZMM_STATE = 0b110, 0b1110_0110
-# cpuid(leaf, subleaf, out): push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi; cpuid; store at r8; pop rbx; ret
-_CPUID = bytes.fromhex("53 4989d0 89f8 89f1 0fa2 418900 41895804 41894808 4189500c 5b c3")
+# Moves the arguments of cpuid(leaf, subleaf, out) to eax, ecx and r8.
+_CPUID_ARGUMENTS = "89c8 89d1" if sys.platform == "win32" else "4989d0 89f8 89f1"
+# push rbx; the moves; cpuid; store the four results at r8; pop rbx; ret
+_CPUID = bytes.fromhex(f"53 {_CPUID_ARGUMENTS} 0fa2 418900 41895804 41894808 4189500c 5b c3")
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
 
 # By the key in Linux's auxiliary vector, AT_HWCAP or AT_HWCAP2, the bit of each feature.
@@ -103,15 +107,15 @@ def parse(name: str) -> Processor:
 
 @functools.cache
 def this() -> Processor:
-    """On Linux the processor itself is asked: under an emulator, /proc/cpuinfo may describe the machine outside."""
-    machine = platform.machine().lower()
-    architecture = _ARCHITECTURES.get(machine, machine)
-    if architecture not in FEATURES:
-        return Processor(architecture, frozenset())
-    if sys.platform == "linux":
-        return Processor(architecture, frozenset(_from_cpuid() if architecture == X86 else _from_hwcaps()))
-    if architecture == ARM:
+    """The processor itself is asked where it can be: under an emulator, /proc/cpuinfo may describe the one outside."""
+    if ARCHITECTURE not in FEATURES:
+        return Processor(ARCHITECTURE, frozenset())
+    if ARCHITECTURE == ARM:
+        if sys.platform == "linux":
+            return Processor(ARM, frozenset(_from_hwcaps()))
         return LEVELS["armv8.4-a" if sys.platform == "darwin" else "armv8-a"]
+    if sys.platform in ("linux", "win32"):
+        return Processor(X86, frozenset(_from_cpuid()))
     # Other systems need LLVM to link code in any case.
     from onnxjit.codegen import llvm
 
