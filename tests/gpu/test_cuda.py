@@ -1,6 +1,7 @@
 """What is particular to CUDA."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -45,6 +46,14 @@ def test_a_missing_package_or_device_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(Unusable, match="NVRTC library is missing"):
         nvrtc.version()
+
+
+def test_a_device_from_before_turing_is_refused(monkeypatch):
+    monkeypatch.setattr(cuda._cupy().cuda, "Device", lambda index: SimpleNamespace(compute_capability="61"))
+    monkeypatch.setattr(cuda.importlib.util, "find_spec", lambda name: object())
+    assert not cuda.is_available()
+    with pytest.raises(Unusable, match=r"capability 6\.1, and CUDA 13 needs 7\.5"):
+        cuda.device.__wrapped__(0)
 
 
 def test_a_compiler_error_has_its_log():

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,6 +27,19 @@ def test_bad_choices_of_adapter():
         webgpu.create({"device_id": "99"})
     with pytest.raises(InvalidArgument, match="backend must be"):
         webgpu.create({"backend": "Glide"})
+
+
+def test_of_two_ways_to_one_gpu_that_with_int64_comes_first(monkeypatch):
+    def adapter(backend, kind, *features):
+        return SimpleNamespace(info={"backend_type": backend, "adapter_type": kind}, features={*features})
+
+    best, without, slower = [
+        adapter("Vulkan", "DiscreteGPU", "shader-int64"),
+        adapter("D3D12", "DiscreteGPU"),
+        adapter("Vulkan", "IntegratedGPU", "shader-int64"),
+    ]
+    monkeypatch.setattr("wgpu.gpu.enumerate_adapters_sync", lambda: [slower, without, best])
+    assert webgpu._adapters.__wrapped__() == [best, without, slower]
 
 
 def test_a_device_without_int64_still_pads_and_pools(monkeypatch):

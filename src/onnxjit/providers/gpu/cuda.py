@@ -24,10 +24,14 @@ from onnxjit.providers.interface import Unusable
 
 # A kernel's arguments may take 4 KiB, which is far more than this many pointers.
 TRAITS = Traits("cuda", max_buffers=128, max_bytes=(1 << 31) - 4, has_blas=True)
+# CUDA 13 has no code generator, and cuBLAS no kernels, for anything before Turing.
+_LEAST_CAPABILITY = 75
 
 
 def is_available() -> bool:
-    return importlib.util.find_spec("cupy") is not None and _device_count() > 0
+    if importlib.util.find_spec("cupy") is None:
+        return False
+    return any(_capability(index) >= _LEAST_CAPABILITY for index in range(_device_count()))
 
 
 def create(options: Mapping[str, str]) -> GpuProvider:
@@ -38,7 +42,16 @@ def create(options: Mapping[str, str]) -> GpuProvider:
 def device(index: int) -> "Cuda":
     if index >= (count := _device_count()):
         raise Unusable(f"there is no CUDA device {index}; this machine has {count}")
+    if (capability := _capability(index)) < _LEAST_CAPABILITY:
+        raise Unusable(
+            f"CUDA device {index} has compute capability {capability / 10}, and CUDA 13 needs {_LEAST_CAPABILITY / 10};"
+            " WebGpuExecutionProvider may reach it"
+        )
     return Cuda(index)
+
+
+def _capability(index: int) -> int:
+    return int(_cupy().cuda.Device(index).compute_capability)
 
 
 def _cupy() -> Any:

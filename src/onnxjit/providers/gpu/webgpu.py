@@ -59,7 +59,12 @@ def _adapters() -> list[Any]:
     except ImportError as error:
         raise Unusable("the wgpu package is missing: pip install 'onnxjit[webgpu]'") from error
     found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] in _BACKENDS]
-    return sorted(found, key=lambda adapter: _PREFERENCE.get(adapter.info["adapter_type"], 2))
+    return sorted(found, key=_rank)
+
+
+def _rank(adapter: Any) -> tuple[int, bool]:
+    """Windows lists a GPU under Vulkan and under Direct3D 12, where wgpu's default shader compiler has no int64."""
+    return _PREFERENCE.get(adapter.info["adapter_type"], 2), _INT64_FEATURE not in adapter.features
 
 
 @functools.cache
