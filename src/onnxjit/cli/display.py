@@ -68,6 +68,7 @@ def _without_infinities(data: Any) -> Any:
 def progress(activity: str) -> Iterator[Callable[[str], None]]:
     """Shows on a terminal's standard error what is going on, and gives a function that changes the words."""
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # older releases of rich end even a disabled display with an empty line
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     # Redrawing is kept rare, since it competes with what is being timed.
     with Progress(
