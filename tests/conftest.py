@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,15 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+# The fuzzer confines each trial with Linux's limits on a process.
+collect_ignore = [] if sys.platform == "linux" else ["fuzz"]
+
+
+def pytest_runtest_setup(item):
+    for marker, is_met in {"linux": sys.platform == "linux", "posix": os.name == "posix"}.items():
+        if item.get_closest_marker(marker) and not is_met:
+            pytest.skip(f"it needs {marker}")
 
 
 @pytest.fixture(autouse=True, scope="session")

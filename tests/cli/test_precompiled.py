@@ -77,7 +77,8 @@ def test_a_moved_folder_serves_without_llvm_or_onnx(cli, layer):
     finally:
         os.umask(previous)
     assert build["serves"] == ["any n"]
-    assert {stat.S_IMODE(path.stat().st_mode) for path in Path("built").rglob("*")} == {0o755, 0o444}
+    if os.name == "posix":
+        assert {stat.S_IMODE(path.stat().st_mode) for path in Path("built").rglob("*")} == {0o755, 0o444}
     assert not Path("cache").exists()
 
     Path("built/here").rename("moved")
@@ -87,7 +88,7 @@ def test_a_moved_folder_serves_without_llvm_or_onnx(cli, layer):
         numpy.save("y.npy", session.run(None, {"x": numpy.load("x.npy")})[0])
         print(sorted({"onnx", "onnxjit.compiler", *["llvmlite.binding"] * int(sys.argv[1])} & set(sys.modules)))
     """
-    is_linked_directly = sys.platform == "linux" and THIS.architecture == processors.X86
+    is_linked_directly = sys.platform in ("linux", "win32") and THIS.architecture == processors.X86
     environment = os.environ | {"ONNXJIT_PRECOMPILED": "moved", "ONNXJIT_COMPILE": "never"}
     command = [sys.executable, "-c", code, str(int(is_linked_directly))]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -95,6 +96,7 @@ def test_a_moved_folder_serves_without_llvm_or_onnx(cli, layer):
     np.testing.assert_allclose(np.load("y.npy"), layer, atol=1e-4)
 
 
+@pytest.mark.posix
 def test_another_user_is_served(cli, layer, serve, monkeypatch):
     cli.report("compile layer.onnx -i x.npy --into compiled")
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1, raising=False)

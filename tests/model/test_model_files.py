@@ -62,6 +62,7 @@ def test_a_file_changed_in_place_does_not_leak_in(tmp_path, is_external, change)
     np.testing.assert_array_equal(weight_of(source), LARGE)
 
 
+@pytest.mark.posix
 def test_the_file_is_closed_with_its_source(tmp_path):
     onnx.save(returning(LARGE), tmp_path / "model.onnx")
     gc.collect()
@@ -71,6 +72,7 @@ def test_the_file_is_closed_with_its_source(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["missing", ".", "pipe", "nul\0"])
+@pytest.mark.posix
 def test_only_regular_files_open(tmp_path, name):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(errors.NoSuchFile):
@@ -124,6 +126,7 @@ def test_a_wrong_external_range_is_refused(tmp_path, entries):
 
 
 @pytest.mark.parametrize("location", ["../other", "..\\other", "{}/other", "link", "up/other", "C:other", ""])
+@pytest.mark.posix
 def test_external_weights_stay_in_the_folder(tmp_path, location):
     folder = tmp_path / "m"
     folder.mkdir()
@@ -142,6 +145,7 @@ def test_a_model_given_as_bytes_has_no_folder(tmp_path, monkeypatch):
         load(ModelSource(with_external_weight("w")))
 
 
+@pytest.mark.posix
 def test_a_hub_cache(tmp_path):
     for folder in ("blobs", "snapshot"):
         (tmp_path / folder).mkdir()

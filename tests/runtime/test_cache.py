@@ -80,6 +80,7 @@ def test_a_full_or_read_only_cache_stops_nothing(empty_cache, monkeypatch, code,
     assert files(empty_cache) == []
 
 
+@pytest.mark.posix
 def test_a_write_that_stops_halfway_leaves_nothing(empty_cache):
     code = """
         import resource
@@ -98,6 +99,7 @@ def test_processes_fill_it_at_once(empty_cache, compilations):
     assert not compilations
 
 
+@pytest.mark.posix
 def test_it_is_private_whatever_the_umask(empty_cache):
     previous = os.umask(0)
     try:
@@ -109,6 +111,7 @@ def test_it_is_private_whatever_the_umask(empty_cache):
 
 @pytest.mark.parametrize("pattern", ["*", "*/plan*", "*/weights*"])
 @pytest.mark.parametrize("permission", [stat.S_IWGRP, stat.S_IWOTH])
+@pytest.mark.posix
 def test_nothing_is_loaded_from_where_others_can_write(empty_cache, compilations, pattern, permission):
     DENSE.check()
     for path in empty_cache.glob(pattern):
@@ -117,6 +120,7 @@ def test_nothing_is_loaded_from_where_others_can_write(empty_cache, compilations
     assert len(compilations) == 2
 
 
+@pytest.mark.posix
 def test_nothing_is_loaded_from_another_user(empty_cache, monkeypatch):
     entries = cache.DiskCache("key")
     entries.write("entry", [b"code"])
@@ -159,7 +163,7 @@ def test_a_session_outlives_its_eviction(empty_cache, monkeypatch):
     (folder,) = empty_cache.iterdir()
     monkeypatch.setenv("ONNXJIT_CACHE_BYTES", "0")
     Dense(32).check()
-    assert not folder.exists()
+    assert not any(folder.glob("plan-*" if os.name == "nt" else "*"))  # Windows keeps a file that is mapped
     check(compiled, x)
     check(compiled, x[:1])  # its new plan refers to weights that the cache no longer has
     check(session(model), x[:1])

@@ -1,14 +1,13 @@
 import math
 import os
 import struct
-import sys
 
 import pytest
 
 from onnxjit.runtime import cores
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it sets the affinity as Linux does")
+@pytest.mark.linux
 def test_the_default_count_follows_affinity():
     allowed = os.sched_getaffinity(0)
     assert 1 <= cores.default_count() <= len(allowed)

@@ -40,6 +40,7 @@ def test_the_memory_of_a_large_run_comes_back():
         tracemalloc.stop()
 
 
+@pytest.mark.posix
 def test_a_closed_session_frees_its_code_weights_and_files_at_once(empty_cache, without_collector):
     Dense(8).check()
     descriptors, others = len(os.listdir("/dev/fd")), live(Executable)
@@ -53,6 +54,7 @@ def test_a_closed_session_frees_its_code_weights_and_files_at_once(empty_cache, 
     assert len(os.listdir("/dev/fd")) == descriptors
 
 
+@pytest.mark.posix
 def test_small_weights_hold_no_file_open(empty_cache):
     Dense(8).check()
     descriptors = len(os.listdir("/dev/fd"))
@@ -84,6 +86,7 @@ def test_plans_are_bounded_in_memory_and_on_disk(empty_cache, monkeypatch):
     assert max(int(path.name.rpartition("-")[2]) for path in empty_cache.glob("*/plan-*")) == 3
 
 
+@pytest.mark.linux
 def test_a_run_without_memory_fails_alone():
     code = """
         import resource, onnxjit, pytest

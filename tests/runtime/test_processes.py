@@ -28,6 +28,7 @@ BUSY_THREAD = """
 
 
 @pytest.mark.parametrize("work", ["run", "compile_"])
+@pytest.mark.posix
 def test_a_child_forked_at_any_moment_runs_and_compiles(work):
     forks = """
         import multiprocessing
