@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv, so a fresh machine needs only Python 3.11 or later and make.
 
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 KERNEL_TESTS := $(wildcard tests/codegen tests/cpu)
 VULKAN := $(CURDIR)/.venv/vulkan
 
@@ -27,12 +27,12 @@ gpu: .venv/has-test .venv/has-bench .venv/has-$(GPU_EXTRAS)
 	ONNXJIT_TEST_HARDWARE=1 $(BIN)/pytest -q tests/gpu
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-$(VULKAN): | $(BIN)/python
+$(VULKAN): | .venv/pyvenv.cfg
 	micromamba create --yes --quiet --prefix $@ --channel conda-forge 'mesa-lavapipe>=26' libvulkan-loader
 
 # Windows, Arm, other x86 processors and other Pythons, by emulation. Needs x86-64 Debian and micromamba.
 test-platforms: .venv/has-test-platforms .venv/platforms/installed
-	$(BIN)/pytest -q -n logical --dist worksteal tests/platforms
+	$(BIN)/pytest -q -n logical --dist loadgroup tests/platforms
 
 .venv/platforms/installed: pyproject.toml $(addprefix tests/platforms/,install.sh requirements.txt) | .venv/has-test-platforms
 	sh tests/platforms/install.sh
@@ -63,11 +63,11 @@ bench-operators: .venv/has-bench
 bench-cores: .venv/has-bench
 	$(BIN)/python -m benchmarks.cores $(ARGS)
 
-$(BIN)/python:
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
 # pip byte-compiles every package but an editable one, which Python may then compile again at each start.
-.venv/has-%: pyproject.toml | $(BIN)/python
+.venv/has-%: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	$(BIN)/python -m compileall -q src
 	@touch $@

@@ -6,7 +6,7 @@ root=$PWD/.venv/platforms
 rm -rf "$root"
 
 # Without recommendations, which would register binfmt handlers for the whole machine.
-debian="bochs bochs-term gcc gcc-aarch64-linux-gnu libc6-dev libc6-dev-arm64-cross qemu-user vgabios wine wine64"
+debian="bochs bochs-term gcc gcc-aarch64-linux-gnu libc6-dev libc6-dev-arm64-cross qemu-user tini vgabios wine wine64"
 # shellcheck disable=SC2086
 if [ "$(dpkg-query --show --showformat '${db:Status-Status}\n' $debian 2>&1 | sort -u)" != installed ]; then
     sudo=$([ "$(id -u)" = 0 ] || echo sudo)

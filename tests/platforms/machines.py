@@ -1,9 +1,15 @@
 """The systems that `install.sh` sets up, and running programs on them."""
 
+import contextlib
+import functools
 import os
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
+
+import pytest
 
 REPOSITORY = Path(__file__).parents[2]
 INSTALLED = REPOSITORY / ".venv" / "platforms"
@@ -12,11 +18,11 @@ ARM_CC, ARM_SYSROOT = "aarch64-linux-gnu-gcc", "/usr/aarch64-linux-gnu"
 _PATIENCE_SECONDS = 900
 
 
-def run(*command, environment=None, folder=None):
-    """What a program prints. It must end well."""
+def run(*command, environment=None, folder=None, may_fail=False):
+    """What a program prints."""
     done = subprocess.run(
         [*map(str, command)],
-        env=os.environ | (environment or {}),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (environment or {}),
         cwd=folder,
         input="",
         capture_output=True,
@@ -25,7 +31,8 @@ def run(*command, environment=None, folder=None):
         timeout=_PATIENCE_SECONDS,
         check=False,
     )
-    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout[-20_000:]}\n{done.stderr[-5_000:]}"
+    if done.returncode and not may_fail:
+        pytest.fail(f"status {done.returncode}\n{done.stdout[-20_000:]}\n{done.stderr[-5_000:]}", pytrace=False)
     return done.stdout
 
 
@@ -43,6 +50,9 @@ class Python(NamedTuple):
     def run(self, *arguments, folder=REPOSITORY, **environment):
         return run(*self.command, *arguments, environment=self.environment | environment, folder=folder)
 
+    def as_a_mac(self):
+        return self._replace(command=(*self.command, "-m", "platforms.as_a_mac"))
+
     def test(self, *arguments, **environment):
         """Run some of the ordinary tests in it."""
         return self.run("-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, **environment)
@@ -50,6 +60,7 @@ class Python(NamedTuple):
 
 _FOLDERS = [f"{REPOSITORY}/src", f"{REPOSITORY}/tests"]
 _ON_LINUX = {"PYTHONPATH": ":".join(_FOLDERS)}
+THIS_PYTHON = Python((sys.executable,), _ON_LINUX)
 
 
 def native(name):
@@ -64,8 +75,9 @@ def on_x86(cpu):
     return Python(("qemu-x86_64", "-cpu", cpu, *native("floors").command), _ON_LINUX)
 
 
+@contextlib.contextmanager
 def under_wine(prefix):
-    """`prefix` is the folder that holds Wine's C: drive. Its Z: drive is this machine's root."""
+    """`prefix` is an empty folder for Wine's C: drive. Its Z: drive is this machine's root."""
     environment = {
         "PYTHONPATH": ";".join(f"Z:{folder}" for folder in _FOLDERS),
         "WINEPREFIX": str(prefix),
@@ -74,4 +86,15 @@ def under_wine(prefix):
         "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=d",
         "WINEDEBUG": "-all",
     }
-    return Python(("wine", INSTALLED / "windows" / "python.exe"), environment)
+    # Wine's services outlive the program that starts them, and would hold its pipes open.
+    detached = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    start = functools.partial(subprocess.run, env=os.environ | environment, timeout=_PATIENCE_SECONDS, **detached)
+    try:
+        start(["wineserver", "--persistent"], check=True)
+        start(["wine", "winecfg", "-v", "win10"], check=True)
+        # Wine orphans a child process, and reports its end only once it is reaped, which a container may be slow to do.
+        yield Python(("tini", "-s", "--", "wine", INSTALLED / "windows" / "python.exe"), environment)
+    finally:
+        start(["wineserver", "--kill"])  # that of this prefix alone
+        start(["wineserver", "--wait"])
+        shutil.rmtree(prefix)

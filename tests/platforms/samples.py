@@ -1,5 +1,7 @@
-"""The models that every platform runs: two trained networks, and two that reach the other kinds of kernel."""
+"""The models that every platform runs: two trained networks, and some that reach the other kinds of kernel."""
 
+import json
+import re
 import shutil
 from typing import NamedTuple
 
@@ -8,8 +10,7 @@ import onnx
 from comparing import full_range, normal
 from support import assert_same, parse, plain
 
-from onnxjit.cli.main import main
-from platforms.machines import INSTALLED
+from platforms.machines import INSTALLED, THIS_PYTHON
 
 
 class Sample(NamedTuple):
@@ -36,7 +37,7 @@ def voice_activity():
 
 def quantised():
     """Products of bytes over their whole range, and of 4-bit weights, with partial tiles."""
-    text = """(uint8[n,70] u, int8[n,70] s, uint8[1,32,9,9] image, float[n,96] x) => (a, b, c, d, e) {
+    text = """(uint8[n,70] u, int8[n,70] s, uint8[1,32,9,9] image, float[n,96] x) => (a, b, c, d, float[n,40] e) {
         a = MatMulInteger(u, w, zero)
         b = MatMulInteger(s, w)
         c = ConvInteger<pads=[1,1,1,1]>(image, filters, zero)
@@ -73,7 +74,25 @@ def layers():
     return Sample(parse(text, **weights), [feed])
 
 
-ALL = text_direction, voice_activity, quantised, layers
+def functions():
+    """Every function that generated code may take from the C library."""
+    unary = "Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Atanh Exp Log Erf Elu Softplus"
+    calls = [
+        *(f"{op}(x)" for op in unary.split()),
+        "Acosh(above_one)",
+        "Pow(above_one, x)",
+        "Mod<fmod=1>(above_one, x)",
+    ]
+    nodes = "".join(f" y{number} = {call}" for number, call in enumerate(calls))
+    results = ", ".join(f"y{number}" for number in range(len(calls)))
+    body = f"above_one = Reciprocal(x) {nodes} y = Sum({results})"
+    narrow = re.sub(r"\b(x|y\d*|above_one)\b", r"narrow_\1", body)
+    x = np.linspace(0.11, 0.93, 21)
+    model = parse(f"(double[21] x, float[21] narrow_x) => (y, narrow_y) {{ {body} {narrow} }}")
+    return Sample(model, [{"x": x, "narrow_x": x.astype(np.float32)}])
+
+
+ALL = text_direction, voice_activity, quantised, layers, functions
 
 
 class Folder:
@@ -86,23 +105,17 @@ class Folder:
             for number, feed in enumerate(sample.feeds):
                 np.savez(path / f"{name}.{number}.npz", **feed)
 
-    def precompile(self, processor):
+    def precompile(self, processor, python=THIS_PYTHON):
         """Gives the environment of a process that may run only this code."""
-        compiled = self.path / "compiled"
-        for name in self._samples:
-            examples = [f"--example={path}" for path in sorted(self.path.glob(f"{name}.*.npz"))]
-            assert (
-                main(["compile", f"{self.path}/{name}.onnx", *examples, f"--into={compiled}", "--for", processor]) == 0
-            )
+        python.run("-m", "platforms.precompile", processor, folder=self.path)
         return {"ONNXJIT_PRECOMPILED": "compiled", "ONNXJIT_COMPILE": "never"}
 
-    def check(self, python, *options, **environment):
-        """Run them all, and check their outputs. Gives the name of the processor, as onnxjit saw it."""
+    def check(self, python, **environment):
+        """Run them all and check their outputs. Gives what `serve.py` reports of its process."""
         shutil.rmtree(self.path / "outputs", ignore_errors=True)
-        environment = {"ONNXJIT_CACHE_DIR": "cache"} | environment
-        printed = python.run(*options, "-m", "platforms.serve", folder=self.path, **environment)
+        printed = python.run("-m", "platforms.serve", folder=self.path, ONNXJIT_CACHE_DIR="cache", **environment)
         for name, sample in self._samples.items():
             for number, feed in enumerate(sample.feeds):
                 with np.load(self.path / "outputs" / f"{name}.{number}.npz") as outputs:
                     sample.check(feed, outputs.values())
-        return printed.strip()
+        return json.loads(printed)

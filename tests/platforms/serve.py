@@ -1,5 +1,7 @@
 """Runs each NAME.onnx of the current folder on each NAME.N.npz, and saves the results under outputs/."""
 
+import json
+import sys
 import warnings
 from pathlib import Path
 
@@ -16,7 +18,7 @@ def session(model, threads):
 
 
 def main():
-    warnings.simplefilter("error")
+    warnings.simplefilter("error", append=True)
     Path("outputs").mkdir()
     for model in sorted(Path().glob("*.onnx")):
         alone, shared = session(model, threads=1), session(model, threads=3)
@@ -27,7 +29,9 @@ def main():
             for output, again in zip(outputs, alone.run(None, feed), strict=True):
                 assert output.tobytes() == again.tobytes(), f"{example} gives other results on one thread"
             np.savez("outputs" / example, *outputs)
-    print(processors.this().name)
+    has_gil = sys.version_info < (3, 13) or sys._is_gil_enabled()
+    has_loaded_llvm = "llvmlite.binding" in sys.modules
+    print(json.dumps({"processor": processors.this().name, "has_gil": has_gil, "has_loaded_llvm": has_loaded_llvm}))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 
 from platforms import machines, samples
 
+MACH_O_FOR_ARM = bytes.fromhex("cffaedfe 0c000001")
 # What `--for` calls each.
 PROCESSORS = {
     "armv8-a": machines.on_arm("cortex-a53"),
@@ -18,12 +19,21 @@ PROCESSORS = {
 
 
 @pytest.mark.parametrize("processor", PROCESSORS)
-def test_precompiled_code_runs(processor, tmp_path):
+def test_precompiled_code(processor, tmp_path):
     folder = samples.Folder(tmp_path)
-    assert folder.check(PROCESSORS[processor], **folder.precompile(processor)) == processor
+    assert folder.check(PROCESSORS[processor], **folder.precompile(processor))["processor"] == processor
 
 
 @pytest.mark.parametrize("processor", ["armv8.4-a", "x86-64-v2"])
 def test_it_compiles_for_itself_beside_the_cache_of_another_processor(processor, tmp_path):
     folder = samples.Folder(tmp_path, [samples.quantised])
-    assert folder.check(PROCESSORS[processor]) == processor
+    folder.check(machines.THIS_PYTHON)
+    assert folder.check(PROCESSORS[processor], PYTHONWARNINGS="ignore:the cache")["processor"] == processor
+
+
+def test_code_for_a_mac(tmp_path):
+    folder = samples.Folder(tmp_path)
+    environment = folder.precompile("armv8.4-a", machines.THIS_PYTHON.as_a_mac())
+    plans = [path.read_bytes() for path in tmp_path.glob("compiled/*/plan-*")]
+    assert plans and all(MACH_O_FOR_ARM in plan and b"\x7fELF" not in plan for plan in plans)
+    folder.check(PROCESSORS["armv8.4-a"].as_a_mac(), **environment)

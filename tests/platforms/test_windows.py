@@ -1,0 +1,45 @@
+"""Windows' own build of Python, and the wheels for it, under Wine."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from runtime.serving import Dense
+
+from onnxjit.codegen import processors
+from platforms import machines, samples
+
+# So that the tests share one worker, and with it one Wine.
+pytestmark = pytest.mark.xdist_group("wine")
+
+
+@pytest.fixture(scope="module")
+def windows(tmp_path_factory):
+    with machines.under_wine(tmp_path_factory.mktemp("wine")) as python:
+        yield python
+
+
+def test_the_cache_cold_and_then_warm_without_llvm(windows, tmp_path):
+    folder = samples.Folder(tmp_path)
+    assert folder.check(windows)["processor"] == processors.this().name
+    assert not folder.check(windows, ONNXJIT_COMPILE="never")["has_loaded_llvm"]
+
+
+def test_a_precompiled_folder(windows, tmp_path):
+    folder = samples.Folder(tmp_path, [samples.layers])
+    folder.check(windows, **folder.precompile("x86-64-v2", windows))
+
+
+def test_the_command_line(windows, tmp_path):
+    dense = Dense()
+    onnx.save(dense.model, tmp_path / "modèle 模型.onnx")
+    np.savez(tmp_path / "inputs.npz", **dense.feed())
+    arguments = "-m", "onnxjit", "run", "modèle 模型.onnx", "-i", "inputs.npz", "-o", "outputs.npz", "--json"
+    assert json.loads(windows.run(*arguments, folder=tmp_path))
+    with np.load(tmp_path / "outputs.npz") as outputs:
+        np.testing.assert_allclose(outputs["y"], dense.check(), atol=1e-4)
+
+
+def test_threads_files_and_the_cache(windows):
+    windows.test(*(f"tests/runtime/test_{name}.py" for name in ("threads", "files_in_use", "cache")))
