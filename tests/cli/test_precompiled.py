@@ -288,7 +288,9 @@ def test_other_options_are_named(cli, layer, serve):
         serve()
 
 
-@pytest.mark.parametrize(("spoil", "reason"), [*FAULTS, (another_user, "another user")])
+@pytest.mark.parametrize(
+    ("spoil", "reason"), [*FAULTS, pytest.param(another_user, "another user", marks=pytest.mark.posix)]
+)
 def test_a_cache_that_cannot_be_used_gives_one_warning(cli, layer, monkeypatch, spoil, reason):
     cli.report("compile layer.onnx -i x.npy")
     assert [(x["model"], x["usable"]) for x in cli.report("cache")["models"]] == [("layer.onnx", True)]
