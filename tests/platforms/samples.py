@@ -66,7 +66,7 @@ def layers():
         mixed = MatMul(shares, x) y = Gelu(mixed)
         best, places = TopK(x, three)
         features = Conv<pads=[1,1,1,1]>(image, filters)
-        narrow = Cast<to=10>(d) rounded = Round(d) whole = Cast<to=7>(rounded)
+        narrow = Cast<to=10>(image) rounded = Round(d) whole = Cast<to=7>(rounded)
     }"""
     weights = {"table": normal(50, 48).astype(np.float16), "gain": normal(48), "w": normal(48, 48) / 48}
     weights |= {"three": np.array([3]), "filters": normal(32, 32, 3, 3)}

@@ -4,7 +4,6 @@ import pytest
 
 from platforms import machines, samples
 
-
 on_each = pytest.mark.parametrize("name", ["newest", "free-threaded", "floors"])
 
 
