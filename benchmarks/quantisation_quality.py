@@ -172,7 +172,6 @@ def recipes(calibration: list[Feed]) -> dict[str, Callable[[Any, Path, Path], No
         "4-bit, blocks of 32, symmetric": partial(four_bits, block_size=32, is_symmetric=True),
         "4-bit, blocks of 128": partial(four_bits, block_size=128),
         "4-bit, blocks of 128, symmetric": partial(four_bits, block_size=128, is_symmetric=True),
-        "4-bit, blocks of 32, RTN": partial(four_bits, algorithm="RTN", block_size=32),
         "4-bit, blocks of 128, HQQ": partial(four_bits, algorithm="HQQ"),
         "float16": half,
     }

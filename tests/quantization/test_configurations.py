@@ -132,6 +132,6 @@ def test_hqq_improves_on_the_plain_grid_and_keeps_constant_blocks():
     codes, scales, zero_points = quantise_rows(rows, 4, 32, False, half_quadratic=True)
     restored = (codes[:, 0] - zero_points) * scales
     low = rows.min(1, keepdims=True)
-    plain = np.rint((rows - low) / scales) * scales + low
-    assert error(restored, rows) < 0.98 * error(plain, rows)
+    step = np.ptp(rows, 1, keepdims=True) / 15 + 1e-9
+    assert error(restored, rows) < 0.98 * error(np.rint((rows - low) / step) * step + low, rows)
     np.testing.assert_allclose(restored[-2:], rows[-2:], rtol=1e-6)

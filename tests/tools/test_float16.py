@@ -5,6 +5,7 @@ import support
 from onnx import TensorProto
 
 from onnxjit.errors import InvalidArgument
+from onnxjit.quantization import quantize_dynamic
 from onnxjit.transformers.float16 import convert_float_to_float16, convert_np_to_float16
 
 X = np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)
@@ -107,6 +108,12 @@ def test_arithmetic_on_shapes_stays_exact():
         s = Shape(x) f = Cast<to = 1>(s) d = Mul(f, k) e = Cast<to = 7>(d) y = ConstantOfShape(e)
     }"""
     converted(support.parse(text, k=np.float32(3)), {"x": np.ones(2049, np.float32)})
+
+
+def test_the_sums_of_integer_products_do_not_overflow(tmp_path):
+    model = support.parse("(float[n, 64] x) => (float[n, 4] y) { y = MatMul(x, w) }", w=np.ones((64, 4), np.float32))
+    quantize_dynamic(model, tmp_path / "int8.onnx", reduce_range=True)
+    converted(onnx.load(tmp_path / "int8.onnx"), {"x": np.ones((2, 64), np.float32)})
 
 
 def test_an_unknown_operator_still_gets_float32():

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxjit.graph.dtypes import Array
-from onnxjit.quantization.grids import usable_scale
 
 _PIECE_ELEMENTS = 1 << 16  # small enough that the search stays in the processor's cache
 # Steps added to a block's range. More of them make a finer grid that clips its ends; fewer shift where codes fall.
@@ -74,15 +73,11 @@ def _quantise(blocks: Array, bits: int, symmetric: bool) -> Blocks:
 
 
 def _half_quadratic(blocks: Array, bits: int) -> Blocks:
-    """Badri and Shaji's HQQ: a fractional zero point is moved to lessen a norm of the error that forgives outliers."""
+    """Badri and Shaji's HQQ: the zero point moves by fractions, to lessen a norm that forgives outliers."""
     values: Array = np.ascontiguousarray(blocks.T, np.float32)
-    top, low, high = (1 << bits) - 1, values.min(0), values.max(0)
-    # The least span keeps the zero point of a nearly constant block small enough to store.
-    span = np.maximum(high.astype(np.float64) - low, np.maximum(-low, high) / 4)
-    scales = usable_scale(span / top, blocks.dtype)
-    scale = scales.astype(np.float32)
-    scaled = values / scale
-    zero = -low / scale
+    top, (_, scales, whole) = (1 << bits) - 1, _quantise(blocks, bits, symmetric=False)
+    scale = np.where(scales == 0, 1, scales).astype(np.float32)
+    scaled, zero = values / scale, whole.astype(np.float32)
     best_zero, least_error = zero, np.full_like(zero, np.inf)
     for step in range(_HQQ_STEPS):
         codes = np.rint(scaled + zero).clip(0, top)

@@ -23,6 +23,8 @@ FULL, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 # A rounded scale would shift a whole tensor, and BitCast goes by the width of its operand.
 _ALWAYS_FULL = ("BitCast", "DequantizeLinear", "QLinearMatMul", "QuantizeLinear")
+# Their sums would overflow float16, and the products of their scales underflow.
+_UNSCALED = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger")
 # The operators without a schema in ONNX that take float16, each with those of its outputs that stay float32.
 _WITHOUT_SCHEMA: Mapping[str, Collection[int]] = {
     **dict.fromkeys(("LayerNormalization", "SimplifiedLayerNormalization"), (1, 2)),
@@ -52,6 +54,7 @@ class _Tensor:
     precision: int = FULL  # as it is produced; only of a float32 tensor
     weight: TensorProto | None = None
     from_sizes: bool = False  # whether it is a few numbers that were computed from shapes
+    is_unscaled: bool = False  # whether it holds the sums of an integer product, or a factor of their scale
     output_name: str = ""  # of the Cast that makes it an output of the model
     wanted: set[int] = field(default_factory=set)
 
@@ -143,10 +146,13 @@ class _Halver:
         if op == "Constant":
             results[0].weight = attributes_of(node).get("value")
             return _Step(node, [], results)
+        is_scaling = op in ("Cast", "Mul") and any(tensor.is_unscaled for tensor in given)
         for result in results:
             result.from_sizes = op in ("Shape", "Size") or _follows_from_sizes(result, given)
+            result.is_unscaled = op in _UNSCALED or (op == "Cast" and is_scaling)
         is_blocked = (
             is_blocked
+            or is_scaling
             or op in _ALWAYS_FULL
             or node.op_type in choices.blocked_ops
             or node.name in choices.blocked_nodes
