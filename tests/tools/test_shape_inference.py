@@ -5,7 +5,7 @@ import onnx
 import pytest
 import support
 
-from onnxjit.errors import InvalidArgument
+from onnxjit.errors import InvalidArgument, InvalidGraph
 from onnxjit.tools.protos import all_graphs
 from onnxjit.tools.symbolic_shape_infer import SymbolicShapeInference
 
@@ -108,6 +108,21 @@ def test_an_unknown_operator_costs_only_its_own_results():
     assert len(shapes(model, guess_output_rank=True)["v"]) == 1
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("u", onnx.TensorProto.FLOAT, ["n", 2]))
     assert shapes(model)["v"] == ["n", 2]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("y = Neg(absent)", "'absent' is not"),
+        ("z = Neg(x)", "'y' is not"),
+        ("y = Conv(x)", "Conv.* lacks input 1"),
+        ("y = Loop(x, x)", "lacks the subgraph"),
+        ("z = Neg(y) y = Neg(z)", "cycle"),
+    ],
+)
+def test_an_invalid_model_is_explained(nodes, message):
+    with pytest.raises(InvalidGraph, match=message):
+        shapes(support.parse(f"(float[n] x) => (y) {{ {nodes} }}"))
 
 
 def test_the_model_is_not_changed_and_its_weights_need_not_be_loaded(tmp_path):

@@ -34,5 +34,5 @@ def quant_pre_process(
     if not skip_optimization:
         simplify(model)
     if not (skip_onnx_shape and skip_symbolic_shape):
-        annotate(model.proto, int_max, auto_merge, guess_output_rank)
+        annotate(model.proto, model.tensors, int_max, auto_merge, guess_output_rank)
     model.save(output_model_path, save_as_external_data, external_data_location, external_data_size_threshold)

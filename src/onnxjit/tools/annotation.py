@@ -7,7 +7,7 @@ then what the file states.
 import contextlib
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -52,13 +52,15 @@ class OneNode:
             model.graph.output.add(name=name)
         return model
 
-    def apply(self, builder: Builder, node: NodeProto, operands: dict[str, Value]) -> list[Value] | None:
-        """Its named results, or None if the rules cannot tell."""
+    def apply(self, builder: Builder, node: NodeProto, operands: Mapping[str, Value]) -> list[Value] | None:
+        """Its named results, or None if the rules cannot tell. A node that is not valid raises."""
         model = self.model(node)
         for name in operands:
             model.graph.input.add(name=name)
-        with contextlib.suppress(NeedsData, errors.InvalidGraph, errors.NotImplemented, *REJECTIONS):
-            return _traced(builder, GraphReader(model, self._tensors, {}, {}).read(), operands.values())
+        with contextlib.suppress(errors.NotImplemented):
+            graph = GraphReader(model, self._tensors, {}, {}).read()
+            with contextlib.suppress(NeedsData, *REJECTIONS):
+                return _traced(builder, graph, operands.values())
         return None
 
 
@@ -71,21 +73,29 @@ def _traced(builder: Builder, graph: Graph, operands: Iterable[Value]) -> list[V
 
 
 def annotate(
-    model: ModelProto, int_max: int = INT_MAX, merges: bool = False, guesses: bool = False, *, keeps_ports: bool = False
+    model: ModelProto,
+    tensors: TensorReader | None = None,
+    int_max: int = INT_MAX,
+    merges: bool = False,
+    guesses: bool = False,
+    *,
+    keeps_ports: bool = False,
 ) -> None:
     """Fill in `value_info` and the types of inputs and outputs. Large weights are not read.
 
     With `keeps_ports`, an input or output that has a type stays as it is.
     """
-    _Annotator(model, int_max, merges, guesses).annotate(model.graph, keeps_ports)
+    _Annotator(model, tensors or TensorReader(ModelSource(b"")), int_max, merges, guesses).annotate(
+        model.graph, keeps_ports
+    )
 
 
 class _Annotator:
-    def __init__(self, model: ModelProto, int_max: int, merges: bool, guesses: bool) -> None:
+    def __init__(self, model: ModelProto, tensors: TensorReader, int_max: int, merges: bool, guesses: bool) -> None:
         infos = (info for graph in all_graphs(model.graph) for info in (*graph.input, *graph.output, *graph.value_info))
         self._dims = NamedDims(_dim_names(infos), int_max, merges)
         self._builder = Builder(scope=self._dims)
-        self._tensors = TensorReader(ModelSource(b""))
+        self._tensors = tensors
         self._one_node = OneNode(model, self._tensors)
         self._guesses = guesses
         # The last visit to each graph. Types are written at the end, when no more sizes will merge.
@@ -97,7 +107,7 @@ class _Annotator:
             del graph.value_info[:]
             for name in (name for node in graph.node for name in node.output if name and _is_typed(names[name])):
                 graph.value_info.add(name=name, type=self._written(names[name]))
-            outputs = [(info, names.get(info.name, TypeProto())) for info in graph.output]
+            outputs = [(info, names[info.name]) for info in graph.output]
             for info, found in (*zip(graph.input, inputs, strict=False), *outputs):
                 if not (keeps_ports and _is_typed(info.type)):
                     _state(info, self._written(found))
@@ -110,14 +120,18 @@ class _Annotator:
             names[sparse.values.name] = self._read(helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims))
         stated = {info.name: info.type for info in (*graph.value_info, *graph.output)}
         for node in sorted_nodes(graph):
+            _require_defined(operands_of(node), names)
+            if not node.output:
+                raise errors.InvalidGraph(f"the {node.op_type} node {node.name!r} has no outputs")
             for name, found in zip(filter(None, node.output), self._node(node, names), strict=True):
                 names[name] = found if _is_typed(found) else self._assumed(node, names, stated.get(name))
         self._visits[id(graph)] = graph, inputs, names
-        return [names.get(info.name, TypeProto()) for info in graph.output]
+        _require_defined((info.name for info in graph.output), names)
+        return [names[info.name] for info in graph.output]
 
     def _weight(self, tensor: TensorProto) -> Typed:
-        if math.prod(tensor.dims) <= MAX_SYMBOLIC_ELEMENTS and not tensor.external_data:
-            with contextlib.suppress(ValueError):
+        if math.prod(tensor.dims) <= MAX_SYMBOLIC_ELEMENTS:
+            with contextlib.suppress(ValueError, errors.Error):  # its file need not be at hand
                 return Value.of(self._tensors.read(tensor))
         return self._read(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
 
@@ -125,12 +139,14 @@ class _Annotator:
         op = operator_of(node)
         if op == "Constant" and (tensor := attributes_of(node).get("value")):
             return [self._weight(tensor)]
-        if op == "Identity":
-            return [names.get(input_of(node, 0), TypeProto())]
+        if op == "Identity" and input_of(node, 0):
+            return [names[node.input[0]]]
         if op == "If":
+            _require_subgraphs(node, "then_branch", "else_branch")
             branches = [self._graph(graph, names, []) for graph in subgraphs(node)]
             results = [self._either(*pair) for pair in zip(*branches, strict=False)]
         elif op == "Loop":
+            _require_subgraphs(node, "body")
             results = self._loop(node, names)
         else:
             return self._by_rule(node, names) or self._by_onnx(node, names)
@@ -139,21 +155,21 @@ class _Annotator:
         return [result for name, result in zip(node.output, results, strict=True) if name]
 
     def _by_rule(self, node: NodeProto, names: Names) -> list[Value] | None:
-        operands = {name: value for name in node.input if isinstance(value := names.get(name), Value)}
+        operands = {name: each if isinstance(each := names[name], Value) else Value() for name in node.input if name}
         results = None if any(subgraphs(node)) else self._one_node.apply(self._builder, node, operands)
         self._builder.nodes.clear()
         return results and [self._with_elements(result) for result in results]
 
     def _by_onnx(self, node: NodeProto, names: Names) -> list[Typed]:
         model = self._one_node.model(node)
-        for name in filter(names.__contains__, operands_of(node)):
+        for name in operands_of(node):
             operand = names[name]
             if isinstance(operand, Value) and operand.constant is not None:
                 model.graph.initializer.append(numpy_helper.from_array(operand.constant, name))
             elif _is_typed(operand):
                 model.graph.input.add(name=name, type=self._written(operand))
         # ONNX's inference trusts that each input has a type.
-        if all(_is_typed(names.get(name, TypeProto())) for name in node.input if name):
+        if all(_is_typed(names[name]) for name in node.input if name):
             with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
                 model = onnx.shape_inference.infer_shapes(model)
         given = _dim_names(model.graph.input)
@@ -176,7 +192,7 @@ class _Annotator:
         stated = zip((info.type for info in body.input), defaults, strict=False)
         counters = [self._read(given if _is_typed(given) else default) for given, default in stated]
         # Joining a value with itself forgets its contents.
-        carried = [self._either(names[name], names[name]) for name in node.input[2:] if name in names]
+        carried = [self._either(names[name], names[name]) for name in node.input[2:] if name]
         widened: set[tuple[int, int]] = set()
         while True:
             results = self._graph(body, names, [*counters, *carried])[1:]
@@ -229,6 +245,17 @@ class _Annotator:
         if isinstance(typed, TypeProto):
             return typed
         return helper.make_tensor_type_proto(dtypes.element(typed.dtype).code, [*map(self._dims.write, typed.shape)])
+
+
+def _require_defined(read: Iterable[str], names: Names) -> None:
+    for name in read:
+        if name not in names:
+            raise errors.InvalidGraph(f"{name!r} is not an input, a weight or the output of any node")
+
+
+def _require_subgraphs(node: NodeProto, *wanted: str) -> None:
+    if missing := set(wanted) - {attribute.name for attribute in node.attribute if attribute.HasField("g")}:
+        raise errors.InvalidGraph(f"the {node.op_type} node {node.name!r} lacks the subgraph {min(missing)!r}")
 
 
 def _dim_names(infos: Iterable[ValueInfoProto]) -> set[str]:

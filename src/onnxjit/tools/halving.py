@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, defs, helper, numpy_helper
 
-from onnxjit.errors import InvalidGraph
 from onnxjit.graph.dtypes import Array
 from onnxjit.limits import MAX_RANK
 from onnxjit.tools.annotation import annotate
@@ -41,7 +40,7 @@ class Choices(NamedTuple):
     blocked_ops: Collection[str]
     blocked_nodes: Collection[str]
     halves_all_weights: bool
-    forced_inputs: Mapping[str, Collection[int]]
+    forced_ops: Collection[str]  # those without a schema that the caller knows to take float16
     narrow: Callable[[Array], Array]
 
 
@@ -77,7 +76,7 @@ class _Plan(NamedTuple):
 
 
 def halve(model: ONNXModel, choices: Choices) -> None:
-    annotate(model.proto, keeps_ports=True)
+    annotate(model.proto, model.tensors, keeps_ports=True)
     _Halver(model, choices).run()
 
 
@@ -115,12 +114,9 @@ class _Halver:
 
         tensors = outer.new_child()
         for stored in graph.initializer:
-            tensors[stored.name] = _Tensor(
-                stored.name, helper.make_tensor_type_proto(stored.data_type, None), FULL, stored
-            )
+            tensors[stored.name] = _Tensor(stored.name, _type_of(stored), weight=stored)
         for sparse in graph.sparse_initializer:
-            name = sparse.values.name
-            tensors[name] = _Tensor(name, helper.make_tensor_type_proto(sparse.values.data_type, None))
+            tensors[sparse.values.name] = _Tensor(sparse.values.name, _type_of(sparse.values))
         for info in graph.input:
             default = tensors.maps[0].get(info.name)
             tensors[info.name] = _Tensor(info.name, info.type, precision(info))
@@ -132,7 +128,7 @@ class _Halver:
             results = [_Tensor(name, types.get(name, TypeProto())) for name in node.output]
             steps.append(self._step(node, tensors, results, is_blocked))
             tensors.update({result.name: result for result in results if result.name})
-        outputs = [(_find(tensors, info.name), precision(info)) for info in graph.output]
+        outputs = [(tensors[info.name], precision(info)) for info in graph.output]
         for tensor, wanted in outputs:
             tensor.wanted.add(wanted)
         self._plans.append(_Plan(graph, steps, outputs, list(tensors.maps[0].values())))
@@ -141,7 +137,7 @@ class _Halver:
         self, node: NodeProto, tensors: ChainMap[str, _Tensor], results: list[_Tensor], is_blocked: bool
     ) -> _Step:
         op, choices = operator_of(node), self._choices
-        operands = [_find(tensors, name) if name else None for name in node.input]
+        operands = [tensors[name] if name else None for name in node.input]
         given = list(filter(None, operands))
         if op == "Constant":
             results[0].weight = attributes_of(node).get("value")
@@ -185,19 +181,19 @@ class _Halver:
             return inputs, outputs
         schema = self._schema(node)
         if schema is None:
-            return (inputs, set(outputs).difference(_WITHOUT_SCHEMA[op])) if op in _WITHOUT_SCHEMA else None
+            takes_half = op in _WITHOUT_SCHEMA or node.op_type in self._choices.forced_ops
+            return (inputs, set(outputs).difference(_WITHOUT_SCHEMA.get(op, ()))) if takes_half else None
         if any(not tensor.type.HasField("tensor_type") for tensor in (*operands, *results) if tensor and tensor.name):
             return None  # sequences and maps keep their float32
         flexible = {
             each.type_param_str for each in schema.type_constraints if "tensor(float16)" in each.allowed_type_strs
         }
         halved = {_variable(schema.inputs, position) for position in inputs} & flexible
-        forced = self._choices.forced_inputs.get(node.op_type, ())
         # A result whose type no input shares gets it from an attribute or by a rule of its own.
         if any(_variable(schema.outputs, position) in flexible - halved for position in outputs):
             return None
         return (
-            [position for position in inputs if _variable(schema.inputs, position) in halved or position in forced],
+            [position for position in inputs if _variable(schema.inputs, position) in halved],
             [position for position in outputs if _variable(schema.outputs, position) in halved],
         )
 
@@ -250,10 +246,8 @@ class _Halver:
         graph.node.extend(nodes)
 
 
-def _find(tensors: Mapping[str, _Tensor], name: str) -> _Tensor:
-    if name not in tensors:
-        raise InvalidGraph(f"{name!r} is not an input, a weight or the output of any node")
-    return tensors[name]
+def _type_of(stored: TensorProto) -> TypeProto:
+    return helper.make_tensor_type_proto(stored.data_type, None)
 
 
 def _follows_from_sizes(result: _Tensor, operands: list[_Tensor]) -> bool:

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 
 from onnxjit.tools import commands
+from onnxjit.tools.annotation import annotate
 from onnxjit.tools.model_file import ONNXModel
 from onnxjit.tools.onnx_model_utils import fix_output_shapes, make_dim_param_fixed, make_input_shape_fixed
 
@@ -40,7 +41,7 @@ def main() -> None:
             make_dim_param_fixed(graph, given.dim_param, given.dim_value)
         else:
             make_input_shape_fixed(graph, given.input_name, given.input_shape)
-        fix_output_shapes(model.proto)
+        annotate(model.proto, model.tensors)
         model.save(given.output_model, model.has_external_files)
 
 

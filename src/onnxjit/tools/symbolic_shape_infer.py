@@ -24,7 +24,7 @@ class SymbolicShapeInference:
             raise InvalidArgument(f"infer_shapes takes an onnx.ModelProto, not {type(in_mp).__name__}")
         model = ModelProto()
         model.CopyFrom(in_mp)
-        annotate(model, int_max, auto_merge, guess_output_rank)
+        annotate(model, None, int_max, auto_merge, guess_output_rank)
         return model
 
 
@@ -35,7 +35,7 @@ def main() -> None:
     commands.add_inference_options(parser)
     with commands.arguments_of(parser) as given:
         model = ONNXModel(given.input)
-        annotate(model.proto, given.int_max, given.auto_merge, given.guess_output_rank)
+        annotate(model.proto, model.tensors, given.int_max, given.auto_merge, given.guess_output_rank)
         if given.output:
             apart = given.save_as_external_data, given.external_data_location, given.external_data_size_threshold
             model.save(given.output, *apart)

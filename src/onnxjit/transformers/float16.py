@@ -67,7 +67,7 @@ def convert_float_to_float16(
         blocked_ops=name_set("op_block_list", DEFAULT_OP_BLOCK_LIST if op_block_list is None else op_block_list),
         blocked_nodes=name_set("node_block_list", node_block_list),
         halves_all_weights=force_fp16_initializers,
-        forced_inputs=force_fp16_inputs or {},
+        forced_ops=set(force_fp16_inputs or ()),
         narrow=functools.partial(
             convert_np_to_float16, min_positive_val=min_positive_val, max_finite_val=max_finite_val
         ),
