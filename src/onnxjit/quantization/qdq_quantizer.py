@@ -160,11 +160,8 @@ class QDQQuantizer:
         """An activation's grid, as it is produced or as one node reads it."""
         source = self._placement.grids[name]
         override = self._override(source)
-        if (
-            reader is not None
-            and (convert := override.convert)
-            and reader.name in (convert.recv_nodes or [reader.name])
-        ):
+        convert = override.convert
+        if convert and reader is not None and (not convert.recv_nodes or reader.name in convert.recv_nodes):
             override = convert
 
         def store() -> StoredGrid:
