@@ -6,6 +6,9 @@ from comparing import check, on_every_target, whole
 from kernel_support import check_kernel
 from support import parse, plain, session, single_node, with_open_dims
 
+from onnxjit.codegen import targets
+from onnxjit.compiler.cpu.lower.products import max_uncut_depth
+
 LONG = 1_000_003
 
 
@@ -87,16 +90,18 @@ def test_deep_products_miss_no_step(target):
 
 
 @on_every_target
-@pytest.mark.parametrize(("depth", "columns", "dtype"), [(3073, 35, "f4"), (4096, 129, "f4"), (5119, 50, "f8")])
-def test_deep_products_with_stored_weights_at_the_edges_of_chunks_and_blocks(target, depth, columns, dtype):
+@pytest.mark.parametrize(("beyond", "columns", "dtype"), [(1, 35, "f4"), (1024, 129, "f4"), (2047, 50, "f8")])
+def test_deep_products_with_stored_weights_at_the_edges_of_chunks_and_blocks(target, beyond, columns, dtype):
+    depth = max_uncut_depth(target) + beyond
     text = f"({'float' if dtype == 'f4' else 'double'}[b,m,{depth}] x) => (y) {{ p = MatMul(x, w) y = Relu(p) }}"
     runs = [{"x": whole(*rows, depth, dtype=dtype)} for rows in [(3, 43), (1, 1), (0, 2), (1, 9)]]
     check_kernel("deepproduct", parse(text, w=whole(depth, columns, dtype=dtype)), *runs, target=target.name)
 
 
 def test_deep_products_with_a_batch_of_narrow_weights():
-    model = parse("(float16[2,m,3100] x) => (y) { y = MatMul(x, w) }", w=whole(2, 3100, 70, dtype=np.float16))
-    check_kernel("deepproduct", model, {"x": whole(2, 11, 3100, dtype=np.float16)})
+    depth = max_uncut_depth(targets.select()) + 28
+    model = parse(f"(float16[2,m,{depth}] x) => (y) {{ y = MatMul(x, w) }}", w=whole(2, depth, 70, dtype=np.float16))
+    check_kernel("deepproduct", model, {"x": whole(2, 11, depth, dtype=np.float16)})
 
 
 def test_the_error_of_a_deep_product_with_stored_weights_does_not_grow():

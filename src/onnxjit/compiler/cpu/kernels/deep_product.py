@@ -15,7 +15,7 @@ from typing import Self
 
 from onnxjit.codegen.memory import CACHE_LINE, Pointer
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I64, U8, Vector, where
+from onnxjit.codegen.vectors import F32, I64, U8, Vector, where
 from onnxjit.compiler.cpu.evaluator import Evaluator, add_exactly
 from onnxjit.compiler.cpu.kernel import CpuKernel, dot
 from onnxjit.compiler.cpu.kernels.product import Product
@@ -26,8 +26,7 @@ from onnxjit.graph.dims import Dim, ceil_div, maximum, minimum, product
 
 # Longer chunks are a little quicker, but each is summed without compensation.
 _CHUNK = MAX_PLAIN_SUM
-# A block's chunk and totals stay in the second-level cache.
-_BLOCK_ROWS, _BLOCK_COLUMNS = 128, 128
+_BLOCK_ROWS = 128
 
 
 @dataclass(eq=False)
@@ -39,9 +38,11 @@ class DeepProduct(Product):
         *batch, _, columns, _ = job.schedule.domain
         rows = product(job.body.shape[len(batch) : -1])
         tiles_wanted = ceil_div(TASKS_PER_THREAD * threads, maximum(product(batch), 1))
+        # A block's chunk, its totals and what those lost fill half of the second-level cache.
+        most_columns = target.l2_bytes // 2 // ((_CHUNK + 2 * _BLOCK_ROWS) * F32.itemsize)
         height = even_pieces(rows, _BLOCK_ROWS, micro.rows)
         blocks_wanted = ceil_div(tiles_wanted, maximum(ceil_div(rows, height), 1))
-        width = even_pieces(columns, maximum(minimum(columns // blocks_wanted, _BLOCK_COLUMNS), 1), micro.columns)
+        width = even_pieces(columns, maximum(minimum(columns // blocks_wanted, most_columns), 1), micro.columns)
         # A few columns leave only rows to share out.
         sharers = ceil_div(threads, maximum(product(batch) * ceil_div(columns, width), 1))
         height = even_pieces(rows, maximum(minimum(ceil_div(rows, sharers), _BLOCK_ROWS), 1), micro.rows)

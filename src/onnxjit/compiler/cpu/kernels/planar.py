@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 from onnxjit.codegen.function import Function, Routine
 from onnxjit.codegen.memory import CACHE_LINE, Pointer
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I64, DType, Index, Vector, fma
+from onnxjit.codegen.vectors import F32, I64, DType, Index, Vector, fma
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths, dot
 from onnxjit.compiler.cpu.kernels.depthwise import Taps
@@ -30,8 +30,8 @@ from onnxjit.compiler.loops.terms import Term, is_static
 from onnxjit.graph.dims import Dim, ceil_div, fix, maximum, minimum, same
 
 _BLOCK_FILTERS = 96
-# A tile has about this many sums, within these bounds for each filter.
-_BLOCK_SUMS, _LEAST_PIXELS, _MOST_PIXELS = 24_576, 256, 2048
+# How many sums a tile may have for each filter.
+_LEAST_PIXELS, _MOST_PIXELS = 256, 2048
 _BLOCK_WIDTH = 256
 _MAX_SHARED_TAPS = 9
 _MAX_UNROLLED = 5
@@ -76,7 +76,8 @@ class PlanarConvolution(EpilogueJob, TiledJob):
     def scheduled(self, target: Target, threads: Dim) -> Self:
         batch, groups, filters, slabs, height, width = self.body.shape
         block_filters = even_pieces(filters, _BLOCK_FILTERS, target.tile_rows)
-        pixels = minimum(maximum(_BLOCK_SUMS // block_filters, _LEAST_PIXELS), _MOST_PIXELS)
+        cached_sums = target.l2_bytes * 3 // 16 // F32.itemsize
+        pixels = minimum(maximum(cached_sums // block_filters, _LEAST_PIXELS), _MOST_PIXELS)
         block_width = even_pieces(width, maximum(pixels // maximum(height, 1), _BLOCK_WIDTH))
         block_height = even_pieces(height, maximum(pixels // block_width, 1), self._rows_together)
         work = minimum(filters, block_filters) * block_height * block_width * (self.weights.shape[-1] + 8)

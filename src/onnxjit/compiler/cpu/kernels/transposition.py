@@ -24,7 +24,12 @@ from onnxjit.graph.dims import Dim
 from onnxjit.providers.interface import Buffer
 
 _LEAST_SIDE = 8
-_BLOCK_WRITTEN, _BLOCK_READ = 64, 128
+_BLOCK_WRITTEN = 64
+
+
+def _block_read(target: Target) -> int:
+    """A block of floats fills the first-level cache."""
+    return target.l1_bytes // (_BLOCK_WRITTEN * F32.itemsize)
 
 
 @dataclass(eq=False)
@@ -41,7 +46,9 @@ class Transposition(TiledJob):
     def scheduled(self, target: Target, threads: Dim) -> Self:
         *outer, written, read = self.body.shape
         widths = covering_widths(read, target.lanes, 2 * target.lanes)
-        return replace(self, schedule=Schedule((*outer, read, written), (_BLOCK_READ, _BLOCK_WRITTEN), widths=widths))
+        return replace(
+            self, schedule=Schedule((*outer, read, written), (_block_read(target), _BLOCK_WRITTEN), widths=widths)
+        )
 
     def tile(self, k: CpuKernel, ranges: Sequence[Range]) -> None:
         (store,), (*outer, (left, columns), (top, rows)) = self.body.term.find(Store), ranges
@@ -52,7 +59,7 @@ class Transposition(TiledJob):
         if is_plain_load(value) and value.buffer.dtype == store.buffer.dtype and is_static(value.index.strides[-1], 1):
             block, stride = k.buffer(value.buffer) + corner.value(value.index), k.argument(value.index.strides[-2])
         else:
-            stride = _BLOCK_READ + CACHE_LINE // 4  # keeps a square's rows out of one cache set
+            stride = _block_read(k.target) + CACHE_LINE // 4  # keeps a square's rows out of one cache set
             block = k.scratch(destination.dtype, _BLOCK_WRITTEN * stride)
             for row in k.range(rows):
                 in_row = place.at({axis: top + row}).hoist(store)

@@ -14,7 +14,7 @@ from typing import Self
 
 from onnxjit.codegen.memory import Pointer
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import BOOL, I64, Vector, where
+from onnxjit.codegen.vectors import BOOL, F32, I64, Vector, where
 from onnxjit.compiler.cpu.evaluator import Evaluator
 from onnxjit.compiler.cpu.kernel import CpuKernel, covering_widths, dot
 from onnxjit.compiler.cpu.kernels.line_tiles import CHUNK, Left, Lines, Sums, lanes_of, line_pitch
@@ -33,7 +33,7 @@ from onnxjit.compiler.loops.jobs import EpilogueJob
 from onnxjit.compiler.loops.tensor import Tensor
 from onnxjit.graph.dims import Dim, ceil_div, is_at_most, maximum, minimum, product, provably_at_most
 
-_BLOCK_ROWS, _BLOCK_COLUMNS = 256, 128
+_LEAST_BLOCK_ROWS, _BLOCK_COLUMNS = 64, 128
 # Few rows are bound by memory, which is quickest when a few long lines are read at a time: no more than a
 # set of the first-level cache holds, in case their stride is a power of two.
 _FEW_ROWS, _FEW_ROWS_CHUNK, _FEW_ROWS_COLUMNS = 4, 8, 1024
@@ -63,7 +63,8 @@ class UnpackedProduct(EpilogueJob, TiledJob):
         for_few_rows = minimum(ceil_div(2 * columns, tiles_wanted), _FEW_ROWS_COLUMNS) * is_at_most(rows, _FEW_ROWS)
         width = even_pieces(columns, maximum(for_few_rows, _BLOCK_COLUMNS), 2 * lanes)
         blocks_wanted = ceil_div(tiles_wanted, maximum(ceil_div(columns, width), 1))
-        most_rows = minimum(maximum(rows // blocks_wanted, _BLOCK_ROWS // 4), _BLOCK_ROWS)
+        cached_rows = target.l2_bytes // 4 // (_BLOCK_COLUMNS * F32.itemsize)  # of sums
+        most_rows = minimum(maximum(rows // blocks_wanted, _LEAST_BLOCK_ROWS), cached_rows)
         height = even_pieces(rows, most_rows, target.tile_rows)
         in_task = task_work(self.multiply_adds(), threads, 4 * TASK_WORK)
         per_task = maximum(in_task // (height * width * (self.left.shape[-1] + 4)), 1)

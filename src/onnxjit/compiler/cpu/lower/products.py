@@ -31,8 +31,11 @@ from onnxjit.graph.ir import Node
 FEW_COLUMNS = 2
 # In steps of a dot product: adding up its lanes at the end.
 _LANE_SUM_COST = 8
-# Beyond this, a panel and the next crowd the second-level cache.
-_MAX_UNCUT_DEPTH = 3072
+
+
+def max_uncut_depth(target: Target) -> int:
+    """Beyond this, a panel and the next crowd the second-level cache."""
+    return 6 * target.l2_bytes // 1024
 
 
 def for_depth(tile: Tile, depth: Dim) -> Tile:
@@ -47,7 +50,7 @@ def multiply(
     `order` lays out the result, with the columns innermost.
     """
     *_, taps, run, columns = right.shape
-    is_deep_run = isinstance(run, int) and run > _MAX_UNCUT_DEPTH and is_static(taps, 1)
+    is_deep_run = isinstance(run, int) and run > max_uncut_depth(tile.target) and is_static(taps, 1)
     is_chunked = is_deep_run and dtypes.is_float(tile.sums) and not tile.shift
     tile = tile.for_weights(right.dtype)
     tile, kind = (tile, DeepProduct) if is_chunked else (for_depth(tile, taps * run), Product)
