@@ -16,13 +16,14 @@ def test_code_is_made_from_the_features_that_it_is_filed_under():
     ("name", "tiling"),
     [
         ("x86-64", "baseline"),
+        ("x86-64-v2+avx", "avx"),
         ("x86-64-v3", "avx2"),
         ("x86-64-v3+avxvnni", "avx2-vnni"),
         ("x86-64-v4", "avx512"),
         ("x86-64-v4+avx512vnni", "avx512-vnni"),
         ("armv8-a", "neon"),
         ("armv8-a+dotprod", "neon-dot"),
-        ("armv8.6-a", "neon-dot"),
+        ("armv8.6-a", "neon-i8mm"),
     ],
 )
 def test_each_processor_has_its_name_and_tiling(name, tiling):

@@ -59,7 +59,7 @@ def test_integer_products_are_exact(target, left, right):
         operands = {"x": full_range(left, m, k), "w": full_range(right, k, n)}
         return operands | {"x_zero": full_range(left), "w_zero": full_range(right, n)}
 
-    sizes = itertools.product([7, 1, target.tile_rows], [67, 0, *around(2, 4)], around(target.tile_columns))
+    sizes = itertools.product([7, 1, target.tile_rows], [67, 0, *around(2, 4, 8)], around(target.tile_columns))
     check(with_open_dims(single_node("MatMulInteger", feed(7, 67, 9))), *itertools.starmap(feed, sizes), target=target)
 
 

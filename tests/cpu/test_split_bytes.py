@@ -14,7 +14,7 @@ def trained(rng, shape):
     return weights
 
 
-@pytest.mark.parametrize("target", ["avx2", "avx512"])
+@pytest.mark.parametrize("target", ["avx", "avx2", "avx512"])
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 @pytest.mark.parametrize(("depth", "columns"), [(128, 16), (131, 41), (258, 5)])
 def test_products_are_exact(target, dtype, depth, columns):

@@ -48,6 +48,17 @@ def dot_quads(sums: Vector, left: Vector, right: Vector) -> Vector:
     return sums + dot_pairs(*evens) + dot_pairs(*odds)
 
 
+def dot_blocks(sums: Vector, left: Vector, right: Vector) -> Vector:
+    """`sums`, which are 2 x 2, plus two rows of eight uint8 by two columns of eight int8."""
+    if sums.function.target.has("neon", "i8mm"):
+        return sums.function.external("llvm.aarch64.neon.usmmla.v4i32.v16i8", [sums, left, right], I32, 4).pinned()
+    for quad in range(2):
+        rows = left.view(I32).shuffle([quad, quad, quad + 2, quad + 2])
+        columns = right.view(I32).shuffle([quad, quad + 2, quad, quad + 2])
+        sums = dot_quads(sums, rows.view(U8), columns.view(I8))
+    return sums
+
+
 def _widened_bytes(x: Vector) -> tuple[Vector, Vector]:
     """The even bytes and the odd ones, as int16."""
     pairs = x.view(U16 if x.dtype == U8 else I16)

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnxjit.codegen import llvm
-from onnxjit.codegen.integers import add_byte_pairs, add_pairs, dot_quads
+from onnxjit.codegen.integers import add_byte_pairs, add_pairs, dot_blocks, dot_quads
 from onnxjit.codegen.processors import Processor
 from onnxjit.codegen.vectors import F32, I8, I16, I32, U8, DType, Vector, fma
 from onnxjit.errors import InvalidArgument
+
+_KIB = 1024
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,32 @@ class MicroKernel:
     group: int  # how many steps of K one instruction takes, and so lie together in packed weights
     accumulate: Callable[[Vector, Vector, Vector], Vector]  # of the sums, the left and the right
     may_saturate: bool = False  # if so, it needs weights that are packed to prevent that
+    pairs_rows: bool = False  # whether an instruction takes two rows and two columns, as `dot_blocks` does
 
 
 def _multiply_add(sums: Vector, left: Vector, right: Vector) -> Vector:
     return fma(left, right, sums)
 
 
+def _multiply_add_in_order(sums: Vector, left: Vector, right: Vector) -> Vector:
+    return fma(left, right, sums).pinned()
+
+
 def _floats(rows: int, vectors: int) -> MicroKernel:
     return MicroKernel(F32, F32, F32, rows, vectors, 1, _multiply_add)
 
 
+def _ordered(rows: int, vectors: int) -> MicroKernel:
+    """Floats, where LLVM would otherwise move loads so early that sums are spilled."""
+    return MicroKernel(F32, F32, F32, rows, vectors, 1, _multiply_add_in_order)
+
+
 def _quads(left: DType, rows: int, vectors: int) -> MicroKernel:
     return MicroKernel(left, I8, I32, rows, vectors, 4, dot_quads)
+
+
+def _blocks(rows: int, vectors: int) -> MicroKernel:
+    return MicroKernel(U8, I8, I32, rows, vectors, 8, dot_blocks, pairs_rows=True)
 
 
 def _pairs(rows: int, vectors: int) -> MicroKernel:
@@ -57,15 +73,23 @@ class Target:
     lanes: int  # float32 elements in a register
     needs: frozenset[str]  # LLVM's names for the features that make this the right tiling
     micro_kernels: tuple[MicroKernel, ...]  # for each type of weights, the best first
-    # The least that a core of this kind has to itself.
-    l1_bytes: int = 32 << 10
-    l2_bytes: int = 512 << 10
+    # What most cores of this kind have to themselves, at least. Blocks that are too large cost more than small ones.
+    l1_bytes: int = 32 * _KIB
+    l2_bytes: int = 512 * _KIB
+    integer_lanes: int | None = None  # if integer instructions are narrower than the registers
     machine: llvm.Machine = llvm.Machine("", "", frozenset())  # noqa: RUF009 (immutable)
     checked: bool = False  # test every load and store against its buffer's extent
 
-    def micro_kernel(self, right: DType, *, may_saturate: bool = False) -> MicroKernel:
-        suitable = (kernel for kernel in self.micro_kernels if may_saturate or not kernel.may_saturate)
-        return next(kernel for kernel in suitable if kernel.right == right)
+    def best_micro_kernel(self, right: DType) -> MicroKernel:
+        return next(kernel for kernel in self.micro_kernels if kernel.right == right)
+
+    def micro_kernel(self, right: DType) -> MicroKernel:
+        """The best that needs no tile of its own."""
+        plain = (kernel for kernel in self.micro_kernels if not (kernel.may_saturate or kernel.pairs_rows))
+        return next(kernel for kernel in plain if kernel.right == right)
+
+    def register_bytes(self, operands: DType) -> int:
+        return 4 * (self.lanes if operands.kind == "f" else self.integer_lanes or self.lanes)
 
     @property
     def tile_rows(self) -> int:
@@ -81,16 +105,28 @@ class Target:
 
 _AVX512 = frozenset({"avx512f", "avx512bw", "avx512vl", "avx512dq"})
 _AVX2, _NEON = frozenset({"avx2", "fma"}), frozenset({"neon"})
+_DOT, _I8MM = _NEON | {"dotprod"}, _NEON | {"dotprod", "i8mm"}
 
-# Best first.
+# Best first. The comments name the cores whose caches a row has.
 TARGETS = (
-    Target("avx512-vnni", 16, _AVX512 | {"avx512vnni"}, (_floats(8, 2), _quads(U8, 8, 2))),
-    Target("avx512", 16, _AVX512, (_floats(8, 2), _byte_pairs(7, 2), _pairs(8, 2))),
-    Target("avx2-vnni", 8, _AVX2 | {"avxvnni"}, (_floats(6, 2), _quads(U8, 6, 2))),
-    Target("avx2", 8, _AVX2, (_floats(6, 2), _byte_pairs(5, 2), _pairs(6, 2))),
-    Target("neon-dot", 4, _NEON | {"dotprod"}, (_floats(6, 4), _quads(I8, 6, 4))),
-    Target("neon", 4, _NEON, (_floats(6, 4), _pairs(6, 4))),
-    Target("baseline", 4, frozenset(), (_floats(4, 2), _pairs(4, 2))),
+    # Ice Lake and Rocket Lake on the desktop. Servers and Zen 4 have twice the second level, or more.
+    Target("avx512-vnni", 16, _AVX512 | {"avx512vnni"}, (_floats(8, 2), _quads(U8, 8, 2)), 32 * _KIB, 512 * _KIB),
+    # Skylake servers
+    Target("avx512", 16, _AVX512, (_floats(8, 2), _byte_pairs(7, 2), _pairs(8, 2)), 32 * _KIB, 1024 * _KIB),
+    # Alder Lake's performance cores have a little more, and Sierra Forest this much.
+    Target("avx2-vnni", 8, _AVX2 | {"avxvnni"}, (_floats(6, 2), _quads(U8, 6, 2)), 32 * _KIB, 1024 * _KIB),
+    # Zen 1 to 3. Haswell to Comet Lake have half the second level.
+    Target("avx2", 8, _AVX2, (_floats(6, 2), _byte_pairs(5, 2), _pairs(6, 2)), 32 * _KIB, 512 * _KIB),
+    # Sandy Bridge, whose integer instructions have four lanes
+    Target("avx", 8, frozenset({"avx"}), (_floats(5, 2), _byte_pairs(4, 2), _pairs(5, 2)), 32 * _KIB, 256 * _KIB, 4),
+    # Neoverse V1 and N2
+    Target("neon-i8mm", 4, _I8MM, (_ordered(6, 4), _blocks(6, 4), _quads(I8, 6, 4)), 64 * _KIB, 1024 * _KIB),
+    # Cortex-A76. Neoverse N1 and Apple's have more.
+    Target("neon-dot", 4, _DOT, (_ordered(6, 4), _quads(I8, 6, 4)), 64 * _KIB, 512 * _KIB),
+    # A quarter of a Cortex-A72 cluster
+    Target("neon", 4, _NEON, (_ordered(6, 4), _pairs(4, 4)), 32 * _KIB, 256 * _KIB),
+    # Nehalem
+    Target("baseline", 4, frozenset(), (_floats(4, 2), _pairs(4, 2)), 32 * _KIB, 256 * _KIB),
 )
 
 

@@ -30,6 +30,8 @@ class _Int128:
 I128 = cast(DType, _Int128())
 
 _FLOAT_TYPES = {2: "half", 4: "float", 8: "double"}
+# By width in bits, the features that bring such registers, and their letter in inline assembly.
+_REGISTER_KINDS = {128: {"sse2": "v", "neon": "w"}, 256: {"avx": "v"}, 512: {"avx512bw": "v"}}
 
 
 @functools.cache
@@ -263,9 +265,10 @@ class Vector:
     def pinned(self) -> Vector:
         """The same value, which LLVM may not reassociate. It would turn a chain of sums into a tree, and spill it."""
         bits = 8 * self.dtype.itemsize * self.lanes
-        if not self.function.target.has({256: "avx2", 512: "avx512bw"}.get(bits, "")):
-            return self
-        return self._derived(f'call {self.type} asm sideeffect "", "=v,0"({self})')
+        kinds = (kind for feature, kind in _REGISTER_KINDS.get(bits, {}).items() if self.function.target.has(feature))
+        if kind := next(kinds, None):
+            return self._derived(f'call {self.type} asm sideeffect "", "={kind},0"({self})')
+        return self
 
     def any(self) -> Vector:
         if self.lanes == 1:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxjit.codegen.function import Function
 from onnxjit.codegen.memory import CACHE_LINE, Pointer, Variable
 from onnxjit.codegen.targets import Target
-from onnxjit.codegen.vectors import I8, I32, I64, Index
+from onnxjit.codegen.vectors import I8, I32, I64, Index, join
 from onnxjit.compiler.cpu.kernels.tiles import Strip, Tile
 from onnxjit.graph.dtypes import Array
 
@@ -66,6 +67,31 @@ class SplitByteTile(Tile):
         return capacity * (step_size + 8 * self.vectors) + CACHE_LINE
 
 
+@dataclass(frozen=True)
+class BlockTile(Tile):
+    """Arm's product of 2 x 2 blocks. An odd row is paired with itself, so the result needs room for one more.
+
+    Of two rows' sums for one vector of columns, the first holds the left block, and the second the right one.
+    """
+
+    def zeros(self, f: Function, height: int) -> list[list[Variable]]:
+        return super().zeros(f, height + height % 2)
+
+    def step(self, sums: Sequence[Sequence[Variable]], rows: Sequence[Pointer], panel: Pointer) -> None:
+        groups = [row.view(I64)[0] for row in rows]
+        lefts = [join([*groups, groups[-1]][row : row + 2]).view(self.left) for row in range(0, len(rows), 2)]
+        for block in range(2 * self.vectors):
+            right, (vector, side) = panel.load(block * 2 * self.group, 2 * self.group), divmod(block, 2)
+            for left, totals in zip(lefts, sums[side::2], strict=True):
+                totals[vector].value = self.accumulate(totals[vector].value, left, right)
+
+    def end_panel(self, sums: Sequence[Sequence[Variable]]) -> None:
+        for upper, lower in zip(sums[::2], sums[1::2], strict=True):
+            for first, second in zip(upper, lower, strict=True):
+                left, right = first.value, second.value
+                first.value, second.value = left.shuffle([0, 1, 4, 5], right), left.shuffle([2, 3, 6, 7], right)
+
+
 def _overflows(weights: Array) -> Array:
     """For each two neighbours along the last axis."""
     return np.abs(weights[..., 0::2].astype(np.int16) + weights[..., 1::2]) > _SAFE_PAIR_SUM
@@ -73,12 +99,14 @@ def _overflows(weights: Array) -> Array:
 
 def integer_tile(target: Target, weights: Array | None) -> Tile:
     """`weights`, if they are known, are [columns, depth] of int8."""
-    best = target.micro_kernel(I8, may_saturate=True)
+    best = target.best_micro_kernel(I8)
+    if best.pairs_rows:
+        return BlockTile.of(target, best)
     if best.may_saturate and weights is not None:
-        depth = weights.shape[1]
-        sample = weights[: 16 * target.lanes, : depth // 4 * 4]
-        sample = np.pad(sample, [(0, -len(sample) % target.lanes), (0, 0)])
-        steps = _overflows(sample).reshape(len(sample) // target.lanes, target.lanes, depth // 4, 2).any(axis=(1, 3))
+        tile, depth = SplitByteTile.of(target, best), weights.shape[1]
+        sample = weights[: 16 * tile.lanes, : depth // 4 * 4]
+        sample = np.pad(sample, [(0, -len(sample) % tile.lanes), (0, 0)])
+        steps = _overflows(sample).reshape(len(sample) // tile.lanes, tile.lanes, depth // 4, 2).any(axis=(1, 3))
         if steps.sum() <= _MAX_EXCESS * steps.size:
-            return SplitByteTile.of(target, best)
+            return tile
     return Tile.of(target, target.micro_kernel(I8))

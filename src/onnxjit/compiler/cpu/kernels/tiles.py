@@ -50,7 +50,7 @@ class Tile(MicroKernel):
 
     @property
     def lanes(self) -> int:
-        return self.target.lanes * 4 // self.sums.itemsize
+        return self.target.register_bytes(self.left) // self.sums.itemsize
 
     @property
     def columns(self) -> int:
@@ -96,6 +96,9 @@ class Tile(MicroKernel):
             left = self.load_left(row)
             for total, right in zip(totals, rights, strict=True):
                 total.value = self.accumulate(total.value, left, right)
+
+    def end_panel(self, sums: Sequence[Sequence[Variable]]) -> None:
+        """Leave in each sum a vector of its own row's columns."""
 
     def pack(self, weights: Array) -> Array:
         """[..., taps, run, columns] as [..., panels, taps, groups, columns of a panel, group], padded with zeros."""
@@ -265,4 +268,5 @@ def _multiply_strip(tile: Tile, strip: Strip, rows: int, *, fetches_each_line: b
                 if tile.is_deep:
                     strip.carry(tile, panel, sums)
         if not tile.is_deep:
+            tile.end_panel(sums)
             strip.store(tile, panel, sums)

@@ -103,7 +103,7 @@ def _weighted(values: Sequence[Vector], factors: Sequence[float] | Array) -> Vec
 
 
 def register_lanes(target: Target, dtype: DType) -> int:
-    return target.lanes * 4 // dtype.itemsize
+    return target.register_bytes(dtype) // dtype.itemsize
 
 
 def exact_limit(axes: Sequence[Axis]) -> int:
