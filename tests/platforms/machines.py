@@ -72,7 +72,8 @@ def on_arm(cpu):
 
 
 def on_x86(cpu):
-    return Python(("qemu-x86_64", "-cpu", cpu, *native("floors").command), _ON_LINUX)
+    # The environment may have told NumPy's BLAS what the processor outside is.
+    return Python(("qemu-x86_64", "-cpu", cpu, *THIS_PYTHON.command), _ON_LINUX | {"OPENBLAS_CORETYPE": cpu})
 
 
 @contextlib.contextmanager
