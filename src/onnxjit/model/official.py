@@ -6,6 +6,7 @@ modules are loaded by themselves. Neither may be loaded twice, so a later `impor
 
 import importlib
 import importlib.util
+import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -41,6 +42,9 @@ class _EarlyModule:
 def _load(name: str) -> ModuleType:
     package = None if "onnx" in sys.modules else importlib.util.find_spec("onnx")
     if package and (spec := PathFinder.find_spec(name, package.submodule_search_locations)) and spec.loader:
+        # The package's __init__ would have told Windows where the libraries that its wheel brings are.
+        if sys.platform == "win32" and os.path.isdir(libraries := f"{os.path.dirname(package.origin or '')}.libs"):
+            os.add_dll_directory(libraries)
         early = _EarlyModule(spec)
         sys.meta_path.insert(0, early)
         # Otherwise another thread has begun to import the package, perhaps before it could see this finder.
