@@ -89,7 +89,7 @@ def test_what_exporters_write_is_accepted():
     [
         ("a = Add(x, y) y = Neg(a)", "cycle"),
         ("y = Neg(y)", "cycle"),
-        ("y = If<then_branch = t () => (y) {}, else_branch = e () => (x) {}>(x)", "cycle"),
+        ("y = If<then_branch = t () => (y) {}, else_branch = e () => (x) {}>(c)", "cycle"),
         ("y = Add(x, ghost)", "Add node 'y'.*'ghost'"),
         ("z = Neg(x)", "'y' is not"),
         ("y = Neg(x) y = Abs(x)", "'y' is defined twice"),
@@ -107,12 +107,26 @@ def test_what_exporters_write_is_accepted():
         ("y = Swish(x)", "opset 21 does not have"),
         ("y = com.microsoft.QuickGelu<alpha = [1]>(x)", "'alpha' must be float"),
         ("y = com.microsoft.QuickGelu(x, x)", "2 inputs"),
-        ("y = If<then_branch = t () => (x, x) {}, else_branch = e () => (x) {}>(x)", "then_branch has"),
+        ("y = If<then_branch = t () => (x, x) {}, else_branch = e () => (x) {}>(c)", "then_branch has"),
+        ("y = Add(c, c)", r"Add node 'y'.*input 0 \(A\) cannot be tensor\(bool\)"),
+        ("s = Shape(x) y = Add(x, s)", r"input 1 \(B\) is tensor\(int64\), but another is tensor\(float\)"),
+        ("h = Cast<to = 10>(x) n = Neg(h) y = Concat<axis = 0>(x, x, n)", r"input 2 .* is tensor\(float16\)"),
+        ("k = Constant<value_float = 1.0>() y = Gather(x, k)", r"\(indices\) cannot be tensor\(float\)"),
+        ("y = If<then_branch = t () => (u) { u = Not(x) }, else_branch = e () => (c) {}>(c)", "Not node 'u'"),
     ],
 )
 def test_graphs_that_make_no_sense(body, cause):
     with pytest.raises(errors.InvalidGraph, match=cause):
-        loaded(parse(f"(float[3] x) => (y) {{ {body} }}"))
+        loaded(parse(f"(float[3] x, bool c) => (y) {{ {body} }}"))
+
+
+def test_an_output_has_the_type_that_it_declares():
+    with pytest.raises(errors.InvalidGraph, match=r"'y' is declared as tensor\(float\), but is tensor\(bool\)"):
+        loaded(parse("(float[3] x) => (float[3] y) { y = Less(x, x) }"))
+
+
+def test_an_operator_takes_the_types_that_later_opsets_added():
+    loaded(parse("(int8[3] x) => (int8[3] y) { y = Add(x, x) }", opset=13))
 
 
 def test_every_unknown_operator_is_listed():

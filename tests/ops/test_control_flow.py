@@ -85,7 +85,8 @@ def test_a_body_may_declare_its_iteration_number_as_a_vector():
 
 @pytest.mark.parametrize("node", ["Softsign(items)", "MatMul(items, items)", "Add(items, items)"])
 def test_a_sequence_is_not_a_tensor(node):
-    model = parse(f"(seq(float[?]) items) => (float[?] y) {{ y = {node} }}")
+    # The constructor cannot tell the type that this gives.
+    model = parse(f"(float[?] x) => (float[?] y) {{ items = SequenceConstruct(x) y = {node} }}")
     for run in (plain, compiled):
         with pytest.raises(Fail, match="not a tensor"):
-            run(model, {"items": [np.float32([1])]})
+            run(model, {"x": np.float32([1])})

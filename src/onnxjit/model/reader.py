@@ -27,6 +27,7 @@ from onnxjit.model.official import (
 )
 from onnxjit.model.protobuf import text
 from onnxjit.model.tensors import TensorReader
+from onnxjit.model.type_check import TypeChecker
 from onnxjit.model.upgrade import upgrade
 
 # Operators that only one session has. For each name, a function turns a node of some opset into one that can run.
@@ -75,6 +76,7 @@ class GraphReader:
         self.foreign = foreign
         self.functions = functions.Functions.of(model)
         self.checker = validate.NodeChecker()
+        self.types = TypeChecker()
         self.node_count = 0
 
     def read(self) -> Graph:
@@ -96,6 +98,8 @@ class GraphReader:
                 continue
             value = Value(name, declared=Declared() if depth else self._declared_input(info))
             scope.define(name, value)
+            if not depth:
+                self.types.declare(value, ports.type_string(info.type))
             if name in weights:
                 graph.bound[value] = weights.pop(name)
                 validate.check_default(value, graph.bound[value])
@@ -138,6 +142,7 @@ class GraphReader:
         if value is None:
             raise ValueError(f"the output {name!r} is an input that was left out")
         if not depth:
+            self.types.check_output(value, name, ports.type_string(info.type))
             return value
         if value.is_constant:
             return replace(value, declared=declared)
@@ -206,6 +211,8 @@ class GraphReader:
         form.check_operands(inputs, len(outputs))
         kept = form.accept({name: attribute.proto for name, attribute in attributes.items()})
         converted = {name: self._attribute(attributes[name], depth) for name in kept}
+        if form.types:
+            self.types.check_node(proto.op_type, form.types, inputs, outputs, converted)
         node = Node(op, inputs, outputs, converted, label)
         if node.op == "Loop":
             _give_declared_ranks(converted["body"], attributes["body"].proto.g)

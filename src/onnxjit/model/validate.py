@@ -11,6 +11,7 @@ from typing import SupportsInt, cast
 from onnxjit import errors
 from onnxjit.graph.ir import Node, Value, describe
 from onnxjit.graph.operator import OPERATORS, require
+from onnxjit.model import type_check
 from onnxjit.model.functions import operator_name
 from onnxjit.model.official import AttributeProto, defs
 from onnxjit.model.upgrade import retired_signature
@@ -53,6 +54,7 @@ class Form:
     ignores_unknown_attributes: bool
     # From this position on, inputs form a list, in which none may be left out.
     list_start: int
+    types: type_check.Constraints | None = None
 
     def check_operands(self, inputs: Sequence[Value | None], outputs: int) -> None:
         if len(inputs) > self.max_inputs:
@@ -167,6 +169,7 @@ def _schema_form(domain: str, op_type: str, version: int | None) -> Form | None:
         required_attributes=[name for name, attribute in schema.attributes.items() if attribute.required],
         ignores_unknown_attributes=op_type in _UNCHECKED_ATTRIBUTES,
         list_start=next((i for i, formal in enumerate(schema.inputs) if formal.option == variadic), _ANY_NUMBER),
+        types=type_check.constraints(schema),
     )
 
 
