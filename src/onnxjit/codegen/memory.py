@@ -147,6 +147,9 @@ class Pointer:
     def fetch_add(self, value: Index) -> Vector:
         return self._word(f"atomicrmw add {self}, {self._index(value)} seq_cst")
 
+    def fetch_max(self, value: Index) -> Vector:
+        return self._word(f"atomicrmw max {self}, {self._index(value)} seq_cst")
+
     def compare_and_swap(self, expected: Index, value: Index) -> Vector:
         """Whether the word was as expected, and so was replaced."""
         pair = self.function.assign(f"cmpxchg {self}, {self._index(expected)}, {self._index(value)} seq_cst seq_cst")

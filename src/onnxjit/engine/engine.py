@@ -21,8 +21,8 @@ from onnxjit.graph.operator import CUSTOM
 from onnxjit.model.manifest import Manifest
 from onnxjit.model.source import ModelSource
 from onnxjit.providers.interface import Provider
-from onnxjit.runtime import threads
 from onnxjit.runtime.cores import default_count
+from onnxjit.runtime.layout import MAX_THREADS
 from onnxjit.runtime.plan import Plan
 from onnxjit.settings import Control, Settings
 
@@ -108,7 +108,7 @@ class Engine:
             from onnxjit.engine.delegating import DelegatingWorkspace
 
             self._workspace_type = DelegatingWorkspace
-        self._threads = min(settings.threads or default_count(), threads.MAX_THREADS)
+        self._threads = min(settings.threads or default_count(), MAX_THREADS)
         self._programs: dict[tuple[str, ...], Program] = {}
         self._usual = self._program(())
         self._idle: list[Workspace] = []

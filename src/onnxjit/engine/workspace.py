@@ -34,7 +34,7 @@ _MAX_RUNS_MISSED = 64
 # Plain names, since these are on the path of every run.
 _DONE, _DATA, _HAS_LARGE_ARENA = int(Status.DONE), int(Descriptor.DATA), int(Run.HAS_LARGE_ARENA)
 _NEEDS_PYTHON, _FRAME, _RETURNED = int(Status.NEEDS_PYTHON), int(Run.FRAME), int(Run.RETURNED)
-_NEXT_STEP, _SPARES = int(layout.Frame.NEXT_STEP), int(Run.SPARES)
+_NEXT_STEP, _SPARES, _BOARDS_USED = int(layout.Frame.NEXT_STEP), int(Run.SPARES), int(layout.Pool.BOARDS_USED)
 _ndarray, _asarray, _STRING = np.ndarray, np.asarray, dtypes.STRING
 
 
@@ -50,6 +50,7 @@ class Workspace:
         # For the subgraphs that Python drives, which run while this workspace's run is in flight.
         self._inner: Workspace | None = None
         self._runs_missed = 0
+        self._overlapping = 1  # how many runs at once the pool has been grown for
         # Whether it holds more plans than a program keeps, and so should make way for a new one.
         self.is_crowded = False
         # The positions of the outputs of the next run that may stay on a device.
@@ -152,8 +153,8 @@ class Workspace:
             root.entry, root.results = executable.entry, np.zeros(len(executable.plan.output_types), np.int64)
             self.heap.run[Run.POOL], self.heap.run[Run.RESULTS] = executable.pool.address, address_of(root.results)
             self._pool = executable.pool
-        if self._pool.size < self._threads:
-            self._pool.grow(self._threads)
+        if self._pool.size < self._threads or self._pool.words[_BOARDS_USED] > self._overlapping:
+            self._overlapping = self._pool.grow(self._threads)
         return root
 
     def _switch_to(self, program: Program, inputs: int) -> Root:

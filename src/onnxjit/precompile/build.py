@@ -21,10 +21,10 @@ from onnxjit.graph.specialise import Region
 from onnxjit.model.source import ModelSource
 from onnxjit.precompile.coverage import served_sizes, summary
 from onnxjit.precompile.detours import Exploration, Place, sizes_from_data
-from onnxjit.runtime import threads
 from onnxjit.runtime.cache import Published
 from onnxjit.runtime.cores import default_count
 from onnxjit.runtime.executable import Executable
+from onnxjit.runtime.layout import MAX_THREADS
 from onnxjit.runtime.plan import Plan
 from onnxjit.settings import Settings
 
@@ -107,7 +107,7 @@ class Precompiler:
 
         reader, programs = FeedReader(self.manifest), dict[tuple[str, ...], Program]()
         calls, missed = [], dict[Program, str]()
-        thread_count = min(self._settings.threads or default_count(), threads.MAX_THREADS)
+        thread_count = min(self._settings.threads or default_count(), MAX_THREADS)
         for example in examples:
             announce(example)
             inputs, overrides = reader.read(example)

@@ -53,7 +53,9 @@ class Run(IntEnum):
     HAS_LARGE_ARENA = 15
     WANTED_BYTES = 16  # what could not be allocated
     SPARES = 17  # a list of the blocks of earlier outputs that nobody reads any more
-    SIZE = 18
+    BOARD = 18  # null unless it has shared a launch since the entry point was called
+    BOARD_NUMBER = 19
+    SIZE = 20
 
 
 class Spare(IntEnum):
@@ -130,25 +132,53 @@ ABSENT, OBJECT, STRING = 0, -1, 8
 UNROUNDED = 256
 
 
+MAX_THREADS = 256
+# Any further runs that overlap work alone.
+MAX_BOARDS = 32
+# Words that different threads write are this far apart: two cache lines.
+APART = 16
+
+
+class Pool(IntEnum):
+    """What the workers and all the runs that they help have in common."""
+
+    # The caller's functions: `sleep(lock, 1)` takes a lock, and `wake(lock)` releases it.
+    SLEEP = 0
+    WAKE = 1
+    SLEEPERS = 2  # an array with one for each worker
+    WORKERS = 3
+    BOARDS = 4  # an array
+    BOARD_COUNT = 5
+    BOARDS_USED = 6  # the most that have been taken at once
+    CORES = 7  # or 0, until runs have overlapped
+    IS_CLOSED = 8
+    CALLERS = APART  # how many runs hold a board
+    SIZE = 2 * APART
+
+
+class Sleeper(IntEnum):
+    """How a thread that has nothing to do is woken."""
+
+    IS_ASLEEP = 0
+    LOCK = 1
+    # Of a worker.
+    POOL = 2
+    NUMBER = 3
+    SIZE = APART
+
+
 class Board(IntEnum):
-    """The words that all threads share. Those written by different threads are two cache lines apart."""
+    """Where one run at a time posts its launches."""
 
-    OWNED = 0
-    # The caller's functions: `sleep(lock, microseconds or -1, 0)` takes a lock, and `wake(lock)` releases it.
-    SLEEP = 8
-    WAKE = 9
-    FRAME = 16
-    ROW = 17
-    FIRST_TASK = 18
-    DONE = 32
-    SIZE = 48
-
-
-class Mailbox(IntEnum):
-    """Each thread's words, after the board's."""
-
-    TASKS = 0
-    ASLEEP = 1
-    LOCK = 2
-    THREAD = 3
-    SIZE = 16
+    NOTICE = 0  # of the latest launch: its serial number, and how many tasks and threads it has
+    FRAME = 1
+    ROW = 2
+    FIRST_TASK = 3
+    # It is helped by the first so many workers. They take the seats in turn, beginning with this one.
+    WORKERS = 4
+    FIRST_WORKER = 5
+    SHARES = 6  # an array with a word for each seat, `APART`
+    IS_TAKEN = APART
+    DONE = 2 * APART  # how many tasks are
+    CALLER = 3 * APART  # a sleeper
+    SIZE = 4 * APART

@@ -17,7 +17,7 @@ from onnxjit.codegen.vectors import I32, I64, U8, Index, Vector, where
 from onnxjit.compiler.plan.allocator import acquire, is_changeable, release, reserve
 from onnxjit.graph import dtypes
 from onnxjit.runtime import layout
-from onnxjit.runtime.layout import Descriptor, Frame, Row, Run, Site, Status
+from onnxjit.runtime.layout import Board, Descriptor, Frame, Pool, Row, Run, Site, Status
 from onnxjit.runtime.plan import Destination
 
 # The entry point returns after this many operations for each thread, about a fifth of a second, so that Ctrl-C and
@@ -76,12 +76,17 @@ def entry(target: Target) -> Routine:
         run[Run.WORK] = 0
         site, arguments = run.pointer(Run.SITE, I64), run.pointer(Run.ARGUMENTS, I64)
         f.call(_entering(target), run, site, arguments, 0, run[Run.RESULTS], run[Run.OFFERS], may_fail=True)
-    with f.forever():
+    with f.forever() as leave_if:
         frame = run.pointer(Run.FRAME, I64)
         row = frame.pointer(Frame.STEPS, I64) + frame[Frame.NEXT_STEP] * Row.SIZE
         frame[Frame.NEXT_STEP] += 1
         status = f.call_through(row.pointer(Row.ROUTINE, U8), run, frame, row)
-        f.fail_if(status != Status.GO_ON, status)
+        leave_if(status != Status.GO_ON)
+    with f.when(run[Run.BOARD] != 0):
+        (run.pointer(Run.POOL, I64) + Pool.CALLERS).fetch_add(-1)
+        (run.pointer(Run.BOARD, I64) + Board.IS_TAKEN).atomic_store(0)
+        run[Run.BOARD] = 0
+    f.leave(status)
     return f.finish()
 
 
