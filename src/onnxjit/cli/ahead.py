@@ -1,9 +1,9 @@
-"""From `--example`, `--dim` and `--for` to a folder of plans, and the report of what it serves."""
+"""From `--example`, `--dim` and `--for` to plans, and the report of what they serve."""
 
-import time
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxjit import NodeArg
 from onnxjit.cli import display
@@ -14,33 +14,51 @@ from onnxjit.codegen import processors
 from onnxjit.codegen.processors import Processor
 from onnxjit.graph.ir import describe
 
+if TYPE_CHECKING:
+    from onnxjit.precompile.build import Build, Precompiler
+
+
+class Job(NamedTuple):
+    precompiler: "Precompiler"
+    examples: Sequence[Mapping[str, Any]]
+    processors: Sequence[Processor]
+    announce: Callable[[Processor, Mapping[str, Any]], None]
+
+
+@contextlib.contextmanager
+def job_for(
+    recipe: SessionRecipe, feeds: FeedRecipe, examples: Sequence[str], wanted: Sequence[Processor]
+) -> Iterator[Job]:
+    """Its progress is shown meanwhile."""
+    from onnxjit.precompile.build import Precompiler
+
+    with display.progress(f"Reading {recipe.model}") as show:
+
+        def announce(processor: Processor, feed: Mapping[str, Any]) -> None:
+            show(f"Compiling for {processor.name}: {', '.join(map(describe, feed.values()))}")
+
+        precompiler = Precompiler(recipe.model, recipe.cpu_settings())
+        all_feeds = feeds.with_examples(examples, [*map(NodeArg.of, precompiler.manifest.inputs)])
+        yield Job(precompiler, all_feeds, wanted or [processors.this()], announce)
+
 
 def precompile(
     recipe: SessionRecipe, feeds: FeedRecipe, examples: Sequence[str], wanted: Sequence[Processor], folder: Path
 ) -> list[Report]:
     """A report for each processor."""
-    from onnxjit.precompile.build import Precompiler
+    with job_for(recipe, feeds, examples, wanted) as job:
+        return [report_on(job.precompiler.build(folder, x, job.examples, job.announce)) for x in job.processors]
 
-    with display.progress(f"Reading {recipe.model}") as announce:
-        precompiler = Precompiler(recipe.model, recipe.cpu_settings())
-        all_feeds = feeds.with_examples(examples, [*map(NodeArg.of, precompiler.manifest.inputs)])
 
-        def build(processor: Processor) -> Report:
-            def announce_feed(feed: Mapping[str, Any]) -> None:
-                announce(f"Compiling for {processor.name}: {', '.join(map(describe, feed.values()))}")
-
-            start = time.perf_counter()
-            built = precompiler.build(folder, processor, all_feeds, announce_feed)
-            return {
-                "processor": processor.name,
-                "plans": sum(map(len, built.plans.values())),
-                "seconds": time.perf_counter() - start,
-                "serves": built.served,
-                "is_sampled": built.is_sampled,
-                "missed_branches": built.missed_branches,
-            }
-
-        return [*map(build, wanted or [processors.this()])]
+def report_on(build: "Build") -> Report:
+    return {
+        "processor": build.processor.name,
+        "plans": len(build.plans),
+        "seconds": build.seconds,
+        "serves": build.served,
+        "is_sampled": build.is_sampled,
+        "missed_branches": build.missed_branches,
+    }
 
 
 def show_builds(builds: Sequence[Report]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 import onnxjit
-from onnxjit.cli import bench, cache, chat, display, execute, explain, inspection, quantize, run, verify
+from onnxjit.cli import bench, cache, chat, display, execute, explain, export, inspection, quantize, run, verify
 
 _INTERRUPTED = 130
 
@@ -24,6 +24,7 @@ for command in (
     explain.explain,
     verify.verify,
     cache.compile_ahead,
+    export.export,
     cache.cache,
     quantize.quantize,
     chat.chat,

@@ -78,7 +78,7 @@ class Module:
     def __init__(self, source: str, machine: Machine) -> None:
         """Kernels arrive already unrolled and vectorised, so the only pass they need puts variables in registers."""
         # The attribute alone would still leave such a function to the slow register allocator.
-        self._target = machine, 0 if " optnone " in source else _USUAL_LEVEL
+        self._target = machine, 0 if source.count(" optnone ") == source.count("define ") else _USUAL_LEVEL
         self._context, self._buffer, self._error = binding.create_context(), None, binding.ffi.OutputString()
         target_machine = _shared_target_machine(*self._target)
         module = binding.parse_assembly(source, self._context)

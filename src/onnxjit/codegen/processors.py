@@ -122,6 +122,16 @@ def this() -> Processor:
     return Processor(X86, FEATURES[X86] & llvm.detected_features())
 
 
+def required_bits(processor: Processor) -> tuple[list[tuple[int, int, int, int]], int]:
+    """For code that tests for these features itself: where to look and for which bits, and the bits of XCR0."""
+    places = _CPUID_BITS if processor.architecture == X86 else {(key, 0, 0): bits for key, bits in _HWCAP_BITS.items()}
+    masks = {place: sum(1 << bits[name] for name in processor.features & bits.keys()) for place, bits in places.items()}
+    saved = _ZMM_STATE if "avx512f" in processor.features else _YMM_STATE if "avx" in processor.features else 0
+    if saved:
+        masks[1, 0, _ECX] |= _OSXSAVE
+    return [(*place, mask) for place, mask in masks.items() if mask], saved
+
+
 def _from_cpuid() -> set[str]:
     from onnxjit.codegen.elf import executable
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxjit.codegen import targets
 from onnxjit.codegen.batch import Batch
+from onnxjit.codegen.function import Routine
 from onnxjit.compiler.cpu.provider import CpuProvider
 from onnxjit.compiler.parts import in_parts
 from onnxjit.compiler.plan.planner import Planner, usual_routines
@@ -48,8 +49,12 @@ def plan(
     weights: Weights,
     others: Sequence[Provider] = (),
     unrounded: Sequence[bool] = (),
+    routines: dict[str, Routine] | None = None,
 ) -> Plan:
-    """`others` are the providers that are preferred to the CPU. `unrounded` says which inputs come as float32."""
+    """`others` are the providers that are preferred to the CPU. `unrounded` says which inputs come as float32.
+
+    `routines` gets the IR of each that the plan has.
+    """
     target = targets.select(settings.target, checked=settings.checked, processor=settings.processor)
     graph = region.graph
     with Batch(target.machine, settings.threads or default_count()) as batch:
@@ -74,7 +79,10 @@ def plan(
             inputs = [*map(Buffer.holding, graph.inputs)]
             (steps, outputs), refusals = cpu.lower_widened(graph, inputs), []
         planner = Planner(region, inputs, steps, outputs, target, weights)
-        return planner.plan(numbering, refusals, batch, has_devices=bool(others))
+        planned = planner.plan(numbering, refusals, batch, has_devices=bool(others))
+    if routines is not None:
+        routines |= planner.writer.routines
+    return planned
 
 
 def _forbidden_fallback(labels: list[str], refusals: list[tuple[str, str, str]]) -> Fail:

@@ -36,6 +36,7 @@ from onnxjit.runtime.weights import Weights
 from onnxjit.settings import Settings
 
 if TYPE_CHECKING:
+    from onnxjit.codegen.function import Routine
     from onnxjit.graph.excerpts import Numbering
     from onnxjit.graph.specialise import Region
 
@@ -76,6 +77,7 @@ class Context:
     # The threads whose runs have loaded or made a plan, and have not ended yet.
     loaders: set[int] = field(default_factory=set)
     compilations: int = 0
+    routines: dict[str, Routine] | None = None  # which collects the IR of new plans, if anyone wants it
     # What is still to be logged. A fork takes `logging`'s lock and then waits for the compiler, so that must not log.
     news: list[str] = field(default_factory=list)
 
@@ -130,7 +132,8 @@ class Context:
         graph = program.graph()
         region = pipeline.first_region(graph, arguments.examples, settings, arguments.fixed_axes)
         numbering = functools.partial(self.numbering, graph)
-        plan = pipeline.plan(region, graph, numbering, settings, self.weights, self.providers, arguments.unrounded)
+        providers, unrounded = self.providers, arguments.unrounded
+        plan = pipeline.plan(region, graph, numbering, settings, self.weights, providers, unrounded, self.routines)
         return region, plan.to_bytes()
 
     def numbering(self, graph: Graph) -> Numbering:

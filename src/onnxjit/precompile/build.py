@@ -6,6 +6,7 @@ plan is made twice: once to keep, and once with the same tiling for this machine
 
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,10 +14,12 @@ from typing import Any
 
 from onnxjit.api.feeds import FeedReader
 from onnxjit.codegen import processors, targets
+from onnxjit.codegen.function import Routine
 from onnxjit.codegen.processors import Processor
 from onnxjit.engine.engine import Model, completed
-from onnxjit.engine.program import Arguments, Context, Program
+from onnxjit.engine.program import MAX_VARIANTS, Arguments, Context, Program, Variant
 from onnxjit.engine.store import About, NotCompiled, Store
+from onnxjit.errors import Error
 from onnxjit.graph.specialise import Region
 from onnxjit.model.source import ModelSource
 from onnxjit.precompile.coverage import served_sizes, summary
@@ -25,6 +28,7 @@ from onnxjit.runtime.cache import Published
 from onnxjit.runtime.cores import default_count
 from onnxjit.runtime.executable import Executable
 from onnxjit.runtime.layout import MAX_THREADS
+from onnxjit.runtime.memory import Bytes
 from onnxjit.runtime.plan import Plan
 from onnxjit.settings import Settings
 
@@ -34,7 +38,12 @@ class Build:
     """The outcome for one processor."""
 
     processor: Processor
-    plans: dict[Program, list[bytes]]  # as they were written. Each program's variants are in the same order
+    roots: list[Program]  # one for each set of weights that the examples override
+    plans: dict[Variant, Plan]  # as they were written, where the variant's own may be a stand-in
+    routines: dict[str, Routine]
+    weights: dict[str, Bytes]
+    refusing: set[Program]  # those that have been called with arguments on which they cannot run
+    seconds: float
     served: list[str]  # as in "any batch, length 2 to 512"
     is_sampled: bool  # whether that was found by running a few sizes, and not from guards
     missed_branches: list[str]  # why each could not be covered
@@ -47,13 +56,18 @@ class _Ahead(Context):
     is_finished: bool = False
     plans: dict[Program, list[bytes]] = field(default_factory=dict)
     sizes: dict[Program, list[list[Place]]] = field(default_factory=dict)
+    refusing: set[Program] = field(default_factory=set)
 
     def obtain(self, program: Program, arguments: Arguments) -> tuple[bytes, Executable]:
         if self.is_finished:
             raise NotCompiled("no plan serves these inputs")
         processor = self.store.processor
         settings = replace(self.settings, processor=processor)
-        region, data = self.compile(program, arguments, settings)
+        try:
+            region, data = self.compile(program, arguments, settings)
+        except Error:
+            self.refusing.add(program)
+            raise
         runnable = data if processors.this().runs(processor) else self._stand_in(program, arguments, settings, data)
         executable = self.link(runnable, arguments)
         self._write(program, data)
@@ -93,13 +107,14 @@ class Precompiler:
         root: Path,
         processor: Processor,
         examples: Iterable[Mapping[str, Any]],
-        announce: Callable[[Mapping[str, Any]], None] = lambda _: None,
+        announce: Callable[[Processor, Mapping[str, Any]], None],
     ) -> Build:
         """Add to what the folder holds. `announce` is called before each example."""
-        about, folder = self._open(root)
+        start, (about, folder) = time.perf_counter(), self._open(root)
         store = Store(processor)
         store.cache = folder
-        context = _Ahead(self._settings, store)
+        routines: dict[str, Routine] = {}
+        context = _Ahead(self._settings, store, routines=routines)
         # So that what another processor's plans have stored is not stored again.
         for name in folder.names():
             if name.startswith("plan-") and (data := folder.read(name)):
@@ -109,7 +124,7 @@ class Precompiler:
         calls, missed = [], dict[Program, str]()
         thread_count = min(self._settings.threads or default_count(), MAX_THREADS)
         for example in examples:
-            announce(example)
+            announce(processor, example)
             inputs, overrides = reader.read(example)
             names = tuple(sorted(overrides))
             program = programs.setdefault(names, self._model.program(context, names))
@@ -123,7 +138,25 @@ class Precompiler:
         served = summary([served_sizes(*call, ports, thread_count, by_running=is_sampled) for call in calls])
         about.record(folder, processor, served)
         reasons = [reason for program, reason in missed.items() if not program.variants]
-        return Build(processor, context.plans, served, is_sampled, list(dict.fromkeys(reasons)))
+        plans = {
+            variant: Plan.from_bytes(data)
+            for program, written in context.plans.items()
+            for variant, data in zip(program.variants, written[-MAX_VARIANTS:], strict=True)
+        }
+        weights = context.weights.open(weight for plan in plans.values() for weight in plan.weights)
+        assert weights is not None
+        return Build(
+            processor,
+            roots=[*programs.values()],
+            plans=plans,
+            routines=routines,
+            weights=weights,
+            refusing=context.refusing,
+            seconds=time.perf_counter() - start,
+            served=served,
+            is_sampled=is_sampled,
+            missed_branches=list(dict.fromkeys(reasons)),
+        )
 
     def _open(self, root: Path) -> tuple[About, Published]:
         """As in the cache, a model with external weights has one folder that names them and another for its plans."""

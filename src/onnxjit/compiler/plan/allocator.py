@@ -14,17 +14,17 @@ _MADV_HUGEPAGE = 14
 
 def acquire(run: Pointer, size: Index, slot: Pointer) -> Pointer:
     """Put a new descriptor with `size` bytes of data in a slot. Like `reserve`, this may leave the function."""
-    run.function.call(_acquiring(run.function.target), run, size, slot, may_fail=True)
+    run.function.call(acquiring(run.function.target), run, size, slot, may_fail=True)
     return slot.pointer(0, I64)
 
 
 def reserve(run: Pointer, owner: Pointer, size: Index) -> None:
     """Point a descriptor's data to at least `size` bytes of its own. What it held is lost."""
-    run.function.call(_reserving(run.function.target), run, owner, size, may_fail=True)
+    run.function.call(reserving(run.function.target), run, owner, size, may_fail=True)
 
 
 def release(run: Pointer, descriptor: Pointer) -> None:
-    run.function.call(_releasing(run.function.target), run, descriptor)
+    run.function.call(releasing(run.function.target), run, descriptor)
 
 
 def is_changeable(descriptor: Pointer) -> Vector:
@@ -75,7 +75,7 @@ def _make_room(run: Pointer, size: Vector) -> None:
 
 
 @functools.cache
-def _reserving(target: Target) -> Routine:
+def reserving(target: Target) -> Routine:
     f = Function("reserve", target)
     run, owner, size = f.pointer_parameter(I64), f.pointer_parameter(I64), f.parameter().at_least(1)
     with f.when(size > owner[Descriptor.CAPACITY]):
@@ -96,7 +96,7 @@ def _reserving(target: Target) -> Routine:
 
 
 @functools.cache
-def _acquiring(target: Target) -> Routine:
+def acquiring(target: Target) -> Routine:
     f = Function("acquire", target)
     run, size, slot = f.pointer_parameter(I64), f.parameter(), f.pointer_parameter(I64)
     with f.when(run[Run.FREE_LIST] == 0, rarely=True):
@@ -113,7 +113,7 @@ def _acquiring(target: Target) -> Routine:
 
 
 @functools.cache
-def _releasing(target: Target) -> Routine:
+def releasing(target: Target) -> Routine:
     f = Function("release", target)
     run, descriptor = f.pointer_parameter(I64), f.pointer_parameter(I64)
     descriptor[Descriptor.REFERENCES] -= 1

@@ -1,0 +1,1 @@
+"""Writing a model's plans as a C library, which needs no Python."""
