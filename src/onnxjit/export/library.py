@@ -14,7 +14,7 @@ from onnxjit.codegen import llvm
 from onnxjit.codegen.function import Routine
 from onnxjit.codegen.processors import Processor
 from onnxjit.errors import Fail, InvalidArgument
-from onnxjit.export import spelling
+from onnxjit.export import NOTICE, spelling
 from onnxjit.export.image import Image
 from onnxjit.export.weights import WeightFile
 from onnxjit.files import write_atomically
@@ -23,9 +23,8 @@ from onnxjit.model.manifest import Manifest
 from onnxjit.precompile.build import Build, Precompiler
 from onnxjit.runtime.plan import Evaluation
 
-_NOTICE = "Written by onnxjit export, which replaces this file for as long as it begins so."
 _TEMPLATES = {"library.h": "{}.h", "library.c": "{}.c", "example.c": "example.c", "Makefile": "Makefile"}
-_MAX_NODES_NAMED = 20
+_MAX_NAMED = 20
 # C's and C++'s keywords that someone might call a model, and the names that the library's C uses for something else.
 _RESERVED = "auto class default double example float handle int long main new open opened short signed template time"
 
@@ -45,15 +44,15 @@ def export(
     announce: Callable[[Processor, Mapping[str, Any]], None],
 ) -> Export:
     """Nothing is written unless all of it can be made."""
-    manifest, texts = precompiler.manifest, [*_TEMPLATES.values(), "{}_plans.h"]
+    manifest = precompiler.manifest
     _check_request(name, processors)
-    _check_destination(folder / text.format(name) for text in texts)
+    _check_destination(folder / file.format(name) for file in (*_TEMPLATES.values(), "{}_plans.h", "{}.weights"))
     inputs = _first_inputs(manifest, examples)
     with tempfile.TemporaryDirectory() as scratch:
         builds = []
         for processor in sorted(processors, key=lambda processor: processor.rank, reverse=True):
             builds.append(precompiler.build(Path(scratch), processor, examples, announce))
-            _refuse_python(builds[-1])
+            _refuse_python(manifest, builds[-1])
         weights = WeightFile({key: weight for build in builds for key, weight in build.weights.items()})
         images = [Image(build, weights.offsets) for build in builds]
         objects = {}
@@ -63,7 +62,7 @@ def export(
             objects[f"{symbol}.o"] = llvm.compile_object(source, llvm.machine_for(build.processor))
 
         fields = {
-            "notice": _NOTICE,
+            "notice": NOTICE,
             "name": name,
             "NAME": name.upper(),
             "objects": " ".join(objects),
@@ -75,7 +74,7 @@ def export(
             "example_tensors": spelling.example_tensors(inputs, manifest.inputs),
         }
         tables = spelling.tables(name, manifest, weights, list(zip(builds, images, strict=True)))
-        files = objects | {f"{name}_plans.h": f"/* {_NOTICE} */\n\n{tables}".encode()}
+        files = objects | {f"{name}_plans.h": f"/* {NOTICE} */\n\n{tables}".encode()}
         for template, written in _TEMPLATES.items():
             text = resources.files("onnxjit.export").joinpath("templates", template).read_text()
             files[written.format(name)] = string.Template(text).substitute(fields).encode()
@@ -98,30 +97,32 @@ def _check_request(name: str, processors: Sequence[Processor]) -> None:
 
 def _check_destination(paths: Iterable[Path]) -> None:
     for path in filter(Path.exists, paths):
-        if _NOTICE.encode() not in path.read_bytes().partition(b"\n")[0]:
+        with path.open("rb") as file:
+            beginning = file.read(2 * len(NOTICE))
+        if NOTICE.encode() not in beginning:
             raise Fail(f"will not overwrite {path}, which an export did not write")
 
 
 def _first_inputs(manifest: Manifest, examples: Sequence[Mapping[str, Any]]) -> list[Any]:
-    ports = [*manifest.inputs, *manifest.outputs]
-    if others := [f"{x.name!r} is {x.type}" for x in ports if not x.type.startswith("tensor") or x.dtype == "object"]:
-        raise Fail(f"a library takes and gives only tensors of numbers, but {' and '.join(others)}")
     read = [FeedReader(manifest).read(example) for example in examples]
     if overridden := [name for _, overrides in read for name in overrides]:
         raise Fail(f"an example overrides the weight {overridden[0]!r}, which is not among a library's inputs")
     return list(read[0][0])
 
 
-def _refuse_python(build: Build) -> None:
+def _refuse_python(manifest: Manifest, build: Build) -> None:
     details = (step.detail for plan in build.plans.values() for step in plan.steps)
     # A step that replaces values is generated code, with a fallback for what is unusual.
     evaluations = (detail for detail in details if isinstance(detail, Evaluation) and not detail.replaces)
     reasons = {x.label: OPERATORS[x.op].reason or x.reason for detail in evaluations for x in detail.operations}
-    if reasons:
-        lines = [f"{label}: {reason}" for label, reason in reasons.items()]
-        if len(lines) > _MAX_NODES_NAMED:
-            lines[_MAX_NODES_NAMED:] = [f"and {len(lines) - _MAX_NODES_NAMED} more"]
-        raise Fail("\n  ".join([f"the model cannot be exported, since {len(reasons)} node(s) need Python:", *lines]))
+    for port in (*manifest.inputs, *(port for port in manifest.outputs if port.type)):
+        if not port.type.startswith("tensor") or port.dtype == "object":
+            reasons[f"the value {port.name!r}"] = f"it is {port.type or 'untyped'}, and not a tensor of numbers"
+    named = [f"{what} ({reason})" for what, reason in reasons.items()]
+    if len(named) > _MAX_NAMED:
+        named[_MAX_NAMED:] = [f"and {len(named) - _MAX_NAMED} more"]
+    if named:
+        raise Fail(f"the model cannot be exported, since Python is needed for {'; '.join(named)}")
 
 
 def _as_one_module(symbol: str, table: Sequence[Routine]) -> str:

@@ -73,7 +73,7 @@ def port_lines(manifest: Manifest) -> str:
     for role, ports in (("Input", manifest.inputs), ("Output", manifest.outputs)):
         for number, port in enumerate(ports):
             dims = ["..."] if port.shape is None else [escaped(str(-1 if x is None else x)) for x in port.shape]
-            lines.append(f"   {role} {number}: {_literal(port.name)}, {port.dtype} [{', '.join(dims)}]")
+            lines.append(f"   {role} {number}: {_literal(port.name)}, {port.dtype or 'any type'} [{', '.join(dims)}]")
     return "\n".join(lines)
 
 

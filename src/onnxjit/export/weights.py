@@ -1,4 +1,4 @@
-"""An export's file of weights: a checksum, and then each weight once, aligned.
+"""An export's file of weights: a checksum and the notice, and then each weight once, aligned.
 
 The library holds the same checksum. It is a sum of scrambled words, so that NumPy and five lines of C are both quick.
 """
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from onnxjit.export import NOTICE
 from onnxjit.runtime.layout import ALIGNMENT
 from onnxjit.runtime.memory import Bytes
 
@@ -29,7 +30,7 @@ class WeightFile:
             position += len(words)
 
     def _body(self) -> Iterator[bytes]:
-        yield bytes(ALIGNMENT - _CHECKSUM_BYTES)
+        yield NOTICE.encode().ljust(ALIGNMENT - _CHECKSUM_BYTES)
         for weight in self._weights.values():
             for start in range(0, len(weight), _PIECE_BYTES):
                 piece = weight[start : start + _PIECE_BYTES].tobytes()
