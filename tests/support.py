@@ -1,6 +1,7 @@
 """Building small models, and evaluating them plainly and with onnxruntime."""
 
 import os
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import onnxjit
 from onnxjit.graph.interpreter import interpret
 from onnxjit.model.load import load
 from onnxjit.model.source import ModelSource
+from onnxjit.model.type_check import TypeChecker
 
 IR_VERSION = 10
 
@@ -71,6 +73,11 @@ def with_open_dims(model):
         for dim in info.type.tensor_type.shape.dim:
             dim.Clear()
     return opened
+
+
+def with_unknown_types():
+    """As where the constructor cannot tell a node's types, so that only its operator stands before the kernels."""
+    return mock.patch.object(TypeChecker, "check_node", lambda *_: None)
 
 
 def loaded(model, **options):

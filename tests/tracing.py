@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import assert_same, loaded, peer, plain, session, single_node, with_open_dims
+from support import assert_same, loaded, peer, plain, session, single_node, with_open_dims, with_unknown_types
 
 from onnxjit import limits
 from onnxjit.errors import Fail
@@ -178,6 +178,7 @@ def check_with_peer(op, operands, outputs=1, **attributes):
     check(op, operands, tuple(peer(single_node(op, feeds, outputs, **attributes), feeds)), **attributes)
 
 
+@with_unknown_types()
 def check_refused(op, operands, cause, outputs=1, **attributes):
     for run in _ways(op, operands, outputs, attributes):
         with pytest.raises(Fail, match=f"{op} node .*{cause}"):

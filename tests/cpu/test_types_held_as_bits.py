@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from comparing import check
-from support import assert_same, plain, session, single_node
+from support import assert_same, plain, session, single_node, with_unknown_types
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,7 @@ from support import assert_same, plain, session, single_node
         ("Conv", ml_dtypes.float8_e4m3fn),
     ],
 )
+@with_unknown_types()
 def test_no_kernel_computes_on_their_bits(op, dtype):
     feeds = {"x": np.array([[[-2, 1, -1, -3, 2]]], np.float32).astype(dtype)}
     if op == "Conv":

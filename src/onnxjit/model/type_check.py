@@ -11,6 +11,8 @@ from onnxjit.graph import dtypes
 from onnxjit.graph.ir import Value
 from onnxjit.model.official import defs
 
+_FLOATS = {"tensor(bfloat16)", "tensor(float16)", "tensor(float)", "tensor(double)"}
+
 
 class Formal(NamedTuple):
     """An input or an output of a schema."""
@@ -28,15 +30,22 @@ class Constraints(NamedTuple):
 
 
 def constraints(schema: defs.OpSchema) -> Constraints:
-    """Operators take every type of their newest version, so a model need not declare the opset that added one."""
+    """They are wider than the schema's, where the meaning is plain.
+
+    An input takes every type of the operator's newest version, and any usual float if it takes one: converters to
+    half precision overlook operators that have only float32.
+    """
     newest = defs.get_schema(schema.name, schema.domain)
     added = {formal.name: formal.types for formal in newest.inputs}
 
     def formal(its: defs.OpSchema.FormalParameter, further: set[str]) -> Formal:
-        return Formal(its.name, its.type_str if its.is_homogeneous else None, frozenset(its.types | further))
+        is_shared = its.is_homogeneous and "(" not in its.type_str
+        return Formal(its.name, its.type_str if is_shared else None, frozenset(its.types | further))
 
-    inputs = [formal(its, added.get(its.name, set())) for its in schema.inputs]
-    return Constraints(inputs, [formal(its, set()) for its in schema.outputs])
+    def taken(its: defs.OpSchema.FormalParameter) -> set[str]:
+        return added.get(its.name, set()) | (_FLOATS if "tensor(float)" in its.types else set())
+
+    return Constraints([formal(x, taken(x)) for x in schema.inputs], [formal(x, set()) for x in schema.outputs])
 
 
 class TypeChecker:
