@@ -106,6 +106,7 @@ def test_a_wrong_expansion_is_found_inside_a_branch_and_behind_a_tie(cli, skew):
         k=np.int64([50]),
         w=rng.standard_normal((30, 50), np.float32),
     )
+    model.graph.node[1].name = model.graph.node[2].attribute[0].g.node[0].name = "shared"
     onnx.save(model, "m.onnx")
     skew("Softplus", scale=1.01)
     assert cli.report("verify m.onnx --fill c=1")["agrees"]

@@ -64,6 +64,10 @@ class Excerpts:
         graph = model.graph
         graph.name = "excerpt"
         graph.node.extend(self.leading_to(names, given))
+        named = set()
+        for node in graph.node:  # those from different branches may share a name, which onnxruntime refuses
+            node.name = "" if node.name in named else node.name
+            named.add(node.name)
         read = {*names, *(name for node in graph.node for name in operands_of(node))}
         feed = {f"given/{name}": given[name] for name in read if name in given}
         for inner in all_graphs(graph):
