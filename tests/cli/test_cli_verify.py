@@ -160,3 +160,9 @@ def test_a_fault_that_watching_removes_is_one(cli, monkeypatch):
     monkeypatch.setattr(runners, "results_of", faulty)
     onnx.save(parse("(float[9] x) => (y) { a = Abs(x) y = Neg(a) }"), "m.onnx")
     assert verdict(cli, "m.onnx") == ("Neg node 'y'", None)
+
+
+def test_narrow_floats_that_tie_only_once_they_are_shown_are_no_fault(cli):
+    text = "(float16[4000] x) => (i, r) { a = Tanh(x) top, i = TopK(a, k) r = RandomNormal<shape=[2]>() }"
+    onnx.save(parse(text, k=np.int64([500])), "m.onnx")
+    assert verdict(cli, f"m.onnx {PEER}")[1] is not None
