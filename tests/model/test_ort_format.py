@@ -193,3 +193,12 @@ def test_what_is_saved_is_in_the_format_that_its_name_says(tmp_path, name):
         assert (tmp_path / name).read_bytes() == data
     else:
         assert_same(peer(onnx.load(tmp_path / name), feeds), plain(model, feeds))
+
+
+def test_asking_for_the_format_by_a_config_entry_is_refused_too(tmp_path):
+    options = onnxjit.SessionOptions()
+    options.optimized_model_filepath = tmp_path / "saved.bin"
+    options.add_session_config_entry("session.save_model_format", "ORT")
+    with pytest.raises(onnxjit.NotImplemented, match="does not write the ORT format"):
+        onnxjit.InferenceSession(dense().SerializeToString(), options)
+    assert not list(tmp_path.iterdir())

@@ -21,15 +21,16 @@ if TYPE_CHECKING:
 
 WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 LEAST_EXTERNAL_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
+_FORMAT = "session.save_model_format"
 _ALIGNMENT = 64
 
 
 def save_model(source: ModelSource, external_files: Sequence[str], options: SessionOptions) -> None:
     path, weights_file = Path(options.optimized_model_filepath), options._config.get(WEIGHTS_FILE)
-    wants_ort_format = path.suffix.lower() == ".ort"
+    wants_ort_format = path.suffix.lower() == ".ort" or options._config.get(_FORMAT) == "ORT"
     is_copy = not external_files and not weights_file and wants_ort_format == source.main.is_ort_format
     if wants_ort_format and not is_copy:
-        raise errors.NotImplemented(f"cannot save {path}: onnxjit does not write the ORT format; use a .onnx name")
+        raise errors.NotImplemented(f"cannot save {path}: onnxjit does not write the ORT format; save it as .onnx")
     if is_copy:
         write_atomically(path, source.main.pieces())
         return
