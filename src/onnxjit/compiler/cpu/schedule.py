@@ -70,7 +70,7 @@ def task_work(whole: Dim, threads: Dim, usual: int = TASK_WORK) -> Dim:
 
 
 def for_many(threads: Dim, many: Dim, few: int) -> Dim:
-    """One of two positive numbers. A few threads lose less to an uneven share than to tiles that are not full."""
+    """`many` for over two threads, else `few`. Two lose less to uneven shares than to tiles that are not full."""
     are_few = is_at_most(threads, _FEW_THREADS)
     return maximum(many * (1 - are_few) + few * are_few, 1)
 
@@ -116,9 +116,8 @@ class TiledJob(Job):
         schedule = self.schedule
         if isinstance(self, EpilogueJob):
             k.invariants = Evaluator(k).hoist(self.body.term).known
-        for ranges in (
-            _single_tiles(k, schedule) if schedule.tasks is None else _even_share(k, schedule, schedule.tasks)
-        ):
+        tiles = _single_tiles(k, schedule) if schedule.tasks is None else _even_share(k, schedule, schedule.tasks)
+        for ranges in tiles:
             self.tile(k, ranges)
         return ceil_div(product(schedule.grid), schedule.tiles_per_task) if schedule.tasks is None else schedule.tasks
 
