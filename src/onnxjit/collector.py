@@ -9,7 +9,7 @@ import gc
 from collections.abc import Iterator
 
 # Older objects are gone through after ten and a hundred times as many.
-_SELDOM = 10_000
+_SELDOM = 100_000
 
 
 @contextlib.contextmanager

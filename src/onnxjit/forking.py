@@ -7,7 +7,7 @@ inherit those locks with nobody to release them.
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # A fork holds this, so no further work starts while it waits.
@@ -15,6 +15,7 @@ _gate = threading.RLock()
 # For each thread at such work, a lock that it holds until it is done.
 _at_work: dict[int, contextlib.AbstractContextManager[Any]] = {}
 _held_across: list[Any] = []
+_waits: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
@@ -37,11 +38,18 @@ def hold_across(lock: Any) -> None:
     _held_across.append(lock)
 
 
+def wait_first(wait: Callable[[], None]) -> None:
+    """For threads that are started inside `postponed`, and outlive it."""
+    _waits.append(wait)
+
+
 def _before() -> None:
     _gate.acquire()
     for working in list(_at_work.values()):
         with working:
             pass
+    for wait in _waits:
+        wait()
     for lock in _held_across:
         lock.__enter__()
 

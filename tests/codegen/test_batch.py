@@ -1,5 +1,6 @@
 """Compiling routines on several threads."""
 
+import os
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ from onnxjit.codegen.vectors import F32
 
 @pytest.fixture
 def routines(monkeypatch):
+    batch._wait_for_begun()  # for sessions that other tests made and never ran
     monkeypatch.setattr(batch, "_remembered", batch.OrderedDict())
     made = []
     for number in range(batch._MAX_WAITING + 8):
@@ -65,3 +67,21 @@ def test_a_routine_is_compiled_once_in_a_process(routines, monkeypatch):
     monkeypatch.setattr(batch, "Module", None)
     with batch.Batch(llvm.host(), 1) as compiling:
         assert compiling.objects(routines[:2]) == first
+
+
+def test_the_next_batch_takes_over_what_was_begun_ahead(routines, monkeypatch):
+    monkeypatch.setattr(batch, "_begun", {})
+    batch.begin(routines[:5], llvm.host(), 2)
+    monkeypatch.setattr(batch, "Module", None)
+    with batch.Batch.resumed(llvm.host(), 1) as compiling:
+        assert compiling.objects(routines[:5]) == one_by_one(routines[:5])
+    assert not helpers() and not batch._begun
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+def test_a_fork_waits_for_what_was_begun_ahead(routines, monkeypatch):
+    monkeypatch.setattr(batch, "_begun", {})
+    batch.begin(routines[:20], llvm.host(), 2)
+    if not (child := os.fork()):
+        os._exit(20 - len(batch._remembered))
+    assert os.waitpid(child, 0)[1] == 0 and not helpers()

@@ -1,12 +1,13 @@
 """Names, order, subgraphs, functions, validation and the manifest."""
 
+import pickle
 import random
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from support import assert_same, loaded, parse, plain
+from support import assert_same, loaded, parse, plain, session
 
 from onnxjit import errors, limits
 from onnxjit.graph.ir import Declared
@@ -192,6 +193,22 @@ def test_inlining_is_bounded(levels, body, cause):
         loaded(with_functions("y = f.F0<g = t () => (x) {}>(x)", *chain, last))
 
 
+def inferred_outputs(model):
+    result = loaded(model)
+    return result.inferred(result.manifest).outputs
+
+
+def test_shapes_are_inferred_only_when_they_are_asked_for_and_then_kept(empty_cache, monkeypatch):
+    model, asked, infer = parse("(float[n,3] x) => (float[a,b] y) { y = Neg(x) }"), [], inference.output_types
+    monkeypatch.setattr(inference, "output_types", lambda *arguments: asked.append(1) or infer(*arguments))
+    first = session(model)
+    first.run(None, {"x": np.ones((2, 3), np.float32)})
+    (output,) = first.get_outputs()
+    assert (output.name, output.type, asked) == ("y", "tensor(float)", [])
+    assert pickle.loads(pickle.dumps(output)).shape == output.shape == ["a", 3]
+    assert session(model).get_outputs()[0].shape == ["a", 3] and len(asked) == 1
+
+
 @pytest.mark.parametrize(
     ("output", "shape"),
     [
@@ -203,21 +220,21 @@ def test_inlining_is_bounded(levels, body, cause):
     ],
 )
 def test_output_shapes_merge_stated_and_inferred_dims(output, shape):
-    (port,) = loaded(parse(f"(float[n,3,-1] x) => ({output}) {{ y = Neg(x) }}")).manifest.outputs
+    (port,) = inferred_outputs(parse(f"(float[n,3,-1] x) => ({output}) {{ y = Neg(x) }}"))
     assert (port.type, port.shape) == ("tensor(float)", shape)
 
 
 def test_inferred_dims_keep_the_names_of_subgraphs_but_invent_none():
     branch = "b () => (float[batch,?] u) { u = Neg(x) }"
     model = parse(f"(bool c, float[?,?] x) => (y) {{ y = If<then_branch = {branch}, else_branch = {branch}>(c) }}")
-    assert loaded(model).manifest.outputs[0].shape == ["batch", None]
+    assert inferred_outputs(model)[0].shape == ["batch", None]
 
 
 @pytest.mark.parametrize("child", ["import os; os._exit(3)", "import time; time.sleep(60)", "pass"])
 def test_failed_inference_leaves_what_is_stated(monkeypatch, child):
     monkeypatch.setattr(inference, "_CHILD", child)
     monkeypatch.setattr(inference, "_TIMEOUT_SECONDS", 0.2)
-    assert loaded(parse("(float[3] x) => (float[n] y) { y = Neg(x) }")).manifest.outputs[0].shape == ["n"]
+    assert inferred_outputs(parse("(float[3] x) => (float[n] y) { y = Neg(x) }"))[0].shape == ["n"]
 
 
 @pytest.mark.parametrize("opset", [6, 21])

@@ -1,22 +1,34 @@
 """What a session says about its model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from onnxjit.model.manifest import Manifest, Port
 
 
-@dataclass(frozen=True, eq=False)
 class NodeArg:
     """An input or an output. A dim is a size, a name or None; an unknown rank reads as no dims."""
 
-    name: str
-    type: str
-    shape: list[int | str | None]
+    def __init__(self, port: Port, inferred: Callable[[], Port] | None = None) -> None:
+        """`inferred` gives the same port with a fuller shape. It is called only if somebody wants that."""
+        self.name, self.type = port.name, port.type
+        self._port, self._inferred = port, inferred
 
-    @classmethod
-    def of(cls, port: Port) -> Self:
-        return cls(port.name, port.type, list(port.shape or ()))
+    @property
+    def shape(self) -> list[int | str | None]:
+        return list(self._complete().shape or ())
+
+    def _complete(self) -> Port:
+        if inferred := self._inferred:
+            self._port, self._inferred = inferred(), None
+        return self._port
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NodeArg, (self._complete(),)
 
 
 @dataclass(eq=False)

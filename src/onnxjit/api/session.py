@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 _KEYWORDS = {"enable_fallback", "disabled_optimizers", "read_config_from_model"}
 # What a pickle leaves out. The rest, a subclass's attributes included, is enough to open the session again.
-_PROCESS_STATE = ("_source", "_engine", "_feeds", "_trace", "_unended_profile")
+_PROCESS_STATE = ("_source", "_engine", "_feeds", "_outputs_meta", "_trace", "_unended_profile")
 
 
 class InferenceSession:
@@ -308,9 +308,12 @@ class InferenceSession:
         self._provider_options = providers.options
         manifest = self._engine.manifest
         self._feeds = FeedReader(manifest, takes_device_arrays=bool(providers.preferred))
-        self._inputs_meta = [NodeArg.of(port) for port in manifest.inputs]
-        self._outputs_meta = [NodeArg.of(port) for port in manifest.outputs]
-        self._overridable_initializers = [NodeArg.of(port) for port in manifest.overridable]
+        self._inputs_meta = [NodeArg(port) for port in manifest.inputs]
+        self._outputs_meta = [
+            NodeArg(port, functools.partial(self._engine.model.inferred_output, position))
+            for position, port in enumerate(manifest.outputs)
+        ]
+        self._overridable_initializers = [NodeArg(port) for port in manifest.overridable]
         self._model_meta = ModelMetadata.of(manifest)
         self._output_positions = {port.name: position for position, port in enumerate(manifest.outputs)}
         log.verbose(f"opened {self._source.name} for {', '.join(self._providers)}", settings.log_severity)
@@ -358,7 +361,7 @@ def _in_host_memory(ports: Sequence[NodeArg]) -> list[OrtMemoryInfo]:
 @forking.postponed()
 @collector.run_seldom()
 def _import_compiler() -> None:
-    from onnxjit.engine.engine import import_compiler
+    from onnxjit.engine.model import import_compiler
 
     import_compiler()
 

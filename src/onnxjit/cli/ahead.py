@@ -38,7 +38,7 @@ def job_for(
             show(f"Compiling for {processor.name}: {', '.join(map(describe, feed.values()))}")
 
         precompiler = Precompiler(recipe.model, recipe.cpu_settings())
-        all_feeds = feeds.with_examples(examples, [*map(NodeArg.of, precompiler.manifest.inputs)])
+        all_feeds = feeds.with_examples(examples, [*map(NodeArg, precompiler.manifest.inputs)])
         yield Job(precompiler, all_feeds, wanted or [processors.this()], announce)
 
 

@@ -31,7 +31,7 @@ def compiled(recipe: SessionRecipe, model: Path, feed: Feed) -> Results:
 
 def plain(recipe: SessionRecipe, model: Path, feed: Feed) -> Results:
     from onnxjit.api.feeds import FeedReader
-    from onnxjit.engine.engine import Model
+    from onnxjit.engine.model import Model
     from onnxjit.graph.interpreter import interpret
     from onnxjit.model.source import ModelSource
 

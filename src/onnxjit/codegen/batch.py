@@ -10,6 +10,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from typing import Self
 
+from onnxjit import forking
 from onnxjit.codegen.function import Routine
 from onnxjit.codegen.llvm import Machine, Module
 
@@ -24,7 +25,14 @@ _remembered: OrderedDict[tuple[str, Machine], bytes] = OrderedDict()
 
 
 class Batch:
-    """A context manager. No helper thread outlives it, nor any work that it has."""
+    """A context manager. No helper thread outlives its exit, nor any work that it has."""
+
+    @classmethod
+    def resumed(cls, machine: Machine, threads: int) -> "Batch":
+        """The one that has begun ahead, or else a new one."""
+        batch = _begun.pop(machine, None) or cls(machine, threads)
+        batch._max_helpers = min(threads, _MAX_THREADS) - 1
+        return batch
 
     def __init__(self, machine: Machine, threads: int) -> None:
         self._machine, self._max_helpers = machine, min(threads, _MAX_THREADS) - 1
@@ -92,3 +100,24 @@ class Batch:
             self._objects[name] = _remembered[name, self._machine] = module.take_object()
             if len(_remembered) > _MAX_REMEMBERED:
                 _remembered.popitem(last=False)
+
+
+_begun: dict[Machine, Batch] = {}
+
+
+def begin(routines: Iterable[Routine], machine: Machine, threads: int) -> None:
+    """Have spare threads compile these for the next batch. They end by themselves if none comes."""
+    if threads > 1:
+        batch = Batch.resumed(machine, threads)
+        for routine in routines:
+            batch.start(routine)
+        if _begun.setdefault(machine, batch) is not batch:
+            batch.objects(())
+
+
+def _wait_for_begun() -> None:
+    for batch in _begun.values():
+        batch.objects(())
+
+
+forking.wait_first(_wait_for_begun)

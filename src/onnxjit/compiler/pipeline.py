@@ -8,8 +8,9 @@ from onnxjit.codegen import targets
 from onnxjit.codegen.batch import Batch
 from onnxjit.codegen.function import Routine
 from onnxjit.compiler.cpu.provider import CpuProvider
+from onnxjit.compiler.head_start import usual_routines
 from onnxjit.compiler.parts import in_parts
-from onnxjit.compiler.plan.planner import Planner, usual_routines
+from onnxjit.compiler.plan.planner import Planner
 from onnxjit.errors import Fail
 from onnxjit.graph.excerpts import Excerpt, Numbering
 from onnxjit.graph.ir import Graph
@@ -57,7 +58,7 @@ def plan(
     """
     target = targets.select(settings.target, checked=settings.checked, processor=settings.processor)
     graph = region.graph
-    with Batch(target.machine, settings.threads or default_count()) as batch:
+    with Batch.resumed(target.machine, settings.threads or default_count()) as batch:
         for routine in usual_routines(target):
             batch.start(routine)
         cpu = CpuProvider(target, settings.allows, weights, region.scope.threads, batch)

@@ -1,8 +1,5 @@
 """One model, from its files to its results."""
 
-import functools
-import gc
-import json
 import os
 import sys
 import threading
@@ -10,15 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnxjit.background import Background
+from onnxjit.engine.model import Model
 from onnxjit.engine.offers import Offers
 from onnxjit.engine.program import Context, Program
 from onnxjit.engine.store import About, ModelStore
 from onnxjit.engine.workspace import Workspace
 from onnxjit.errors import RuntimeException
-from onnxjit.graph.ir import Graph
-from onnxjit.graph.operator import CUSTOM
-from onnxjit.model.manifest import Manifest
 from onnxjit.model.source import ModelSource
 from onnxjit.providers.interface import Provider
 from onnxjit.runtime.cores import default_count
@@ -27,63 +21,6 @@ from onnxjit.runtime.plan import Plan
 from onnxjit.settings import Control, Settings
 
 _UNATTENDED = Control()
-# A graph has cycles, so its weights wait for the collector. This many bytes are worth a pass of its own.
-_BYTES_WORTH_COLLECTING = 16 << 20
-
-
-class Model:
-    """Parses the files only when the cache cannot answer."""
-
-    def __init__(self, source: ModelSource, settings: Settings) -> None:
-        self._source, self._settings = source, settings
-        self._graph: Graph | None = None
-
-    def parse(self) -> Manifest:
-        model = self.load()
-        self._graph = model.graph
-        describing = Background(lambda: model.manifest)  # which may wait for another process
-        import_compiler()
-        describing.wait()
-        return model.manifest
-
-    def stored(self, manifest: Manifest) -> bytes:
-        """The entry that spares later sessions the parsing."""
-        custom = sorted({node.op for node in self.graph(()).walk()} & CUSTOM)
-        return json.dumps([manifest.to_dict(), custom]).encode()
-
-    def program(self, context: Context, overridden: tuple[str, ...]) -> Program:
-        return Program(context, json.dumps(overridden), functools.partial(self.graph, overridden))
-
-    def load(self) -> Any:
-        from onnxjit.model.load import load
-
-        return load(
-            self._source,
-            fixed_dims=dict(self._settings.fixed_dims),
-            denoted_dims=dict(self._settings.denoted_dims),
-            given_weights=self._settings.given_weights,
-            logits=self._settings.logits,
-            foreign=self._library_operators(),
-        )
-
-    def _library_operators(self) -> Mapping[str, Any]:
-        if not self._settings.libraries:
-            return {}
-        from onnxjit.providers.plugin import operator_nodes
-
-        return operator_nodes.binders(self._settings.libraries)
-
-    def graph(self, overridden: Sequence[str]) -> Graph:
-        graph = self._graph = self._graph or self.load().graph
-        by_name = {value.name: value for value in graph.bound}
-        fed = [by_name[name] for name in overridden]
-        bound = {value: constant for value, constant in graph.bound.items() if value not in fed}
-        return _decomposed(replace(graph, inputs=[*graph.inputs, *fed], bound=bound))
-
-    def forget(self) -> None:
-        was_loaded, self._graph = self._graph is not None, None
-        if was_loaded and self._source.size >= _BYTES_WORTH_COLLECTING:
-            gc.collect()
 
 
 class Engine:
@@ -95,8 +32,8 @@ class Engine:
             targets.select(settings.target)
         settings = completed(settings, providers)
         store = ModelStore(About.of(source, settings, providers), settings, is_cached=source.is_cached)
-        self._model = Model(source, settings)
-        self.manifest = self._manifest(store)
+        self.model = Model(source, settings)
+        self.manifest = self.model.open(store)
         if (source.is_cached or settings.precompiled) and self.manifest.external_files:
             # Checkpoints share a graph, but each is evicted by itself.
             store = store.with_weights(source.external_digest(self.manifest.external_files))
@@ -113,18 +50,9 @@ class Engine:
         self._usual = self._program(())
         self._idle: list[Workspace] = []
 
-    def _manifest(self, store: ModelStore) -> Manifest:
-        if (data := store.precompiled.read("manifest") or store.cache.read("manifest")) is not None:
-            fields, custom = json.loads(data)
-            if CUSTOM.issuperset(custom):  # otherwise loading names the operators that this process lacks
-                return Manifest.from_dict(fields)
-        manifest = self._model.parse()
-        store.add_manifest(self._model.stored(manifest))
-        return manifest
-
     def _program(self, overridden: tuple[str, ...]) -> Program:
         if overridden not in self._programs:
-            self._programs.setdefault(overridden, self._model.program(self._context, overridden))
+            self._programs.setdefault(overridden, self.model.program(self._context, overridden))
         return self._programs[overridden]
 
     def run(
@@ -189,22 +117,10 @@ class Engine:
             if not context.loaders and sys.exception() is None:
                 context.graphs.clear()
                 context.numberings.clear()
-                self._model.forget()
+                self.model.forget()
 
 
 def completed(settings: Settings, providers: Sequence[Provider] = ()) -> Settings:
     """With what the providers and the environment add."""
     disabled = settings.disabled_rules.union(*(provider.disabled_rules for provider in providers))
     return replace(settings, disabled_rules=disabled, checked=os.environ.get("ONNXJIT_CHECKED") == "1")
-
-
-def import_compiler() -> None:
-    """A model that is new to the cache is about to need it, so this is what to do while waiting for something else."""
-    import onnxjit.compiler.pipeline
-    import onnxjit.model.load  # noqa: F401
-
-
-def _decomposed(graph: Graph) -> Graph:
-    from onnxjit.passes.decompose import decompose
-
-    return decompose(graph)

@@ -22,6 +22,7 @@ from onnxjit.settings import BUFFERED_INPUTS, POSITIONS, GivenWeight
 class Model:
     graph: Graph
     _describe: Callable[[], Manifest]
+    inferred: Callable[[Manifest], Manifest]  # its manifest, with all that can be told of the outputs' shapes
 
     @functools.cached_property
     def manifest(self) -> Manifest:
@@ -50,7 +51,8 @@ def load(
         # A name that is not UTF-8 would otherwise make the message unprintable.
         message = f"cannot load {source.name}: {error}".encode(errors="backslashreplace").decode()
         raise type(error)(message) from error.__cause__
-    model = Model(graph, functools.partial(ports.describe, proto, graph, list(tensors.external_files), fixed_dims))
+    describe = functools.partial(ports.describe, proto, graph, list(tensors.external_files), fixed_dims)
+    model = Model(graph, describe, functools.partial(ports.inferred, model=proto, fixed_dims=fixed_dims))
     return model if logits is None else _for_generation(model, logits)
 
 
@@ -60,4 +62,4 @@ def _for_generation(model: Model, logits: str) -> Model:
         inputs=[*model.manifest.inputs, Port(POSITIONS, "tensor(int64)", [None, None, 1], "int64")],
         custom_metadata={BUFFERED_INPUTS: json.dumps(generation.buffered_inputs(model.graph))},
     )
-    return Model(generation.for_generation(model.graph, logits), lambda: manifest)
+    return Model(generation.for_generation(model.graph, logits), lambda: manifest, model.inferred)

@@ -28,6 +28,7 @@ class Manifest:
     version: int
     custom_metadata: dict[str, str]
     external_files: list[str]  # the locations of external weights, as the model gives them
+    is_inferred: bool  # otherwise the outputs have their stated shapes, to which inference may add
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that JSON can hold."""

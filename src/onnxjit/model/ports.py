@@ -42,10 +42,11 @@ def type_string(proto: TypeProto) -> str:
 def describe(model: ModelProto, graph: Graph, external_files: Sequence[str], fixed_dims: Mapping[str, int]) -> Manifest:
     """The manifest of a model that has been validated."""
     inputs = {text(info.name): _port(info.name, info.type, fixed_dims) for info in model.graph.input}
-    return Manifest(
+    outputs = [_port(info.name, info.type, fixed_dims) for info in model.graph.output]
+    manifest = Manifest(
         inputs=[inputs[value.name] for value in graph.inputs],
         overridable=[inputs[value.name] for value in graph.bound],
-        outputs=_outputs(model, fixed_dims),
+        outputs=outputs,
         producer_name=text(model.producer_name),
         graph_name=text(model.graph.name),
         graph_description=text(model.graph.doc_string),
@@ -54,14 +55,17 @@ def describe(model: ModelProto, graph: Graph, external_files: Sequence[str], fix
         version=model.model_version,
         custom_metadata={text(entry.key): text(entry.value) for entry in model.metadata_props},
         external_files=list(external_files),
+        is_inferred=not any(map(_is_open, outputs)),
     )
+    # Few programs ask for an output's shape, so that can wait. Its type cannot.
+    return inferred(manifest, model, fixed_dims) if any(map(_is_untyped, outputs)) else manifest
 
 
-def _outputs(model: ModelProto, fixed_dims: Mapping[str, int]) -> list[Port]:
-    stated = [_port(info.name, info.type, fixed_dims) for info in model.graph.output]
-    if any(map(_is_open, stated)) and (types := inference.output_types(model, fixed_dims)):
-        return [_merged(port, _port(port.name, found, fixed_dims)) for port, found in zip(stated, types, strict=True)]
-    return stated
+def inferred(manifest: Manifest, model: ModelProto, fixed_dims: Mapping[str, int]) -> Manifest:
+    outputs = manifest.outputs
+    if not manifest.is_inferred and (types := inference.output_types(model, fixed_dims)):
+        outputs = [_merged(port, _port(port.name, x, fixed_dims)) for port, x in zip(outputs, types, strict=True)]
+    return replace(manifest, outputs=outputs, is_inferred=True)
 
 
 def _is_open(port: Port) -> bool:
@@ -73,20 +77,20 @@ def _is_untyped(port: Port) -> bool:
     return not port.type or "undefined" in port.type
 
 
-def _merged(stated: Port, inferred: Port) -> Port:
-    port = inferred if _is_untyped(stated) and inferred.type else stated
-    if stated.shape is None or inferred.shape is None:
-        return replace(port, shape=inferred.shape if stated.shape is None else stated.shape)
-    if len(stated.shape) != len(inferred.shape):
+def _merged(stated: Port, implied: Port) -> Port:
+    port = implied if _is_untyped(stated) and implied.type else stated
+    if stated.shape is None or implied.shape is None:
+        return replace(port, shape=implied.shape if stated.shape is None else stated.shape)
+    if len(stated.shape) != len(implied.shape):
         return replace(port, shape=None)
-    return replace(port, shape=list(map(_merged_dim, stated.shape, inferred.shape)))
+    return replace(port, shape=list(map(_merged_dim, stated.shape, implied.shape)))
 
 
-def _merged_dim(stated: int | str | None, inferred: int | str | None) -> int | str | None:
+def _merged_dim(stated: int | str | None, implied: int | str | None) -> int | str | None:
     """A size is preferred to a name, and the stated name to another. Sizes that disagree say nothing."""
-    if isinstance(inferred, int):
-        return None if isinstance(stated, int) and stated != inferred else inferred
-    return inferred if stated is None else stated
+    if isinstance(implied, int):
+        return None if isinstance(stated, int) and stated != implied else implied
+    return implied if stated is None else stated
 
 
 def _port(name: str, proto: TypeProto, fixed_dims: Mapping[str, int]) -> Port:

@@ -70,13 +70,22 @@ class _Cached(Content):
         return True
 
     def write(self, original: BinaryIO, meanwhile: Callable[[], None] | None = None) -> bool:
-        writing = Background(lambda: self._cache.write("file", _pieces_in(original, _WRITTEN_PIECE_BYTES)))
+        written = blake3()  # the file may have changed since it was hashed
+
+        def pieces() -> Iterator[bytes]:
+            for piece in _pieces_in(original, _WRITTEN_PIECE_BYTES):
+                written.update(piece)
+                yield piece
+
+        writing = Background(lambda: self._cache.write("file", pieces()))
         try:
             if meanwhile:
                 meanwhile()
         finally:
             writing.wait()
         self._cache.trim()
+        self._is_checked = "file" in self._cache.fresh and written.hexdigest() == self.digest
+        self._cache.fresh.clear()
         return self.map() and self._is_sound()
 
     def _is_sound(self) -> bool:

@@ -16,7 +16,8 @@ from onnxjit.api.feeds import FeedReader
 from onnxjit.codegen import processors, targets
 from onnxjit.codegen.function import Routine
 from onnxjit.codegen.processors import Processor
-from onnxjit.engine.engine import Model, completed
+from onnxjit.engine.engine import completed
+from onnxjit.engine.model import Model
 from onnxjit.engine.program import MAX_VARIANTS, Arguments, Context, Program, Variant
 from onnxjit.engine.store import About, NotCompiled, Store
 from onnxjit.errors import Error
@@ -100,7 +101,7 @@ class Precompiler:
     def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
         self._source, self._settings = ModelSource(model), completed(settings)
         self._model = Model(self._source, settings)
-        self.manifest = self._model.parse()
+        self.manifest = self._model.describe_fully()
 
     def build(
         self,
@@ -162,7 +163,7 @@ class Precompiler:
         """As in the cache, a model with external weights has one folder that names them and another for its plans."""
         about = About.of(self._source, self._settings)
         folder = Published(root, about.key, about.model)
-        folder.write("manifest", [self._model.stored(self.manifest)])
+        folder.write("manifest", [self._model.stored()])
         if not self.manifest.external_files:
             return about, folder
         about.write(folder)

@@ -105,6 +105,7 @@ class Folder(Cache):
 
     def __init__(self, folder: Path, *, is_private: bool = False) -> None:
         self.folder, self._is_private = folder, is_private
+        self.fresh: set[str] = set()  # the entries that have just been written, and not mapped yet
 
     def names(self) -> list[str]:
         return sorted(path.name for path in self.folder.iterdir() if not path.name.startswith("."))
@@ -130,6 +131,9 @@ class Folder(Cache):
         with contextlib.suppress(OSError), self._open(name) as file:
             # Checked through a small buffer: pages read through the mapping would count as this process's memory.
             left, checksum = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES, self._checksum(name)
+            if name in self.fresh:
+                self.fresh.discard(name)
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             while left > 0 and (chunk := file.read(min(left, 1 << 18))):
                 checksum.update(chunk)
                 left -= len(chunk)
@@ -200,6 +204,7 @@ class DiskCache(Folder):
             _require_private(self.folder.lstat())
             write_atomically(self.folder / name, self._with_checksum(name, pieces), _ENTRY_MODE)
             self._written += (self.folder / name).stat().st_size
+            self.fresh.add(name)
 
     def trim(self) -> None:
         # Listing every model is slow, so it is done about once for each thousandth of the limit that is written.

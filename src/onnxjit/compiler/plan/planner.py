@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 from onnxjit.codegen.batch import Batch
-from onnxjit.codegen.function import Routine
 from onnxjit.codegen.targets import Target
 from onnxjit.compiler.plan import arena, pool, steps
 from onnxjit.compiler.plan.binder import binder
@@ -288,12 +287,6 @@ class Planner:
         are_distinct = len(set(self._outputs)) == len(self._outputs)
         are_written = all(buffer in self._slots for buffer in self._outputs)
         return [*map(self.slot, self._outputs)] if is_last and are_distinct and are_written else None
-
-
-def usual_routines(target: Target) -> list[Routine]:
-    """Those that nearly every plan needs, whatever its graph."""
-    writers = steps.entry, pool.worker, pool.launch, steps.allocate, steps.transfer, steps.finish
-    return [write(replace(target, checked=False)) for write in writers]
 
 
 def _destinations(region: Region, outputs: Sequence[Buffer]) -> dict[Buffer, int]:
