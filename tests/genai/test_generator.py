@@ -332,6 +332,26 @@ def test_a_folder_names_providers_but_only_the_program_gives_them_options(tmp_pa
     assert ours.Model(config).device_type == "CPU"
 
 
+def test_only_the_program_loads_an_operator_library(tmp_path):
+    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+    folder = Path(save_folder(tmp_path / "model"))
+    model = onnx.load(folder / "model.onnx")
+    model.opset_import.add(domain="ai.onnx.contrib", version=1)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(["a"], object), "lower"))
+    model.graph.node.add(op_type="StringUpper", domain="ai.onnx.contrib", input=["lower"], output=["upper"])
+    onnx.save(model, folder / "model.onnx")
+    document = json.loads((folder / "genai_config.json").read_text())
+    document["model"]["decoder"]["session_options"]["custom_ops_library"] = library
+    (folder / "genai_config.json").write_text(json.dumps(document))
+    config = ours.Config(folder)
+    with pytest.raises(RuntimeError, match="native code"):
+        ours.Model(config)
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"custom_ops_library": library}}}}))
+    generator = start(ours, ours.Model(config))
+    generate(generator, 2)
+    assert len(generator.get_sequence(0)) == len(PROMPT) + 2
+
+
 def test_every_name_of_onnxruntime_genai_is_there():
     for name in set(dir(theirs)) - {"onnxruntime_genai"}:
         if not name.startswith("_"):

@@ -10,6 +10,7 @@ from onnxjit.genai.options import SearchOptions
 
 _T = TypeVar("_T")
 FILE = "genai_config.json"
+LIBRARY = "model.decoder.session_options.custom_ops_library"
 _PROVIDERS = "model.decoder.session_options.provider_options"
 
 
@@ -23,6 +24,7 @@ class Config:
         self._json = documents.read_object(self._folder / FILE)
         # The file may be a stranger's, and an option can name a library to load. So only the program gives options.
         self._providers: dict[str, dict[str, str]] = {name: {} for name, _ in _listed_providers(self._json)}
+        self._library = ""
         self._model_data: dict[str, bytes] = {}
 
     def overlay(self, json: str) -> None:
@@ -30,6 +32,7 @@ class Config:
         SearchOptions().updated(_look_up(changes, "search", dict, {}))
         for name, options in _listed_providers(changes):
             self._providers.setdefault(name, {}).update(options)
+        self._library = _look_up(changes, LIBRARY, str, self._library)
         self._json = _merged(self._json, changes)
 
     def append_provider(self, provider: str) -> None:

@@ -9,7 +9,7 @@ from onnxjit.api.options import LOGITS, WEIGHTS_FOLDER, GraphOptimizationLevel, 
 from onnxjit.api.session import InferenceSession
 from onnxjit.errors import Error
 from onnxjit.genai import unsupported
-from onnxjit.genai.config import FILE, Config
+from onnxjit.genai.config import FILE, LIBRARY, Config
 from onnxjit.genai.decoder import Signature
 from onnxjit.genai.options import SearchOptions
 from onnxjit.providers import registry
@@ -24,7 +24,6 @@ _UNSUPPORTED = {
     "model.decoder.pipeline": "a pipeline of decoders",
     "model.decoder.inputs.block_table": "paged attention",
     "model.decoder.sliding_window.slide_inputs": "inputs of a fixed length",
-    f"{_SESSION}.custom_ops_library": "operator libraries",
 }
 _DEVICE_TYPES = {"cuda": "CUDA", "dml": "DirectML", "openvino": "OpenVINO", "qnn": "QNN", "webgpu": "WebGPU"}
 
@@ -69,6 +68,10 @@ def _open(config: Config) -> InferenceSession:
     if config._get(f"{_SESSION}.graph_optimization_level", str, "") == "ORT_DISABLE_ALL":
         options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry(LOGITS, config._get("model.decoder.outputs.logits", str, "logits"))
+    if config._library:
+        options.register_custom_ops_library(str(config._folder / config._library))
+    elif named := config._get(LIBRARY, str, ""):
+        raise Misuse(f"{LIBRARY} names {named!r}, which is native code; if you trust it, give it in Config.overlay")
     if filename in config._model_data:
         options.add_session_config_entry(WEIGHTS_FOLDER, str(path.parent))
 
