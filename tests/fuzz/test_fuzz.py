@@ -11,7 +11,7 @@ CASES = 800
 
 
 def unchanged(seed):
-    return trial.Case(seed.name, seed.model.SerializeToString(), [seed.feeds])
+    return trial.Case(seed.name, seed.model.SerializeToString(), [seed.feeds], may_run_for_ever=False)
 
 
 def test_a_seeded_campaign_finds_nothing(tmp_path):

@@ -29,6 +29,7 @@ class Case(NamedTuple):
     model: bytes
     feeds: list[dict]  # for one session, in this order
     optimise: bool = True
+    may_run_for_ever: bool = True
 
 
 class Outcome(NamedTuple):
@@ -60,18 +61,19 @@ def _run(case):
     names = [port.name for port in session.get_inputs()]
     if any(case.feeds[0].get(name) is None for name in names):
         return False
-    accepted = [_accepts(session, {name: feeds[name] for name in names}) for feeds in case.feeds]
+    accepted = [_accepts(session, {x: feeds[x] for x in names}, case.may_run_for_ever) for feeds in case.feeds]
     return any(accepted)
 
 
-def _accepts(session, feeds):
+def _accepts(session, feeds, may_run_for_ever):
     before, options = pickle.dumps(feeds), onnxjit.RunOptions()
     timer = threading.Timer(SECONDS_TO_TERMINATE, setattr, (options, "terminate", True))
-    timer.start()
+    if may_run_for_ever:
+        timer.start()
     try:
         outputs = session.run(None, feeds, options)
     except onnxjit.Error:
-        return False
+        return options.terminate  # a run that had to be stopped was not refused
     finally:
         timer.cancel()
         assert pickle.dumps(feeds) == before, "the run changed its inputs"
