@@ -166,6 +166,14 @@ def test_sparse_indices_are_checked(indices):
         )
 
 
+def test_coordinates_may_lie_end_to_end_and_every_row_needs_its_start(runtime):
+    cpu, values = runtime.OrtDevice.make("cpu", 0), X[0, :2]
+    pairs = runtime.SparseTensor.sparse_coo_from_numpy([3, 3], values, np.array([0, 1, 2, 2]), cpu)
+    assert pairs.as_coo_view().indices().tolist() == [[0, 1], [2, 2]]
+    with pytest.raises(RuntimeError):
+        runtime.SparseTensor.sparse_csr_from_numpy([3, 3], values, np.array([0, 1]), np.array([0, 2]), cpu)
+
+
 def test_options_stored_in_the_model(runtime, monkeypatch):
     def options_from(stored):
         model = parse("(float[2] x) => (float[2] y) { y = Neg(x) }")

@@ -45,6 +45,8 @@ class SparseCsrView(NamedTuple):
         return self.row_starts
 
     def positions(self, shape: Sequence[int]) -> Array:
+        if self.columns.size and (len(shape) != 2 or self.row_starts.shape != (shape[0] + 1,)):
+            raise ValueError("a matrix needs one more outer index than it has rows")
         counts = np.diff(self.row_starts)
         if counts.sum() != self.columns.size or not (counts >= 0).all() or (counts > self.columns.size).any():
             raise ValueError("the outer indices must rise from 0 to the number of values")
@@ -65,9 +67,12 @@ class SparseTensor(Sparse):
     def sparse_coo_from_numpy(
         cls, dense_shape: Sequence[int], values: Array, coo_indices: Array, ort_device: OrtDevice
     ) -> Self:
-        """The indices are positions in the flattened tensor, or a row of coordinates for each value."""
+        """The indices are positions in the flattened tensor, or each value's coordinates, in rows or end to end."""
         _require_host(ort_device)
-        return cls(dense_shape, values, SparseCooView(_indices(coo_indices)))
+        indices = _indices(coo_indices)
+        if values.size and len(dense_shape) > 1 and indices.shape == (values.size * len(dense_shape),):
+            indices = indices.reshape(values.size, -1)
+        return cls(dense_shape, values, SparseCooView(indices))
 
     @classmethod
     def sparse_csr_from_numpy(
