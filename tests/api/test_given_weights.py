@@ -101,6 +101,22 @@ def test_an_initializer_that_the_model_lacks_gets_a_warning(empty_cache):
         start(onnxjit, options=giving(onnxjit, "initializer", row(5))[0])
 
 
+def test_a_misnamed_file_gets_a_warning_with_a_cached_model_too(tmp_path, empty_cache):
+    path, options = save_scaling(tmp_path / "model.onnx", 3, external=True), onnxjit.SessionOptions()
+    options.add_external_initializers_from_files_in_memory(["weihgts.bin"], [row(5)], [12])
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="weihgts.bin"):
+            onnxjit.InferenceSession(path, options)
+
+
+def test_truncated_weights_are_refused_by_the_constructor_of_a_cached_model(tmp_path, empty_cache):
+    path = save_scaling(tmp_path / "model.onnx", 3, external=True)
+    onnxjit.InferenceSession(path)
+    (tmp_path / "weights.bin").write_bytes(bytes(11))
+    with pytest.raises(onnxjit.InvalidGraph, match=r"weights\.bin.* has 11"):
+        onnxjit.InferenceSession(path)
+
+
 def test_a_length_beyond_the_buffer_is_refused():
     with pytest.raises(RuntimeError, match="holds 2 bytes, not 3"):
         onnxjit.SessionOptions().add_external_initializers_from_files_in_memory(["a"], [b"ab"], [3])

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import posixpath
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -281,6 +282,13 @@ def engine_settings(
         precompiled=precompiled_folder(options),
         log_severity=options.log_severity_level,
     )
+
+
+def unused_weights(options: SessionOptions, external_files: Iterable[str]) -> list[str]:
+    """The initializers and files from memory that a model with these files does not read."""
+    names = {weight.location: weight.name for weight in options._weights.values()}
+    read = set(map(posixpath.normpath, external_files))
+    return [names.get(location, location) for location in options._files if posixpath.normpath(location) not in read]
 
 
 def _load_library(path: str, *, again: bool = False) -> Any:

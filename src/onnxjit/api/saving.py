@@ -7,7 +7,7 @@ What is saved is therefore the model itself, with any weights that its options g
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,7 @@ _FORMAT = "session.save_model_format"
 _ALIGNMENT = 64
 
 
-def save_model(source: ModelSource, external_files: Sequence[str], options: SessionOptions) -> None:
+def save_model(source: ModelSource, external_files: Collection[str], options: SessionOptions) -> None:
     path, weights_file = Path(options.optimized_model_filepath), options._config.get(WEIGHTS_FILE)
     wants_ort_format = path.suffix.lower() == ".ort" or options._config.get(_FORMAT) == "ORT"
     is_copy = not external_files and not weights_file and wants_ort_format == source.main.is_ort_format
@@ -54,7 +54,7 @@ def save_model(source: ModelSource, external_files: Sequence[str], options: Sess
 
 
 def _copy_external_files(
-    source: ModelSource, external_files: Sequence[str], tensors: list[onnx.TensorProto], path: Path
+    source: ModelSource, external_files: Collection[str], tensors: list[onnx.TensorProto], path: Path
 ) -> None:
     # Weights are named by their content and written first, so no model ever lies beside the wrong ones.
     renamed = {}
@@ -66,7 +66,7 @@ def _copy_external_files(
         entry.value = renamed.get(entry.value, entry.value)
 
 
-def _weights_path(source: ModelSource, external_files: Sequence[str], model: Path, name: str) -> Path:
+def _weights_path(source: ModelSource, external_files: Collection[str], model: Path, name: str) -> Path:
     if Path(name).anchor or ".." in Path(name).parts:
         raise errors.InvalidArgument(f"{WEIGHTS_FILE} must be a path inside the saved model's folder, not {name!r}")
     needed = [model]

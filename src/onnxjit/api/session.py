@@ -8,7 +8,7 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ from onnxjit.api.options import (
     allows_cpu_fallback,
     engine_settings,
     precompiled_folder,
+    unused_weights,
     weights_folder,
 )
 from onnxjit.api.providers import CPU, Choice, ProviderOptions, Providers, choose_providers, refuse_unknown_providers
@@ -85,6 +86,8 @@ class InferenceSession:
             self._adapt_options(reads_config)
         self._open(choose_providers(providers, provider_options, self._sess_options))
         _stop_if_cancelled(sess_options)
+        if unused := unused_weights(self._sess_options, self._engine.manifest.external_files):
+            warnings.warn(f"the options give the weights {unused}, which this model does not have", stacklevel=2)
         if self._sess_options.optimized_model_filepath:
             from onnxjit.api.saving import save_model
 
@@ -381,7 +384,7 @@ def _absolute(path: str | None) -> Any:
     return path and Path(path).absolute()
 
 
-def _fingerprint(source: ModelSource, external_files: Sequence[str]) -> str:
+def _fingerprint(source: ModelSource, external_files: Iterable[str]) -> str:
     return source.digest + source.external_digest(external_files)
 
 

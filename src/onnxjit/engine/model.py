@@ -32,8 +32,9 @@ class Model:
         self._store = store
         if (data := store.precompiled.read("manifest") or store.cache.read("manifest")) is not None:
             fields, self._custom = json.loads(data)
-            if CUSTOM.issuperset(self._custom):  # otherwise loading names the operators that this process lacks
-                self._manifest = Manifest.from_dict(fields)
+            self._manifest = Manifest.from_dict(fields)
+            # Otherwise loading names the operators that this process lacks, or the weights that are cut off.
+            if CUSTOM.issuperset(self._custom) and self._has_whole_weights():
                 return self._manifest
         # It is new, so it is about to be compiled.
         from onnxjit.compiler import head_start
@@ -43,6 +44,10 @@ class Model:
         head_start.begin(self._settings, self._current().graph)
         store.add_manifest(self.stored())
         return self._manifest
+
+    def _has_whole_weights(self) -> bool:
+        files = self._manifest.external_files
+        return all(self._source.external(location).size >= needed for location, needed in files.items())
 
     def _parse(self) -> None:
         loaded = self._current()

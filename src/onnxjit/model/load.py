@@ -51,7 +51,7 @@ def load(
         # A name that is not UTF-8 would otherwise make the message unprintable.
         message = f"cannot load {source.name}: {error}".encode(errors="backslashreplace").decode()
         raise type(error)(message) from error.__cause__
-    describe = functools.partial(ports.describe, proto, graph, list(tensors.external_files), fixed_dims)
+    describe = functools.partial(ports.describe, proto, graph, tensors.external_files, fixed_dims)
     model = Model(graph, describe, functools.partial(ports.inferred, model=proto, fixed_dims=fixed_dims))
     return model if logits is None else _for_generation(model, logits)
 

@@ -27,7 +27,7 @@ class Manifest:
     description: str
     version: int
     custom_metadata: dict[str, str]
-    external_files: list[str]  # the locations of external weights, as the model gives them
+    external_files: dict[str, int]  # the bytes that each file of weights needs, by its location in the model
     is_inferred: bool  # otherwise the outputs have their stated shapes, to which inference may add
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """What a session's options change in a model before it is read."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnxjit.errors import InvalidGraph
@@ -35,8 +34,6 @@ def replace_weights(graph: GraphProto, weights: Sequence[GivenWeight]) -> None:
             found.add(weight.name)
     if unknown := [weight.name for weight in weights if weight.is_required and weight.name not in found]:
         raise InvalidGraph(f"it has none of the initializers {unknown}, which the options give")
-    if unused := sorted(given.keys() - found):
-        warnings.warn(f"the options give the initializers {unused}, which this model does not have", stacklevel=1)
 
 
 def _replace(tensor: TensorProto, weight: GivenWeight) -> None:

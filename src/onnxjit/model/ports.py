@@ -1,6 +1,6 @@
 """The types that a model states, and its manifest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxjit.graph import dtypes
@@ -39,7 +39,9 @@ def type_string(proto: TypeProto) -> str:
     return ""
 
 
-def describe(model: ModelProto, graph: Graph, external_files: Sequence[str], fixed_dims: Mapping[str, int]) -> Manifest:
+def describe(
+    model: ModelProto, graph: Graph, external_files: dict[str, int], fixed_dims: Mapping[str, int]
+) -> Manifest:
     """The manifest of a model that has been validated."""
     inputs = {text(info.name): _port(info.name, info.type, fixed_dims) for info in model.graph.input}
     outputs = [_port(info.name, info.type, fixed_dims) for info in model.graph.output]
@@ -54,7 +56,7 @@ def describe(model: ModelProto, graph: Graph, external_files: Sequence[str], fix
         description=text(model.doc_string),
         version=model.model_version,
         custom_metadata={text(entry.key): text(entry.value) for entry in model.metadata_props},
-        external_files=list(external_files),
+        external_files=external_files,
         is_inferred=not any(map(_is_open, outputs)),
     )
     # Few programs ask for an output's shape, so that can wait. Its type cannot.

@@ -31,7 +31,7 @@ class TensorReader:
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
-        self.external_files: dict[str, None] = {}  # in the order of first use
+        self.external_files: dict[str, int] = {}  # the bytes that each needs, in the order of first use
         # Tied weights, and those in a function that is called many times, are read once.
         self._read_place = functools.cache(_read_place)
 
@@ -64,10 +64,10 @@ class TensorReader:
         """The file, offset and length of data that is not in the message."""
         entries = {entry.key: text(entry.value) for entry in tensor.external_data}
         if tensor.data_location == TensorProto.EXTERNAL:
-            require(entries.get("location"), "it is external, but has no location")
-            content = self.source.external(entries["location"])
-            self.external_files[entries["location"]] = None
+            require(location := entries.get("location", ""), "it is external, but has no location")
+            content = self.source.external(location)
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
+            self.external_files[location] = max(self.external_files.get(location, 0), offset + length)
         elif IN_MODEL_FILE in entries:
             content = self.source.main
             field, offset, length = map(int, entries[IN_MODEL_FILE].split())
