@@ -52,7 +52,12 @@ def _generator(seed: Stream | float | None, start: Callable[[float], Any] = _mod
     return seed.generator(start) if isinstance(seed, Stream) else start(seed)
 
 
-@operator("onnxjit.RandomKeys", pure=False, rule=lambda **_: TensorType(dtypes.INT64, (2,)))
+@operator(
+    "onnxjit.RandomKeys",
+    pure=False,
+    rule=lambda **_: TensorType(dtypes.INT64, (2,)),
+    reason="Python's generator draws the key of its random numbers",
+)
 def random_keys(*, seed: float | None = None) -> Array:
     keys: Array = _generator(seed).bit_generator.random_raw(2).view(np.int64)
     return keys
