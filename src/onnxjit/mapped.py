@@ -20,10 +20,14 @@ def whole_file(content: bytes | mmap.mmap, digest: str) -> npt.NDArray[np.uint8]
     return array
 
 
+def views_a_file(array: npt.NDArray[Any]) -> bool:
+    return id(array.base) in _files
+
+
 def fingerprint(array: npt.NDArray[Any]) -> str:
     """Equal only for arrays that are equal. A view of a file is known by its place, without being read."""
     digest = blake3(f"{array.dtype.name} {array.shape}".encode())
-    if array.base is not None and id(array.base) in _files:
+    if array.base is not None and views_a_file(array):
         place = array.ctypes.data - array.base.ctypes.data
         digest.update(f"{_files[id(array.base)][0]} {place} {array.strides}".encode())
     else:

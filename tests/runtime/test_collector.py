@@ -1,6 +1,8 @@
 import gc
 
+import numpy as np
 import pytest
+from support import parse, session
 
 from onnxjit import collector
 
@@ -33,3 +35,12 @@ def test_a_threshold_that_is_set_meanwhile_stays():
     with collector.run_seldom():
         gc.set_threshold(123)
     assert gc.get_threshold()[0] == 123
+
+
+@pytest.mark.parametrize(("body", "is_folded"), [("y = Gather(w, i)", False), ("n = Neg(w) y = Gather(n, i)", True)])
+def test_a_first_run_collects_only_if_it_has_made_large_constants(body, is_folded, monkeypatch):
+    passes = []
+    monkeypatch.setattr(collector, "_bytes_in_cycles", 0)
+    monkeypatch.setattr(gc, "collect", lambda: passes.append(1))
+    session(parse(f"(int64[n] i) => (y) {{ {body} }}", w=np.ones((5000, 1000), np.float32))).run(None, {"i": [1]})
+    assert len(passes) == is_folded

@@ -1,13 +1,12 @@
 """A model's manifest and graph. Its files are parsed only when the cache cannot answer."""
 
 import functools
-import gc
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from onnxjit import forking
+from onnxjit import collector, forking
 from onnxjit.engine.program import Context, Program
 from onnxjit.engine.store import ModelStore
 from onnxjit.graph.ir import Graph
@@ -18,9 +17,6 @@ from onnxjit.settings import Settings
 
 if TYPE_CHECKING:
     from onnxjit.model import load
-
-# A graph has cycles, so its weights wait for the collector. This many bytes are worth a pass of its own.
-_BYTES_WORTH_COLLECTING = 16 << 20
 
 
 class Model:
@@ -106,8 +102,8 @@ class Model:
 
     def forget(self) -> None:
         was_loaded, self._loaded = self._loaded is not None, None
-        if was_loaded and self._source.size >= _BYTES_WORTH_COLLECTING:
-            gc.collect()
+        if was_loaded:
+            collector.collect_if_worthwhile()
 
 
 def import_compiler() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from onnxjit import collector
 from onnxjit.graph.builder import DIMS
 from onnxjit.graph.dtypes import Array
 from onnxjit.graph.interpreter import run_node
@@ -37,4 +38,5 @@ class Constants:
             elif waiting.pop() not in self._contents:
                 operands = [v and self._contents.get(v, v.constant) for v in node.inputs]
                 self._contents.update(zip(node.outputs, self._evaluate(node, operands), strict=True))
+                collector.expect_garbage(sum(self._contents[output].nbytes for output in node.outputs))
         return self._contents[value]

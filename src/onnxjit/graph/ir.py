@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxjit import collector, mapped
 from onnxjit.graph import dtypes
 from onnxjit.graph.dims import Dim, Shape, concrete, fix, product
 from onnxjit.graph.dims import NeedsData as NeedsData
@@ -62,6 +63,8 @@ class Value:
     @classmethod
     def of(cls, array: Array, name: str = "") -> Value:
         """A constant."""
+        if not mapped.views_a_file(array):
+            collector.expect_garbage(array.nbytes)
         return cls(name, TensorType(array.dtype, array.shape), contents=array, is_constant=True)
 
     @property
