@@ -11,7 +11,7 @@ from collections.abc import Iterator
 # Older objects are gone through after ten and a hundred times as many.
 _SELDOM = 100_000
 # A graph has cycles, so the arrays in it wait for the collector. This many bytes are worth a pass of its own.
-_BYTES_WORTH_COLLECTING = 16 << 20
+BYTES_WORTH_COLLECTING = 16 << 20
 
 _bytes_in_cycles = 0
 
@@ -23,7 +23,7 @@ def expect_garbage(size: int) -> None:
 
 def collect_if_worthwhile() -> None:
     global _bytes_in_cycles
-    if _bytes_in_cycles >= _BYTES_WORTH_COLLECTING:
+    if _bytes_in_cycles >= BYTES_WORTH_COLLECTING:
         _bytes_in_cycles = 0
         gc.collect()
 

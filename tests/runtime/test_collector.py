@@ -42,5 +42,6 @@ def test_a_first_run_collects_only_if_it_has_made_large_constants(body, is_folde
     passes = []
     monkeypatch.setattr(collector, "_bytes_in_cycles", 0)
     monkeypatch.setattr(gc, "collect", lambda: passes.append(1))
-    session(parse(f"(int64[n] i) => (y) {{ {body} }}", w=np.ones((5000, 1000), np.float32))).run(None, {"i": [1]})
+    compiled = session(parse(f"(int64[n] i) => (y) {{ {body} }}", w=np.ones((5000, 1000), np.float32)))
+    compiled.run(None, {"i": [1]})
     assert len(passes) == is_folded

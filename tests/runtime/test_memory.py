@@ -8,6 +8,7 @@ import pytest
 from runtime.serving import Dense, finish, start
 from support import parse, session
 
+from onnxjit import mapped
 from onnxjit.engine import program, workspace
 from onnxjit.graph.ir import Node
 from onnxjit.runtime.executable import Executable
@@ -64,12 +65,19 @@ def test_small_weights_hold_no_file_open(empty_cache):
     dense.check(compiled)
 
 
-def test_a_large_graph_is_freed_once_it_is_compiled(empty_cache, without_collector):
+def test_large_constants_are_freed_once_a_graph_is_compiled(empty_cache, without_collector):
     before = len(live(Node))
-    model = parse("(int64[n] i) => (y) { y = Gather(table, i) }", table=np.ones((5000, 1000), np.float32))
+    model = parse("(int64[n] i) => (y) { t = Neg(table) y = Gather(t, i) }", table=np.ones((5000, 1000), np.float32))
     compiled = session(model)
     compiled.run(None, {"i": np.int64([3])})
     assert len(live(Node)) <= before
+
+
+def test_a_graph_that_only_views_a_large_file_goes_with_its_session(empty_cache, without_collector):
+    before, files = len(live(Node)), len(mapped._files)
+    model = parse("(int64[n] i) => (y) { y = Gather(table, i) }", table=np.ones((5000, 1000), np.float32))
+    session(model).run(None, {"i": np.int64([3])})
+    assert len(live(Node)) <= before and len(mapped._files) <= files
 
 
 def test_plans_are_bounded_in_memory_and_on_disk(empty_cache, monkeypatch):

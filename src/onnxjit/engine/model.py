@@ -1,7 +1,9 @@
 """A model's manifest and graph. Its files are parsed only when the cache cannot answer."""
 
 import functools
+import gc
 import json
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -23,6 +25,7 @@ class Model:
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         self._source, self._settings = source, settings
         self._loaded: load.Model | None = None
+        self._last_collection: weakref.finalize[..., Model] | None = None
 
     def open(self, store: ModelStore) -> Manifest:
         self._store = store
@@ -104,6 +107,10 @@ class Model:
         was_loaded, self._loaded = self._loaded is not None, None
         if was_loaded:
             collector.collect_if_worthwhile()
+            # The graphs view the files, which costs nothing until those should go too.
+            if self._source.size >= collector.BYTES_WORTH_COLLECTING and not self._last_collection:
+                self._last_collection = weakref.finalize(self, gc.collect)
+                self._last_collection.atexit = False
 
 
 def import_compiler() -> None:

@@ -220,6 +220,11 @@ class ModelSource:
         # Hugging Face's cache links a model and its weights into one folder of blobs.
         self._blobs = self.path and Path(os.path.realpath(self.path)).parent
 
+    @property
+    def size(self) -> int:
+        """In bytes, of all the files that are open."""
+        return sum(content.size for content in (self.main, *self._external.values()))
+
     def read(self) -> bytes:
         return self.main.read(0, self.main.size)
 
