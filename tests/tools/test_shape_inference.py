@@ -43,6 +43,7 @@ WEIGHTS = {
         ("y = Concat<axis = 0>(x, x)", ["2*n", "m", 4]),
         ("t = Transpose<perm = [1, 0, 2]>(x) f = Flatten<axis = 2>(t) y = Concat<axis = 1>(f, f)", ["m*n", 8]),
         ("s = Shape<end = 1>(x) c = Concat<axis = 0>(s, rest) y = Reshape(x, c)", ["n", "4*m"]),
+        ("s = Shape<end = 1>(x) q = Squeeze(s) u = Unsqueeze(q, zero) y = ConstantOfShape(u)", ["n"]),
         ("y = Slice(x, one, end, one)", ["n", "m - 1", 4]),
         ("y = Slice(x, zero, ten, one)", ["n", "Min(10, m)", 4]),
         ("s = Shape(x) d = Div(s, two) y = ConstantOfShape(d)", ["floor(n/2)", "floor(m/2)", 2]),
@@ -74,6 +75,38 @@ def test_sizes_from_data_get_names_of_their_own():
 def test_no_size_is_taken_from_the_example():
     model = support.parse("(float[n] x) => (y) { y = Add(x, w) z = Neg(x) }", w=np.ones(96, np.float32))
     assert shapes(model) == {"y": [96], "z": ["n"]}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "want"),
+    [
+        ("y = Squeeze(x)", None),
+        ("y = Resize(x, , shrinking)", ["n", "unk"]),
+        ('y = Resize<keep_aspect_ratio_policy = "not_larger">(x, , , square)', ["unk", "unk"]),
+        ("s = Shape(x) b = Cast<to = 2>(s) w = Cast<to = 7>(b) y = ConstantOfShape(w)", ["unk", "unk"]),
+    ],
+)
+def test_no_formula_is_given_that_fails_for_some_size(nodes, want):
+    weights = {"shrinking": np.array([1, 0.7], np.float32), "square": ints(8, 8)}
+    found = shapes(support.parse(f"(float[n, m] x) => (y) {{ {nodes} }}", **weights))["y"]
+    assert (found and [size[:3] for size in found]) == want
+
+
+def test_what_a_branch_demands_does_not_hold_outside_it():
+    text = """(float[n] x, bool c) => (y) {
+        t = Slice(x, zero, most)
+        y = If<then_branch = t () => (a) { a = Add(t, x) }, else_branch = e () => (b) { b = Neg(x) }>(c)
+    }"""
+    assert shapes(support.parse(text, zero=ints(0), most=ints(512)))["t"] == ["Min(512, n)"]
+
+
+def test_a_comparison_with_the_example_bounds_no_size():
+    text = '(float[n] x) => (y) { p = Pad<mode = "reflect">(x, pads) y = Slice(x, zero, two) }'
+    assert shapes(support.parse(text, pads=ints(5, 5), zero=ints(0), two=ints(2)))["y"] == ["Min(2, n)"]
+
+
+def test_a_default_does_not_fix_the_size_of_its_input():
+    assert shapes(support.parse("(float[n] x) => (y) { y = Neg(x) }", x=np.ones(3, np.float32)))["y"] == ["n"]
 
 
 def test_two_names_merge_only_on_request():

@@ -114,8 +114,10 @@ class _Annotator:
 
     def _graph(self, graph: GraphProto, outer: Names, inputs: Sequence[Typed]) -> list[Typed]:
         names = outer.new_child({info.name: given for info, given in zip(graph.input, inputs, strict=False)})
-        # A weight that is listed as an input too is taken at its word, as old exporters list them all.
-        names.update({tensor.name: self._weight(tensor) for tensor in graph.initializer})
+        # A weight that is listed as an input too is taken at its word, as old exporters list them all,
+        # unless that input has a named size.
+        defaults = {info.name for info in graph.input if _dim_names([info]) - {""}}
+        names.update({tensor.name: self._weight(tensor) for tensor in graph.initializer if tensor.name not in defaults})
         for sparse in graph.sparse_initializer:
             names[sparse.values.name] = self._read(helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims))
         stated = {info.name: info.type for info in (*graph.value_info, *graph.output)}
@@ -128,6 +130,10 @@ class _Annotator:
         self._visits[id(graph)] = graph, inputs, names
         _require_defined((info.name for info in graph.output), names)
         return [names[info.name] for info in graph.output]
+
+    def _subgraph(self, graph: GraphProto, outer: Names, inputs: Sequence[Typed]) -> list[Typed]:
+        with self._dims.conditionally():
+            return self._graph(graph, outer, inputs)
 
     def _weight(self, tensor: TensorProto) -> Typed:
         if math.prod(tensor.dims) <= MAX_SYMBOLIC_ELEMENTS:
@@ -143,7 +149,7 @@ class _Annotator:
             return [names[node.input[0]]]
         if op == "If":
             _require_subgraphs(node, "then_branch", "else_branch")
-            branches = [self._graph(graph, names, []) for graph in subgraphs(node)]
+            branches = [self._subgraph(graph, names, []) for graph in subgraphs(node)]
             results = [self._either(*pair) for pair in zip(*branches, strict=False)]
         elif op == "Loop":
             _require_subgraphs(node, "body")
@@ -156,7 +162,9 @@ class _Annotator:
 
     def _by_rule(self, node: NodeProto, names: Names) -> list[Value] | None:
         operands = {name: each if isinstance(each := names[name], Value) else Value() for name in node.input if name}
-        results = None if any(subgraphs(node)) else self._one_node.apply(self._builder, node, operands)
+        if any(subgraphs(node)) or _chooses_by_size(node, operands):
+            return None
+        results = self._one_node.apply(self._builder, node, operands)
         self._builder.nodes.clear()
         return results and [self._with_elements(result) for result in results]
 
@@ -182,7 +190,7 @@ class _Annotator:
             return self._read(info.type)
 
         for graph, inferred in zip(subgraphs(node), subgraphs(model.graph.node[0]), strict=True):
-            self._graph(graph, names, [*map(read, inferred.input)])
+            self._subgraph(graph, names, [*map(read, inferred.input)])
         return [*map(read, model.graph.output)]
 
     def _loop(self, node: NodeProto, names: Names) -> list[Typed]:
@@ -195,7 +203,7 @@ class _Annotator:
         carried = [self._either(names[name], names[name]) for name in node.input[2:] if name]
         widened: set[tuple[int, int]] = set()
         while True:
-            results = self._graph(body, names, [*counters, *carried])[1:]
+            results = self._subgraph(body, names, [*counters, *carried])[1:]
             pairs = list(zip(carried, results, strict=False))
             changes = {(position, axis) for position, pair in enumerate(pairs) for axis in _changes(*pair)}
             if changes <= widened:
@@ -245,6 +253,13 @@ class _Annotator:
         if isinstance(typed, TypeProto):
             return typed
         return helper.make_tensor_type_proto(dtypes.element(typed.dtype).code, [*map(self._dims.write, typed.shape)])
+
+
+def _chooses_by_size(node: NodeProto, operands: Mapping[str, Value]) -> bool:
+    """The compiler's rule would take the choice that suits the example sizes."""
+    if operator_of(node) == "Squeeze" and not input_of(node, 1) and not node.attribute:
+        return not all(x.type and all(isinstance(size, int) for size in x.shape) for x in operands.values())
+    return attributes_of(node).get("keep_aspect_ratio_policy", b"stretch") != b"stretch"
 
 
 def _require_defined(read: Iterable[str], names: Names) -> None:

@@ -1,5 +1,6 @@
 """Symbolic sizes that hold for every input, and their text in a model file."""
 
+import contextlib
 import itertools
 from collections.abc import Collection, Iterator
 
@@ -48,10 +49,21 @@ class NamedDims(Scope):
         if not isinstance(dim, Expr):
             return dim
         if dim not in self._names:
-            has_formula = all(symbol in self._names for symbol in self._symbols(dim))
-            self._names[dim] = self._formula(dim) if has_formula else next(self._new_names)
+            self._names[dim] = self._formula(dim) if self._has_formula(dim) else next(self._new_names)
             self._by_text[self._names[dim]] = dim
         return self._names[dim]
+
+    @contextlib.contextmanager
+    def conditionally(self) -> Iterator[None]:
+        """What a subgraph demands of sizes need not hold outside it, since it may never run."""
+        previous, self.frozen = self.frozen, not self._merges
+        try:
+            yield
+        finally:
+            self.frozen = previous
+
+    def _tighten(self, nonnegative: Dim) -> None:
+        """That the example passed a comparison says nothing of other sizes."""
 
     def _guard(self, expr: Expr, relation: Relation) -> None:
         if relation == "==":
@@ -64,12 +76,16 @@ class NamedDims(Scope):
         if self._merges or self.atoms[max(zero.atoms())].kind != "symbol":
             super()._substitute(zero)
 
-    def _symbols(self, dim: Dim) -> Iterator[Dim]:
-        for index in dim.atoms() if isinstance(dim, Expr) else ():
-            if self.atoms[index].kind == "symbol":
-                yield self.polynomial({(index,): 1})
-            for operand in self.atoms[index].operands:
-                yield from self._symbols(operand)
+    def _has_formula(self, dim: Dim) -> bool:
+        return not isinstance(dim, Expr) or all(map(self._has_text, dim.atoms()))
+
+    def _has_text(self, index: int) -> bool:
+        atom = self.atoms[index]
+        if atom.kind == "symbol":
+            return self.polynomial({(index,): 1}) in self._names
+        # A formula would miss how Resize rounds its product to float32, and how a size overflows a byte or two.
+        is_exact = atom.kind != "scale" and (atom.kind != "wrap" or atom.high >= 2**31 - 1)
+        return is_exact and all(map(self._has_formula, atom.operands))
 
     def _formula(self, dim: Dim) -> str:
         """In SymPy's syntax, in which other tools read sizes."""
@@ -91,8 +107,6 @@ class NamedDims(Scope):
                 return _bracketed(self._names[alone])
             case "floordiv":
                 return f"floor({_bracketed(operands[0])}/{_bracketed(operands[1])})"
-            case "scale":
-                return f"floor({_bracketed(operands[0])}*{operands[1]}/{operands[2]})"
             case "wrap":
                 return operands[0]
             case _:
