@@ -8,6 +8,8 @@ import onnx
 import pytest
 import support
 
+from onnxjit.errors import InvalidArgument
+from onnxjit.quantization import quant_pre_process
 from onnxjit.transformers.optimizer import optimize_model
 
 RANDOM = np.random.default_rng(0)
@@ -134,3 +136,11 @@ def test_removing_weights_from_the_inputs(run):
     model = support.parse("(float[2] x, float[2] w) => (float[2] y) { y = Add(x, w) }", w=np.ones(2, np.float32))
     result = run("tools.remove_initializer_from_input", "--input in.onnx --output out.onnx", model)
     assert [info.name for info in result.graph.input] == ["x"]
+
+
+def test_the_inputs_weights_are_not_overwritten(tmp_path):
+    onnx.save(network(), tmp_path / "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    before = (tmp_path / "weights").read_bytes()
+    with pytest.raises(InvalidArgument, match="holds weights"):
+        quant_pre_process(tmp_path / "m.onnx", tmp_path / "weights")
+    assert (tmp_path / "weights").read_bytes() == before

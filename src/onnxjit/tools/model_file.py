@@ -93,6 +93,8 @@ class ONNXModel:
 
     def save(self, output_path: FilePath, apart: bool, location: str | None = None, least_bytes: int = 1024) -> None:
         """May replace the input. Weights go to a second file if asked, or if they do not fit in one."""
+        if any(Path(output_path).resolve() == file.resolve() for file in self._input_files[1:]):
+            raise InvalidArgument(f"cannot write {output_path}: it holds weights of the input model")
         size = sum(_stored_bytes(tensor) for tensor in all_tensors(self.proto))
         if apart or size > _MAX_INLINE_BYTES:
             self._save_apart(Path(output_path), location or f"{Path(output_path).name}.data", least_bytes)
