@@ -3,6 +3,7 @@ import onnx
 import pytest
 import support
 from onnx import TensorProto
+from onnx.reference import ReferenceEvaluator
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.quantization import quantize_dynamic
@@ -121,6 +122,38 @@ def test_an_unknown_operator_still_gets_float32():
         "(float[n] x) => (float[n] y) { a = Neg(x) u = com.microsoft.Mystery(a) v = Neg(u) y = Neg(v) }"
     )
     assert operators(convert_float_to_float16(model).graph) == ["Neg", "Cast", "Mystery", "Neg", "Neg", "Cast"]
+
+
+def test_squares_do_not_overflow_where_each_node_rounds():
+    text = """(float[n, 4] x) => (float[n, 4] y) {
+        p = Pow(x, two) m = ReduceMean<axes = [1]>(p) e = Add(m, epsilon) r = Sqrt(e) y = Div(x, r)
+    }"""
+    model, feeds = support.parse(text, 17, two=np.float32(2), epsilon=np.float32(1e-6)), {"x": X * 500}
+    half = converted(model, feeds, keep_io_types=True)
+    assert {tensor.data_type for tensor in half.graph.initializer} == {HALF}
+    np.testing.assert_allclose(ReferenceEvaluator(half).run(None, feeds), support.peer(model, feeds), rtol=0.01)
+
+
+def test_boxes_that_are_shifted_by_class_keep_their_size():
+    text = """(float[n, 4] boxes, int64[n, 1] labels, float[1, 1, n] scores) => (int64[k, 3] kept) {
+        c = Cast<to = 1>(labels) shift = Mul(c, width) moved = Add(boxes, shift) batch = Unsqueeze(moved, zero)
+        kept = NonMaxSuppression(batch, scores, most, overlap)
+    }"""
+    model = support.parse(text, width=np.float32(1334), zero=[0], most=[9], overlap=np.float32([0.5]))
+    feeds = {"boxes": np.float32([[0, 0, 9, 9]] * 2), "labels": np.full((2, 1), 90), "scores": np.float32([[[2, 1]]])}
+    half = converted(model, feeds, keep_io_types=True)
+    assert {info.name: info.type.tensor_type.elem_type for info in half.graph.value_info}["moved"] == FULL
+
+
+def test_an_operator_whose_definition_needs_float32():
+    model = support.parse("(float[3, 4] x) => (float[3, 4] y) { y = MeanVarianceNormalization<axes = [0]>(x) }", 17)
+    converted(model, {"x": X})
+
+
+def test_a_weight_that_is_cut_gets_a_warning_unless_it_is_a_mask(recwarn):
+    text = "(float[n] x) => (float[n] y) { d = Div(x, million) y = Add(d, mask) }"
+    convert_float_to_float16(support.parse(text, million=np.float32(1e6), mask=np.float32(-1e9)))
+    assert ["'million' is too large" in str(warning.message) for warning in recwarn] == [True]
 
 
 def test_magnitudes_are_held_in_range():

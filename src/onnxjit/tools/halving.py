@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,15 +14,18 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, 
 from onnxjit.graph.dtypes import Array
 from onnxjit.limits import MAX_RANK
 from onnxjit.tools.annotation import annotate
-from onnxjit.tools.editing import FreshNames
+from onnxjit.tools.editing import Editor, FreshNames
 from onnxjit.tools.model_file import ONNXModel
 from onnxjit.tools.protos import attributes_of, operator_of, opset_of, remove_named, sorted_nodes, subgraphs
+from onnxjit.tools.wide_values import shifted_boxes, squares
 
 FULL, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
-# A rounded scale would shift a whole tensor, and BitCast goes by the width of its operand.
-_ALWAYS_FULL = ("BitCast", "DequantizeLinear", "QLinearMatMul", "QuantizeLinear")
+# A rounded scale would shift a whole tensor, BitCast goes by the width of its operand, and ONNX defines
+# MeanVarianceNormalization with float32 constants.
+_ALWAYS_FULL = ("BitCast", "DequantizeLinear", "MeanVarianceNormalization", "QLinearMatMul", "QuantizeLinear")
+_ENDLESS = 1e9  # from here on, a number stands for infinity, as in a mask or a Clip
 # Their sums would overflow float16, and the products of their scales underflow.
 _UNSCALED = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger")
 # The operators without a schema in ONNX that take float16, each with those of its outputs that stay float32.
@@ -86,13 +90,15 @@ class _Halver:
     def __init__(self, model: ONNXModel, choices: Choices) -> None:
         self._model, self._choices, self._fresh = model, choices, FreshNames(model.proto.graph)
         self._plans: list[_Plan] = []
+        scopes = Editor(model).root.innermost_first()
+        self._too_wide = {name for scope in scopes for name in squares(scope) | shifted_boxes(scope)}
 
     def run(self) -> None:
         self._plan(self._model.proto.graph, ChainMap(), self._choices.kept_ports, is_blocked=False)
         for tensor in (tensor for plan in self._plans for tensor in plan.own):
             if tensor.weight is not None and tensor.is_float and self._is_halved(tensor):
                 tensor.precision = HALF
-                self._narrow(tensor.weight)
+                self._narrow(tensor.weight, tensor.name)
         # An output keeps its name, so if it needs a Cast, the value before that gets another.
         for tensor, precision in self._plans[-1].outputs:
             if tensor.is_float and tensor.precision != precision and not tensor.output_name:
@@ -105,8 +111,12 @@ class _Halver:
     def _is_halved(self, weight: _Tensor) -> bool:
         return FULL not in weight.wanted or self._choices.halves_all_weights
 
-    def _narrow(self, stored: TensorProto) -> None:
-        stored.CopyFrom(numpy_helper.from_array(self._choices.narrow(self._model.read(stored)), stored.name))
+    def _narrow(self, stored: TensorProto, name: str) -> None:
+        values = self._model.read(stored)
+        if ((np.abs(values) > np.finfo(np.float16).max) & (np.abs(values) < _ENDLESS)).any():
+            advice = "to keep it, put the nodes that read it in node_block_list"
+            warnings.warn(f"the weight {name!r} is too large for float16, and was cut; {advice}", stacklevel=2)
+        stored.CopyFrom(numpy_helper.from_array(self._choices.narrow(values), stored.name))
 
     def _plan(self, graph: GraphProto, outer: ChainMap[str, _Tensor], kept: Collection[str], is_blocked: bool) -> None:
         def precision(info: ValueInfoProto) -> int:
@@ -121,7 +131,7 @@ class _Halver:
             default = tensors.maps[0].get(info.name)
             tensors[info.name] = _Tensor(info.name, info.type, precision(info))
             if default and default.weight is not None and default.is_float and precision(info) == HALF:
-                self._narrow(default.weight)
+                self._narrow(default.weight, info.name)
         types = {info.name: info.type for info in graph.value_info}
         steps = []
         for node in sorted_nodes(graph):
@@ -155,7 +165,8 @@ class _Halver:
             or (results[0].from_sizes and op not in ("Shape", "Size"))
             or not all(tensor.type.WhichOneof("value") for tensor in (*given, *results) if tensor.name)
         )
-        halved = None if is_blocked else self._halved_ports(node, operands, results)
+        is_too_wide = not is_blocked and not self._too_wide.isdisjoint([*node.input, *node.output])
+        halved = None if is_blocked or is_too_wide else self._halved_ports(node, operands, results)
         for graph in subgraphs(node):
             self._plan(graph, tensors, (), is_blocked=halved is None)
         inputs, outputs = halved or ((), ())
@@ -163,7 +174,7 @@ class _Halver:
             results[position].precision = HALF
         reads = [(tensor, HALF if at in inputs else FULL) if tensor else None for at, tensor in enumerate(operands)]
         for tensor, precision in filter(None, reads):
-            tensor.wanted.add(precision)
+            tensor.wanted.add(HALF if is_too_wide else precision)  # an exponent or an epsilon may be stored narrow
         return _Step(node, reads, results)
 
     def _halved_ports(
@@ -210,7 +221,7 @@ class _Halver:
             if attribute.name == "to":
                 attribute.i = HALF
             elif attribute.name == "value":
-                self._narrow(attribute.t)
+                self._narrow(attribute.t, node.output[0])
 
     def _write(self, plan: _Plan) -> None:
         graph, nodes = plan.graph, list[NodeProto]()
