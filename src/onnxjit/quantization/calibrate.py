@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, helper
 
+from onnxjit.api.options import CACHE, SessionOptions
 from onnxjit.api.session import InferenceSession
 from onnxjit.errors import InvalidArgument
 from onnxjit.graph import dtypes
@@ -85,6 +86,8 @@ class CalibraterBase:
         supported = (choice for choice in CalibrationMethod if choice is not CalibrationMethod.Distribution)
         CalibrationMethod.require("calibrate_method", method, *supported)
         given = {name: value for name, value in (options or {}).items() if value is not None}
+        if given.get("per_channel"):
+            raise InvalidArgument("activations have one range each, so per_channel calibration is not supported")
         self._model, self._method, self._providers = model, method, providers
         self._symmetric = bool(given.get("symmetric", method is CalibrationMethod.Percentile))
         new_summary = _summary_maker(method, given)
@@ -92,8 +95,14 @@ class CalibraterBase:
         self._dtypes: dict[str, DType] = {}
         self._batches = 0
 
-    def set_execution_providers(self, execution_providers: Any) -> None:
+    def set_execution_providers(self, execution_providers: Any = None) -> None:
         self._providers = execution_providers
+
+    def augment_graph(self) -> None:
+        """Programs call this and the next before `collect_data`, which does the work of both."""
+
+    def create_inference_session(self) -> None:
+        pass
 
     def collect_data(self, data_reader: CalibrationDataReader | Iterable[Feed]) -> None:
         """May be called several times. The reader may also be any iterable of feeds."""
@@ -138,7 +147,40 @@ class CalibraterBase:
                 self._model.save_model_to_file(path, use_external_data_format=True)
             finally:
                 del outputs[len(declared) :]
-            yield InferenceSession(path, providers=self._providers)
+            options = SessionOptions()
+            options.add_session_config_entry(CACHE, "0")  # this file will never be opened again
+            yield InferenceSession(path, options, providers=self._providers)
+
+
+class _ByOperator(CalibraterBase):
+    """For the inputs and outputs of all nodes of the given types. It leaves no file behind."""
+
+    method: CalibrationMethod
+
+    def __init__(
+        self,
+        model_path: FilePath | ModelProto,
+        op_types_to_calibrate: Names = None,
+        augmented_model_path: FilePath = "augmented_model.onnx",
+        **options: Any,
+    ) -> None:
+        model, op_types = ONNXModel(model_path), name_set("op_types_to_calibrate", op_types_to_calibrate)
+        scope = Editor(model).root
+        nodes = [node for node in scope.graph.node if not op_types or node.op_type in op_types]
+        names = dict.fromkeys(name for node in nodes for name in (*node.input, *node.output))
+        super().__init__(model, [name for name in names if name and not scope.weight(name)], self.method, None, options)
+
+
+class MinMaxCalibrater(_ByOperator):
+    method = CalibrationMethod.MinMax
+
+
+class EntropyCalibrater(_ByOperator):
+    method = CalibrationMethod.Entropy
+
+
+class PercentileCalibrater(_ByOperator):
+    method = CalibrationMethod.Percentile
 
 
 def create_calibrator(
@@ -150,13 +192,11 @@ def create_calibrator(
     providers: Any = None,
     extra_options: Options = None,
 ) -> CalibraterBase:
-    """A calibrater for the inputs and outputs of all nodes of the given types. It leaves no file behind."""
-    opened, op_types = ONNXModel(model), name_set("op_types_to_calibrate", op_types_to_calibrate)
-    scope = Editor(opened).root
-    nodes = [node for node in scope.graph.node if not op_types or node.op_type in op_types]
-    names = dict.fromkeys(name for node in nodes for name in (*node.input, *node.output))
-    activations = [name for name in names if name and not scope.weight(name)]
-    return CalibraterBase(opened, activations, calibrate_method, providers, extra_options)
+    kinds = {kind.method: kind for kind in (MinMaxCalibrater, EntropyCalibrater, PercentileCalibrater)}
+    CalibrationMethod.require("calibrate_method", calibrate_method, *kinds)
+    calibrater = kinds[calibrate_method](model, op_types_to_calibrate, **(extra_options or {}))
+    calibrater.set_execution_providers(providers)
+    return calibrater
 
 
 def _summary_maker(method: CalibrationMethod, options: Mapping[str, Any]) -> Callable[[], Extremes]:
