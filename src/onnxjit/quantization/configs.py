@@ -14,7 +14,8 @@ from onnxjit.quantization.settings import CALIBRATION_OPTIONS, Options
 from onnxjit.tools.model_file import FilePath, ONNXModel
 from onnxjit.tools.protos import Names, name_set
 
-_NEVER_QUANTISED = {"Cast", "Constant", "DequantizeLinear", "QuantizeLinear"}
+# These change types, or take numbers that count or that a subgraph works on in floats.
+_NEVER_QUANTISED = {"Cast", "Constant", "DequantizeLinear", "If", "Loop", "QuantizeLinear", "Range", "Scan"}
 _CALIBRATION_KEYS = {short: name for name, short in CALIBRATION_OPTIONS.items()} | {
     "max_intermediate_outputs": "CalibMaxIntermediateOutputs"
 }
@@ -85,9 +86,11 @@ def get_qdq_config(
     nodes = model.proto.graph.node
     if callable(nodes_to_exclude):
         nodes_to_exclude = [node.name for node in nodes if nodes_to_exclude(model.model, node)]
+        if "" in nodes_to_exclude:
+            raise InvalidArgument("nodes_to_exclude chose a node that has no name; give the model's nodes names")
     if unknown := set(calibrate_args or ()) - _CALIBRATION_KEYS.keys():
         raise InvalidArgument(f"calibrate_args has no {min(unknown)!r}; it takes {', '.join(_CALIBRATION_KEYS)}")
-    present = {node.op_type for node in nodes} - _NEVER_QUANTISED
+    present = {node.op_type for node in nodes if node.domain != "ai.onnx.ml"} - _NEVER_QUANTISED
     options = {
         "ActivationSymmetric": activation_symmetric,
         "ForceQuantizeNoInputCheck": True,

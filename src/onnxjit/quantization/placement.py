@@ -9,6 +9,7 @@ from onnxjit.quantization.registry import ANY_OPERATOR, ROLES, Kind, Role
 from onnxjit.quantization.settings import Settings
 from onnxjit.tools.editing import Scope
 from onnxjit.tools.protos import input_of, name_set, operator_of
+from onnxjit.tools.wide_values import masked_scores, shifted_boxes, squares
 
 
 def role_of(node: NodeProto) -> Role:
@@ -24,6 +25,10 @@ class Placement:
         self.grids: dict[str, str] = {}  # for each tensor that is rounded, the tensor whose range gives its grid
         self.clamps: dict[str, NodeProto] = {}  # for a result that is rounded only after a Relu or Clip, that node
         self._scope, self._settings, self._is_calibrated = scope, settings, has_range
+        too_wide = masked_scores(scope) | shifted_boxes(scope)
+        if settings.has_byte_activations:
+            too_wide |= squares(scope)
+        self._never_rounded = {"", *too_wide} - settings.overrides.keys()
         option = "OpTypesToExcludeOutputQuantization"
         self._with_float_results = name_set(option, settings.options.get(option))
         self._outputs = {info.name for info in scope.graph.output}
@@ -39,7 +44,7 @@ class Placement:
         self.rounded_outputs = self.results & asked
 
     def _has_range(self, name: str) -> bool:
-        return name in self.grids or self._is_calibrated(name)
+        return name in self.grids or (name not in self._never_rounded and self._is_calibrated(name))
 
     def _place(self, node: NodeProto) -> None:
         role = role_of(node)

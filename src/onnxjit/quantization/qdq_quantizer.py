@@ -76,6 +76,7 @@ class QDQQuantizer:
         QuantType.require("activation_type", activation_qType, *_ACTIVATION_TYPES)
         selection = nodes_to_quantize, nodes_to_exclude, op_types_to_quantize
         self._settings = settings = Settings(per_channel, reduce_range, weight_qType, *selection, extra_options)
+        settings.has_byte_activations = activation_qType in BYTE_TYPES
         symmetric = bool(settings.options.get("ActivationSymmetric"))
         self._activations = Scheme(integer_dtype(activation_qType), symmetric, least_range=settings.least_range)
         self.tensors_range = tensors_range or {}

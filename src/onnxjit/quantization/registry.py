@@ -26,7 +26,7 @@ ROLES = {
     **dict.fromkeys((*_MOVES, "Unsqueeze"), Role(Kind.MOVE)),
     **dict.fromkeys(("Add", "Concat"), Role(Kind.FOLLOWER, slice(None))),
     **dict.fromkeys(("AveragePool", "Clip", "GlobalAveragePool", "Pad", "Relu", "Resize"), Role(Kind.FOLLOWER)),
-    **dict.fromkeys((*_NORMALISATIONS, "Dropout", "Upsample"), Role(Kind.ON_REQUEST)),
+    **dict.fromkeys((*_NORMALISATIONS, "Dropout", "Pow", "Upsample"), Role(Kind.ON_REQUEST)),
 }
 
 _MICROSOFTS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid", "Softmax")

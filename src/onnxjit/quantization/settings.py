@@ -69,6 +69,7 @@ class Settings:
                 raise InvalidArgument(f"the extra option {name!r} is not supported; these are: {', '.join(_HONOURED)}")
         self.overrides = read_overrides(self.options.get("TensorQuantOverrides"))
         self.rounds_all_products = False
+        self.has_byte_activations = True
         self.per_channel = per_channel
         self.op_types = name_set("op_types_to_quantize", op_types_to_quantize)
         self._only = name_set("nodes_to_quantize", nodes_to_quantize)
