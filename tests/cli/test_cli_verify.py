@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -144,9 +145,11 @@ def test_a_few_quantisation_steps_are_no_fault_but_many_are(cli, skew, shift, ca
     assert (node, found) == ("QuantizeLinear node 'q'" if cause else "Softsign node 'a'", cause)
 
 
-def test_onnxruntime_is_given_the_random_numbers_that_were_drawn(cli):
-    onnx.save(parse("(float[9] x) => (float[9] y) { r = RandomNormalLike(x) y = Add(x, r) }"), "noise.onnx")
-    assert verdict(cli, f"noise.onnx {PEER}") == ("RandomNormalLike node 'r'", "random numbers")
+@pytest.mark.parametrize(("op", "operands"), [("RandomNormalLike", "x"), ("Dropout", "x, half, yes")])
+def test_onnxruntime_is_given_the_random_numbers_that_were_drawn(cli, op, operands):
+    text = f"(float[99] x) => (y) {{ r = {op}({operands}) y = Add(x, r) }}"
+    onnx.save(parse(text, half=np.float32(0.5), yes=np.bool(True)), "noise.onnx")
+    assert verdict(cli, f"noise.onnx {PEER}") == (f"{op} node 'r'", "random numbers")
 
 
 def test_a_fault_that_watching_removes_is_one(cli, monkeypatch):
@@ -166,3 +169,72 @@ def test_narrow_floats_that_tie_only_once_they_are_shown_are_no_fault(cli):
     text = "(float16[4000] x) => (i, r) { a = Tanh(x) top, i = TopK(a, k) r = RandomNormal<shape=[2]>() }"
     onnx.save(parse(text, k=np.int64([500])), "m.onnx")
     assert verdict(cli, f"m.onnx {PEER}")[1] is not None
+
+
+_CHOOSING = "a = Abs(row) all = Concat<axis=0>(row, a) top, i = TopK(all, k)"
+_LOOPS = {
+    "counted": f"""total, y = Loop<body = b (int64 n, bool go, int64[6] s) => (bool on, int64[6] t, int64[6] i) {{
+        on = Identity(go) row = Gather(x, n) {_CHOOSING} t = Add(s, i) }}>(two, "", zeros)""",
+    "conditional": f"""total, y = Loop<body = b (int64 n, bool go, int64[6] s) => (bool on, int64[6] t, int64[6] i)
+        <int64 one = {{1}}> {{ on = Less(n, one) row = Gather(x, n) {_CHOOSING} t = Add(s, i) }}>("", yes, zeros)""",
+    "scan": f"""total, y = Scan<num_scan_inputs=1, scan_input_directions=[1], scan_output_axes=[1],
+        body = b (int64[6] s, float[3] row) => (int64[6] t, int64[6] i) {{ {_CHOOSING} t = Add(s, i) }}>(zeros, x)""",
+}
+
+
+def save_loop(kind):
+    weights = {"k": np.int64([6]), "two": np.int64(2), "yes": np.bool(True), "zeros": np.zeros(6, np.int64)}
+    onnx.save(parse(f"(float[2,3] x) => (total, y) {{ {_LOOPS[kind]} }}", **weights), "m.onnx")
+    np.save("x.npy", np.float32([[1, 2, 3], [6, 4, 5]]))
+
+
+@pytest.mark.parametrize("kind", _LOOPS)
+def test_a_tie_inside_a_loop_is_no_fault(cli, monkeypatch, kind):
+    monkeypatch.setattr(OPERATORS["Abs"], "evaluation", lambda x: np.nextafter(x, 9, dtype="f"))
+    save_loop(kind)
+    assert verdict(cli, "m.onnx -i x.npy") == ("TopK node 'total/0/top'", "a near tie")
+
+
+def test_a_fault_in_a_later_iteration_is_found_behind_a_tie(cli, monkeypatch):
+    monkeypatch.setattr(OPERATORS["Abs"], "evaluation", lambda x: np.nextafter(x, 9, dtype="f") + (x == 4))
+    save_loop("counted")
+    assert verdict(cli, "m.onnx -i x.npy") == ("Abs node 'total/1/a'", None)
+
+
+def test_onnxruntime_runs_an_unrolled_loop(cli, skew):
+    text = """(float[2,3] x) => (e, y) {
+        none = SequenceEmpty()
+        e, y = Loop<body = b (int64 n, bool go, seq(float[3]) s) => (bool on, seq(float[3]) t, float[3] u) {
+            on = Identity(go) row = Gather(x, n) u = Softplus(row) t = SequenceInsert(s, u)
+        }>(two, yes, none)
+    }"""
+    onnx.save(parse(text, opset=13, two=np.int64(2), yes=np.bool(True)), "m.onnx")
+    skew("Softplus", scale=1.01)
+    assert verdict(cli, f"m.onnx {PEER}") == ("Softplus node 'e/0/u'", None)
+
+
+def test_a_tie_does_not_excuse_a_fault_that_unrolling_removes(cli, monkeypatch):
+    def faulty(session, feed):
+        results = right(session, feed)
+        is_rolled = any(node.op_type == "Scan" for node in onnx.load(session._model_path).graph.node)
+        return {name: value + is_rolled for name, value in results.items()}
+
+    right = runners.results_of
+    monkeypatch.setattr(OPERATORS["Abs"], "evaluation", lambda x: np.nextafter(x, 9, dtype="f"))
+    monkeypatch.setattr(runners, "results_of", faulty)
+    save_loop("scan")
+    assert verdict(cli, "m.onnx -i x.npy") == ("Scan node 'total'", None)
+
+
+def test_8_bit_floats_may_be_one_step_off_and_no_more(cli, monkeypatch):
+    eight_bits = ml_dtypes.float8_e4m3fn
+    text = "(float[4000] x) => (y) { a = Abs(x) q = QuantizeLinear(a, step, zero) y = DequantizeLinear(q, step, zero) }"
+    onnx.save(parse(text, step=np.float32(0.01), zero=np.zeros((), eight_bits)), "m.onnx")
+    monkeypatch.setattr(OPERATORS["Abs"], "evaluation", lambda x: abs(x) * 1.0005)
+    assert verdict(cli, "m.onnx") == ("QuantizeLinear node 'q'", "a rounding step")
+    assert not comparison.compare("y", np.array([1.5, 3], eight_bits), np.array([1, 2], eight_bits), 1e-3)["agrees"]
+
+
+def test_a_bad_cast_is_named_before_onnxruntime_is_asked(cli):
+    onnx.save(parse("(float[2] x) => (y) { y = Cast<to=99>(x) }"), "m.onnx")
+    assert "Cast node 'y'" in cli.error(f"verify m.onnx {PEER}")

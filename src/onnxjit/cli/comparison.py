@@ -42,7 +42,6 @@ def is_roughly_equal(got: Any, expected: Any) -> bool:
     if not have_one_type(got, expected):
         return False
     got, expected = got.astype(np.float64), expected.astype(np.float64)
-
     return bool(np.linalg.norm(got - expected) <= _EIGHT_BIT_ERROR * np.linalg.norm(expected))
 
 
@@ -70,7 +69,8 @@ def allowance(expected: Any, tolerance: float) -> float:
         import ml_dtypes
 
         epsilon = ml_dtypes.finfo(expected.dtype).eps  # type: ignore[no-untyped-call,unused-ignore]
-        return max(tolerance, _ROUNDINGS_ALLOWED * float(epsilon))
+        # Nothing is computed in 8 bits or fewer, and eight of those steps would allow any value.
+        return max(tolerance, float(epsilon) * (_ROUNDINGS_ALLOWED if precision.is_narrow(expected.dtype) else 1))
     return tolerance
 
 

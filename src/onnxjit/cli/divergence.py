@@ -4,6 +4,7 @@ The compiled model runs once more, and shows what enters and leaves each sensiti
 each of those values from the compiled run's earlier ones, so both take the same side of every tie. If they now agree
 throughout, no part is at fault. Otherwise the part that differs is bisected to a node, which is then watched too, in
 case it only magnifies what it is given. It is at fault if it differs on the same inputs, or if watching changes it.
+A Loop or Scan that is at fault is unrolled, and the search begins again.
 """
 
 import bisect
@@ -25,7 +26,7 @@ from onnxjit.model import nchwc
 from onnxjit.tools.protos import operands_of
 
 # Each costs a bisection.
-_MOST_MAGNIFYING_NODES = 8
+_MOST_MAGNIFYING_NODES = _MOST_UNROLLED_LOOPS = 8
 
 
 class Finding(NamedTuple):
@@ -38,10 +39,11 @@ class _Suspect(NamedTuple):
     node: NodeProto
     got: Results  # the values that differ
     values: list[Report]
+    cause: str | None = None
 
-    def finding(self, cause: str | None = None) -> Finding:
+    def finding(self) -> Finding:
         node = self.node
-        return Finding(Label(node.op_type, node.name or next(filter(None, node.output))), cause, self.values)
+        return Finding(Label(node.op_type, node.name or next(filter(None, node.output))), self.cause, self.values)
 
 
 @dataclass
@@ -55,6 +57,21 @@ class Search:
 
     def explain(self, outputs: Results) -> Finding | None:
         """The first fault, or else the first node that makes rounding large. `outputs` are the usual compiled run's."""
+        verdict = self._search(outputs)
+        for _ in range(_MOST_UNROLLED_LOOPS):
+            if not verdict or verdict.cause or not self._unroll(verdict.node, outputs):
+                break
+            verdict = self._search(outputs) or verdict
+        return verdict and verdict.finding()
+
+    def _unroll(self, node: NodeProto, outputs: Results) -> bool:
+        """If that changes the compiled run's results, the fault may lie in how loops are run."""
+        if not any(node is other for other in self.excerpts.nodes) or not self.excerpts.unroll(node, self.compiled):
+            return False
+        got = self.excerpts.run(self.compiled, list(outputs))
+        return all(comparison.compare(name, got[name], outputs[name], self.tolerance)["agrees"] for name in outputs)
+
+    def _search(self, outputs: Results) -> _Suspect | None:
         self.excerpts.inline_branches(self.compiled)
         nodes = self.excerpts.nodes
         # The values that can be compared. Runtimes store those in blocks differently.
@@ -70,7 +87,7 @@ class Search:
             self.announce("Following the compiled run with the reference")
             got = self.excerpts.run(self.compiled, self._in_order(watched))
             if magnifying and self._differences(got, magnifying[-1].got):
-                return magnifying[-1].finding()
+                return magnifying[-1]
             given = {name: value for name, value in got.items() if isinstance(value, np.ndarray)}
             suspect = self._first_suspect(got, given)
             if suspect is None:
@@ -79,10 +96,10 @@ class Search:
                     display.note("warning: watching the run changed its results, so only the watched run is checked")
                 return step or self._unwatched_fault(outputs)
             if self._around(suspect.node) <= watched:
-                return suspect.finding()
+                return suspect
             magnifying.append(suspect)
             watched |= self._around(suspect.node)
-        return magnifying[0].finding()
+        return magnifying[0]
 
     def _around(self, node: NodeProto) -> set[str]:
         return {name for name in (*operands_of(node), *node.output) if name in self._makers}
@@ -140,7 +157,7 @@ class Search:
             return None
         return cut_after(bisect.bisect_left(range(len(nodes) - 1), True, key=lambda i: bool(cut_after(i).values)))
 
-    def _first_step(self, got: Results, magnifying: Sequence[_Suspect]) -> Finding | None:
+    def _first_step(self, got: Results, magnifying: Sequence[_Suspect]) -> _Suspect | None:
         """Where the reference, left to itself, first goes another way."""
         self.announce("Looking for the first tie")
         expected = self.excerpts.run(self.reference, list(got))
@@ -148,11 +165,12 @@ class Search:
             node = self._makers[name]
             report = comparison.compare(name, got[name], value, self.tolerance)
             kind = sensitive.kind_of(node) or (any(node is x.node for x in magnifying) and sensitive.GROWTH)
-            if kind and not report["agrees"]:
-                return _Suspect(node, {}, [report]).finding(kind)
+            # One step of an 8-bit float is within its allowance.
+            if kind and (not report["agrees"] or (sensitive.quantises(node) and report["error"])):
+                return _Suspect(node, {}, [report], kind)
         return None
 
-    def _unwatched_fault(self, outputs: Results) -> Finding | None:
+    def _unwatched_fault(self, outputs: Results) -> _Suspect | None:
         """For a difference that goes away when values are watched."""
         suspects = (self._bisect(name, {}) for name in self._in_order(outputs))
-        return next((suspect.finding() for suspect in suspects if suspect), None)
+        return next(filter(None, suspects), None)

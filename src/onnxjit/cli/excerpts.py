@@ -1,6 +1,8 @@
 """Parts of a model as files of their own, which any runtime can run."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import contextlib
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,18 @@ import onnx
 from onnx import GraphProto, NodeProto, helper
 
 from onnxjit.cli.feeds import Feed
+from onnxjit.cli.inlining import Inlined, counting, defined
 from onnxjit.cli.runners import Results
 from onnxjit.tools.model_file import ONNXModel
-from onnxjit.tools.protos import all_graphs, operands_of, operator_of, sorted_nodes
+from onnxjit.tools.protos import all_graphs, attributes_of, operands_of, operator_of, opset_of, sorted_nodes
 
 Runner = Callable[[Path, Feed], Results]
 
 # Smaller weights may decide shapes, which onnxruntime cannot read from a second file.
 _LEAST_EXTERNAL_BYTES = 4096
+_MOST_UNROLLED_NODES = 10_000
+_FIRST_OPSET_WITH_TODAYS_SCAN = 9
+_ITERATIONS = "onnxjit/iterations"
 
 
 class Excerpts:
@@ -27,26 +33,47 @@ class Excerpts:
         ONNXModel(model).save(self._path, apart=True, least_bytes=_LEAST_EXTERNAL_BYTES)
         self.model = onnx.load(self._path, load_external_data=False)
         self.nodes = sorted_nodes(self.model.graph)
-        self.conditions: list[str] = []  # of the If nodes that are inlined
+        self.conditions: list[str] = []  # of the nodes that are inlined
+        self._opset = opset_of(self.model) or 1
 
     def inline_branches(self, runner: Runner) -> None:
         """Replace each If by the branch that this feed takes, so that its nodes can be reached."""
-        graph = self.model.graph
         while choices := [node for node in self.nodes if operator_of(node) == "If"]:
-            names = [node.input[0] for node in choices]
-            self.conditions += names
-            conditions = self.run(runner, names)
-            nodes = [node for node in self.nodes if operator_of(node) != "If"]
+            conditions = self.run(runner, [node.input[0] for node in choices])
             for node in choices:
-                taken = "then_branch" if conditions[node.input[0]].item() else "else_branch"
-                branch = helper.get_node_attr_value(node, taken)
-                _rename(branch, _defined(branch) & _defined(graph, nodes), f"{node.output[0]}/")
-                nodes += branch.node
-                for inner, outer in zip(branch.output, node.output, strict=True):
-                    nodes += [helper.make_node("Identity", [inner.name], [outer], node.name)] if outer else []
-                graph.initializer.extend(branch.initializer)
-                graph.sparse_initializer.extend(branch.sparse_initializer)
-            self.nodes = sorted_nodes(GraphProto(node=nodes))
+                with self._replacing(node) as inlined:
+                    inlined.branch(conditions[node.input[0]].item())
+            self.nodes = sorted_nodes(GraphProto(node=self.nodes))
+
+    def unroll(self, node: NodeProto, runner: Runner) -> bool:
+        """Likewise for a Loop or Scan, unless it is another node or would become too many."""
+        if operator_of(node) not in ("Loop", "Scan") or self._opset < _FIRST_OPSET_WITH_TODAYS_SCAN:
+            return False
+        count = self._iterations(node, runner)
+        if not 0 < count * (1 + len(attributes_of(node)["body"].node)) <= _MOST_UNROLLED_NODES:
+            return False
+        with self._replacing(node) as inlined:
+            (inlined.loop if node.op_type == "Loop" else inlined.scan)(count)
+        self.nodes = sorted_nodes(GraphProto(node=self.nodes))
+        return True
+
+    def _iterations(self, node: NodeProto, runner: Runner) -> int:
+        if node.op_type == "Scan":
+            name, axis = node.input[-1], attributes_of(node).get("scan_input_axes", [0])[-1]
+            return self.run(runner, [name])[name].shape[axis]
+        counted = copy.copy(self)
+        counted.nodes = [counting(node, _ITERATIONS) if other is node else other for other in self.nodes]
+        return len(counted.run(runner, [_ITERATIONS])[_ITERATIONS])
+
+    @contextlib.contextmanager
+    def _replacing(self, node: NodeProto) -> Iterator[Inlined]:
+        graph = self.model.graph
+        inlined = Inlined(node, defined(graph) | defined(GraphProto(node=self.nodes)), self._opset)
+        yield inlined
+        self.nodes = [*(other for other in self.nodes if other is not node), *inlined.graph.node]
+        self.conditions += inlined.conditions
+        graph.initializer.extend(inlined.graph.initializer)
+        graph.sparse_initializer.extend(inlined.graph.sparse_initializer)
 
     def leading_to(self, names: Iterable[str], given: Collection[str] = ()) -> list[NodeProto]:
         """The nodes that compute some values from the feed and those that are given, in order."""
@@ -91,21 +118,3 @@ class Excerpts:
 
 def _port(name: str, array: np.ndarray[Any, Any]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-
-
-def _defined(graph: GraphProto, nodes: Iterable[NodeProto] = ()) -> set[str]:
-    stored = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
-    return stored.union(*(filter(None, node.output) for node in (*graph.node, *nodes)))
-
-
-def _rename(branch: GraphProto, names: Collection[str], prefix: str) -> None:
-    def renamed(name: str) -> str:
-        return prefix + name if name in names else name
-
-    for graph in all_graphs(branch):
-        for node in graph.node:
-            node.input[:], node.output[:] = map(renamed, node.input), map(renamed, node.output)
-        for info in (*graph.input, *graph.output, *graph.value_info):
-            info.name = renamed(info.name)
-        for tensor in graph.initializer:
-            tensor.name = renamed(tensor.name)

@@ -41,7 +41,6 @@ def verify(
     is_peer = against == peer.NAME
     if is_peer:
         peer.require(f"--against {peer.NAME}")
-        tolerance = max(tolerance, comparison.allowance_inside(recipe.model))
     reference = functools.partial(runners.by_peer if is_peer else runners.plain, recipe)
     with display.progress(f"Running {recipe.model} both ways") as announce:
         session = recipe.open()
@@ -49,15 +48,15 @@ def verify(
         # First, because the session is what refuses a feed that does not fit.
         got = runners.results_of(session, feed)
         del session
+        if is_peer:
+            tolerance = max(tolerance, comparison.allowance_inside(recipe.model))
         expected = reference(recipe.model, feed)
         outputs = [comparison.compare(name, value, expected[name], tolerance) for name, value in got.items()]
         agrees, finding = all(output["agrees"] for output in outputs), None
         if not agrees:
             with TemporaryDirectory() as folder:
-                excerpts, compiled = (
-                    Excerpts(recipe.model, feed, Path(folder)),
-                    functools.partial(runners.compiled, recipe),
-                )
+                excerpts = Excerpts(recipe.model, feed, Path(folder))
+                compiled = functools.partial(runners.compiled, recipe)
                 finding = Search(excerpts, compiled, reference, tolerance, not is_peer, announce).explain(got)
         report: Report = {"against": against, "agrees": agrees, "passes": agrees or bool(finding and finding.cause)}
         report |= {"outputs": outputs, "first_difference": finding and finding._asdict()}
