@@ -84,4 +84,4 @@ def test_a_fork_waits_for_what_was_begun_ahead(routines, monkeypatch):
     batch.begin(routines[:20], llvm.host(), 2)
     if not (child := os.fork()):
         os._exit(20 - len(batch._remembered))
-    assert os.waitpid(child, 0)[1] == 0 and not helpers()
+    assert os.waitpid(child, 0)[1] == 0 and not helpers() and not batch._begun

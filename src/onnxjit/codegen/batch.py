@@ -116,8 +116,9 @@ def begin(routines: Iterable[Routine], machine: Machine, threads: int) -> None:
 
 
 def _wait_for_begun() -> None:
-    for batch in _begun.values():
-        batch.objects(())
+    """What they have made is remembered. One that Ctrl-C interrupts here may lack an object, so none is kept."""
+    while _begun:
+        _begun.popitem()[1].objects(())
 
 
 forking.wait_first(_wait_for_begun)
