@@ -112,6 +112,7 @@ def test_what_exporters_write_is_accepted():
         ("y = Add(c, c)", r"Add node 'y'.*input 0 \(A\) cannot be tensor\(bool\)"),
         ("s = Shape(x) y = Add(x, s)", r"input 1 \(B\) is tensor\(int64\), but another is tensor\(float\)"),
         ("h = Cast<to = 10>(x) n = Neg(h) y = Concat<axis = 0>(x, x, n)", r"input 2 .* is tensor\(float16\)"),
+        ("s = Shape(x) k = ConstantOfShape<value = int32[1] {1}>(s) y = Mul(x, k)", r"\(B\) is tensor\(int32\)"),
         ("k = Constant<value_float = 1.0>() y = Gather(x, k)", r"\(indices\) cannot be tensor\(float\)"),
         ("y = If<then_branch = t () => (u) { u = Not(x) }, else_branch = e () => (c) {}>(c)", "Not node 'u'"),
     ],
@@ -124,6 +125,11 @@ def test_graphs_that_make_no_sense(body, cause):
 def test_an_output_has_the_type_that_it_declares():
     with pytest.raises(errors.InvalidGraph, match=r"'y' is declared as tensor\(float\), but is tensor\(bool\)"):
         loaded(parse("(float[3] x) => (float[3] y) { y = Less(x, x) }"))
+
+
+def test_an_output_that_no_node_computes_may_be_declared_wrongly():
+    model = loaded(parse("(float[3] x) => (int64 y, int64[3] x) { y = Constant<value_float = 2.5>() }"))
+    assert model.graph.outputs[0].dtype == np.float32
 
 
 def test_an_operator_takes_the_types_that_later_opsets_added():

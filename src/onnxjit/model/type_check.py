@@ -86,11 +86,14 @@ class TypeChecker:
                 self._types[output] = bound[formal.variable]
             elif op_type == "Cast" and isinstance(code := attributes["to"], int):
                 self._types[output] = _tensor_of(dtypes.from_code(code))
+            elif op_type == "ConstantOfShape":
+                self._types[output] = _tensor_of(getattr(attributes.get("value"), "dtype", dtypes.FLOAT32))
             elif len(formal.allowed) == 1:
                 (self._types[output],) = formal.allowed
 
     def check_output(self, value: Value, name: str, stated: str) -> None:
-        found = self._type_of(value)
+        """As in onnxruntime, an input or a constant keeps its own type, whatever the output declares."""
+        found = self._types.get(value) if value.producer else None
         if found and found != stated and stated.startswith("tensor") and "undefined" not in stated:
             raise ValueError(f"Type Error: the output {name!r} is declared as {stated}, but is {found}")
 
