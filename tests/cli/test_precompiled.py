@@ -150,6 +150,16 @@ def test_a_branch_that_fails_or_never_ends_is_no_obstacle(cli):
     assert outcome.status == 0 and "A branch is not covered" in outcome.out and "Reshape" in outcome.out
 
 
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_loop_that_no_example_enters_is_reported(cli, count):
+    text = """(int64 count, float[n] x) => (y) {
+        y = Loop(count, "", x) <body = step (int64 i, bool on, v) => (again, w) { again = Identity(on) w = Neg(v) }>
+    }"""
+    onnx.save(parse(text), "model.onnx")
+    (build,) = cli.report(f"compile model.onnx --dim n=3 --fill count={count} --into compiled")["builds"]
+    assert build["missed_branches"] == ([] if count else ["Loop node 'y' had no iterations"])
+
+
 def test_a_loop_without_iterations_has_the_shapes_of_its_body_or_is_a_miss(cli, serve):
     text = """(float[n] x, int64 count) => (rows) {
         rows = Loop(count, "") <body = step (int64 i, bool on) => (again, row) {

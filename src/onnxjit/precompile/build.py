@@ -30,7 +30,7 @@ from onnxjit.runtime.cores import default_count
 from onnxjit.runtime.executable import Executable
 from onnxjit.runtime.layout import MAX_THREADS
 from onnxjit.runtime.memory import Bytes
-from onnxjit.runtime.plan import Plan
+from onnxjit.runtime.plan import Evaluation, Plan
 from onnxjit.settings import Settings
 
 
@@ -144,6 +144,7 @@ class Precompiler:
             for program, written in context.plans.items()
             for variant, data in zip(program.variants, written[-MAX_VARIANTS:], strict=True)
         }
+        reasons += _loops_never_entered(plans)
         weights = context.weights.open(weight for plan in plans.values() for weight in plan.weights)
         assert weights is not None
         return Build(
@@ -169,3 +170,15 @@ class Precompiler:
         about.write(folder)
         about = replace(about, weights=self._source.external_digest(self.manifest.external_files))
         return about, Published(root, about.key, about.model)
+
+
+def _loops_never_entered(variants: Iterable[Variant]) -> list[str]:
+    """One plan's loop may rightly have no iterations, as for a size of 0, so another's body counts too."""
+    has_plan: dict[str, bool] = {}
+    for variant in variants:
+        details = (step.detail for step in variant.plan.steps)
+        for operation in (x for detail in details if isinstance(detail, Evaluation) for x in detail.operations):
+            if operation.op == "onnxjit.NoRows":
+                body = variant.program(operation.attributes["body"].program)
+                has_plan[operation.label] = has_plan.get(operation.label) or bool(body.variants)
+    return [f"{label} had no iterations" for label, is_covered in has_plan.items() if not is_covered]
