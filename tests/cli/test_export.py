@@ -242,7 +242,17 @@ def test_what_needs_python_is_refused_by_name(cli):
     onnx.save(parse("(float[2] x) => (string[2] y) { y = Cast<to = 8>(x) }"), "text.onnx")
     message = cli.error("export text.onnx -o out")
     assert "Cast node 'y'" in message and "tensor(string)" in message
+    onnx.save(parse("(float[2] x) => (y, names) { y = Neg(x) }", names=np.array(["a"], object)), "labels.onnx")
+    assert "holds strings" in cli.error("export labels.onnx -o out")
     assert not Path("out").exists()
+
+
+def test_a_name_is_refused_if_c_has_it_and_otherwise_builds(cli, layer):
+    for name in ("select", "sem", "add_text", "size_t", "private", "linux", "PINNED", "Makefile"):
+        assert "already has a meaning" in cli.error(f"export layer.onnx -o out --name {name}")
+    for name in ("weights", "results", "handle"):
+        cli.report(f"export layer.onnx -o {name} --name {name}")
+        make(name, "CFLAGS=-O0 -Wall -Werror")
 
 
 def test_bad_requests_are_refused_and_lose_nothing(cli, layer):

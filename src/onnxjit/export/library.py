@@ -1,5 +1,6 @@
 """From a model and its examples to the folder that `make` turns into a library."""
 
+import ctypes
 import re
 import string
 import sys
@@ -21,12 +22,20 @@ from onnxjit.files import write_atomically
 from onnxjit.graph.operator import OPERATORS
 from onnxjit.model.manifest import Manifest
 from onnxjit.precompile.build import Build, Precompiler
-from onnxjit.runtime.plan import Evaluation
+from onnxjit.runtime.plan import Evaluation, Strings
 
 _TEMPLATES = {"library.h": "{}.h", "library.c": "{}.c", "example.c": "example.c", "Makefile": "Makefile"}
 _MAX_NAMED = 20
-# C's and C++'s keywords that someone might call a model, and the names that the library's C uses for something else.
-_RESERVED = "auto class default double example float handle int long main new open opened short signed template time"
+# The keywords of C and C++, the types and macros of their headers that a model might be called, and our other files.
+_RESERVED = """
+    alignas alignof and asm auto bitand bitor bool break case catch char class compl concept const consteval constexpr
+    constinit continue decltype default delete do double else enum explicit export extern false float for friend goto if
+    inline int long mutable namespace new noexcept not nullptr operator or private protected public register requires
+    restrict return short signed sizeof static struct switch template this throw true try typedef typeid typename typeof
+    union unsigned using virtual void volatile while xor
+    argc argv EOF errno linux main std timespec timeval tm uint ulong unix ushort example Makefile makefile
+"""
+_PUBLIC_SUFFIXES = "", "_open", "_run", "_error", "_close", "_inputs", "_outputs", "_tensor", "_port"
 
 
 class Export(NamedTuple):
@@ -76,8 +85,7 @@ def export(
         tables = spelling.tables(name, manifest, weights, list(zip(builds, images, strict=True)))
         files = objects | {f"{name}_plans.h": f"/* {NOTICE} */\n\n{tables}".encode()}
         for template, written in _TEMPLATES.items():
-            text = resources.files("onnxjit.export").joinpath("templates", template).read_text()
-            files[written.format(name)] = string.Template(text).substitute(fields).encode()
+            files[written.format(name)] = string.Template(_template(template)).substitute(fields).encode()
 
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / f"{name}.weights", weights.pieces())
@@ -89,10 +97,23 @@ def export(
 def _check_request(name: str, processors: Sequence[Processor]) -> None:
     if sys.platform == "win32":
         raise Fail("an exported library needs POSIX threads and mappings, so export it under WSL or on Linux")
-    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or name in _RESERVED.split():
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
         raise InvalidArgument(f"the name {name!r} cannot be that of a type in C; use letters, digits and underscores")
+    if taken := next(filter(_is_taken, (name + suffix for suffix in _PUBLIC_SUFFIXES)), None):
+        raise InvalidArgument(f"the name {name!r} cannot be used, since {taken} already has a meaning in C or C++")
     if len({processor.architecture for processor in processors}) > 1:
         raise InvalidArgument("one library is for one architecture, so export the others into folders of their own")
+
+
+def _is_taken(identifier: str) -> bool:
+    # What the library's C declares outside its functions has an underscore or is in capitals.
+    own = re.findall(r"\b(?:[A-Z]{2,}|[A-Za-z]\w*_\w+)\b", _template("library.c").replace("${NAME}", ""))
+    is_in_libc = hasattr(ctypes.CDLL(None), identifier) or identifier.endswith("_t")
+    return is_in_libc or identifier in own or identifier in _RESERVED.split()
+
+
+def _template(file: str) -> str:
+    return resources.files("onnxjit.export").joinpath("templates", file).read_text()
 
 
 def _check_destination(paths: Iterable[Path]) -> None:
@@ -118,6 +139,8 @@ def _refuse_python(manifest: Manifest, build: Build) -> None:
     for port in (*manifest.inputs, *(port for port in manifest.outputs if port.type)):
         if not port.type.startswith("tensor") or port.dtype == "object":
             reasons[f"the value {port.name!r}"] = f"it is {port.type or 'untyped'}, and not a tensor of numbers"
+    if any(isinstance(constant, Strings) for plan in build.plans.values() for _, constant in plan.constants):
+        reasons["a constant"] = "it holds strings"
     named = [f"{what} ({reason})" for what, reason in reasons.items()]
     if len(named) > _MAX_NAMED:
         named[_MAX_NAMED:] = [f"and {len(named) - _MAX_NAMED} more"]

@@ -34,6 +34,8 @@ def _literal(value: object) -> str:
         return f'"{escaped(value)}"'
     if isinstance(value, tuple):
         return f"{{{', '.join(map(_literal, value))}}}"
+    if isinstance(value, int) and value >= 1 << 63:
+        return f"{value}u"
     return "NULL" if value is None else "INT64_MIN" if value == -(1 << 63) else format(value)
 
 

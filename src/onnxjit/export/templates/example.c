@@ -8,12 +8,12 @@
 ${example_arrays}
 
 int main(int argc, char **argv) {
+    ${name} *opened = ${name}_open(argc > 1 ? argv[1] : "${name}.weights", 0);
     const ${name}_tensor given[] = {
 ${example_tensors}
     };
     ${name}_tensor results[${NAME}_OUTPUT_COUNT];
 
-    ${name} *opened = ${name}_open(argc > 1 ? argv[1] : "${name}.weights", 0);
     if (!opened || ${name}_run(opened, given, results)) {
         fprintf(stderr, "%s\n", ${name}_error(opened));
         ${name}_close(opened);

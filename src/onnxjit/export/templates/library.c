@@ -29,6 +29,7 @@
 #define MESSAGE_BYTES 1024
 #define PINNED ((word_t)1 << 62)
 
+typedef ${name} handle_t; /* so that a variable may have the model's name */
 typedef int64_t word_t;
 typedef void (*routine_t)(void);
 
@@ -123,6 +124,11 @@ static int count_cores(void) {
     if (file) fclose(file);
     cpu_set_t allowed;
     if (!sched_getaffinity(0, sizeof allowed, &allowed) && CPU_COUNT(&allowed) < count) count = CPU_COUNT(&allowed);
+    /* A container's quota, which more threads would spend on spinning. */
+    long quota, period;
+    file = fopen("/sys/fs/cgroup/cpu.max", "re");
+    if (file && fscanf(file, "%ld %ld", &quota, &period) == 2 && quota / period < count) count = (int)(quota / period);
+    if (file) fclose(file);
 #endif
     return count > 1 ? count : 1;
 }
@@ -139,7 +145,7 @@ static uint64_t checksum_of(const uint64_t *words, uint64_t count) {
     return sum;
 }
 
-static int map_weights(${name} *handle, int file, const char *path) {
+static int map_weights(handle_t *handle, int file, const char *path) {
     struct stat about;
     uint64_t header;
     if (fstat(file, &about) || !S_ISREG(about.st_mode)) return add_text(open_error, "%s is not a regular file", path);
@@ -171,12 +177,12 @@ static int release_lock(struct wakeup_lock *lock) {
 }
 
 static void *run_worker(void *sleeper) {
-    const ${name} *handle = (const ${name} *)AT(sleeper)[SLEEPER_POOL];
+    const handle_t *handle = (const handle_t *)AT(sleeper)[SLEEPER_POOL];
     ((int (*)(void *))handle->plans->code[CODE_WORKER])(sleeper);
     return NULL;
 }
 
-static void start_workers(${name} *handle) {
+static void start_workers(handle_t *handle) {
     word_t *pool = handle->pool;
     for (int thread = 0; thread < handle->threads; thread++)
         handle->locks[thread] = (struct wakeup_lock){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
@@ -204,11 +210,11 @@ static void start_workers(${name} *handle) {
 }
 
 /* A forked child has the handle, but not its workers. */
-static void notice_fork(${name} *handle) {
+static void notice_fork(handle_t *handle) {
     if (handle->pool[POOL_WORKERS] && handle->process != getpid()) handle->pool[POOL_WORKERS] = 0;
 }
 
-static void stop_workers(${name} *handle) {
+static void stop_workers(handle_t *handle) {
     notice_fork(handle);
     __atomic_store_n(&handle->pool[POOL_IS_CLOSED], 1, __ATOMIC_SEQ_CST);
     for (int number = 0; number < handle->pool[POOL_WORKERS]; number++) {
@@ -219,7 +225,7 @@ static void stop_workers(${name} *handle) {
 
 /* The plans' words */
 
-static void lay_out(${name} *handle) {
+static void lay_out(handle_t *handle) {
     const struct plan_set *plans = handle->plans;
     const word_t bases[] = {
         [BASE_STATE] = (word_t)handle->state,
@@ -243,7 +249,7 @@ static void lay_out(${name} *handle) {
     run[RUN_RESULTS] = (word_t)handle->results;
 }
 
-static void free_memory(${name} *handle) {
+static void free_memory(handle_t *handle) {
     for (word_t depth = 0; depth < handle->plans->arenas; depth++)
         free(AT(handle->state[SITE_SIZE + depth * DESCRIPTOR_SHAPE + DESCRIPTOR_BLOCK]));
     for (word_t *descriptor = AT(handle->run[RUN_ALL]), *next; descriptor; descriptor = next) {
@@ -272,7 +278,7 @@ static word_t count_bytes(const word_t *descriptor) {
     return bytes;
 }
 
-static int lend_input(${name} *handle, int position, const ${name}_tensor *input) {
+static int lend_input(handle_t *handle, int position, const ${name}_tensor *input) {
     const ${name}_port *port = &${name}_inputs[position];
     word_t *descriptor = handle->inputs[position];
     char *error = handle->error;
@@ -305,7 +311,7 @@ static int lend_input(${name} *handle, int position, const ${name}_tensor *input
     return 0;
 }
 
-static int take_output(${name} *handle, word_t *descriptor, struct kept_output *kept, ${name}_tensor *output) {
+static int take_output(handle_t *handle, word_t *descriptor, struct kept_output *kept, ${name}_tensor *output) {
     void *data = AT(descriptor[DESCRIPTOR_DATA]);
     int is_only_ours = descriptor[DESCRIPTOR_REFERENCES] == 1 && !descriptor[DESCRIPTOR_IS_LENT];
     if (is_only_ours && descriptor[DESCRIPTOR_CAPACITY] > KEPT_BLOCK_BYTES) {
@@ -325,7 +331,7 @@ static int take_output(${name} *handle, word_t *descriptor, struct kept_output *
 /* A loop that never ran gives no rows, of the shapes that its body would have made. The record holds the count and
    addresses of the body's arguments, and the first of its plans. Each of those holds the next, its frame, and a count of
    rows with, for each: the slot, the type, the rank, and the address of each size. */
-static int shape_empty_rows(${name} *handle, const word_t *record) {
+static int shape_empty_rows(handle_t *handle, const word_t *record) {
     word_t count = *record++, arguments[count];
     for (word_t position = 0; position < count; position++) arguments[position] = *AT(*record++);
     for (record = AT(*record); record; record = AT(record[0])) {
@@ -346,7 +352,7 @@ static int shape_empty_rows(${name} *handle, const word_t *record) {
     return STATUS_PAUSED;
 }
 
-static const struct stop_reason *find_stop(const ${name} *handle) {
+static const struct stop_reason *find_stop(const handle_t *handle) {
     const word_t *frame = AT(handle->run[RUN_FRAME]);
     const struct stop_reason *stop = handle->plans->stops;
     while (stop->frame && !(handle->state + stop->frame == frame && stop->step == frame[FRAME_NEXT_STEP] - 1 &&
@@ -355,7 +361,7 @@ static const struct stop_reason *find_stop(const ${name} *handle) {
     return stop;
 }
 
-static int explain_status(${name} *handle, int status) {
+static int explain_status(handle_t *handle, int status) {
     char *error = handle->error;
     const word_t *frame = AT(handle->run[RUN_FRAME]);
     if (status == STATUS_NO_MEMORY)
@@ -376,7 +382,7 @@ static int explain_status(${name} *handle, int status) {
     return stop->after ? add_text(error, "%lld%s", (long long)frame[FRAME_CULPRIT], stop->after) : 1;
 }
 
-static int run_plans(${name} *handle, ${name}_tensor *outputs) {
+static int run_plans(handle_t *handle, ${name}_tensor *outputs) {
     int status;
     do {
         status = ((int (*)(word_t *))handle->plans->code[CODE_ENTRY])(handle->run);
@@ -397,7 +403,7 @@ static int run_plans(${name} *handle, ${name}_tensor *outputs) {
 
 /* The interface */
 
-int ${name}_run(${name} *handle, const ${name}_tensor *inputs, ${name}_tensor *outputs) {
+int ${name}_run(handle_t *handle, const ${name}_tensor *inputs, ${name}_tensor *outputs) {
     if (!handle) return 1;
     pthread_mutex_lock(&handle->turn);
     notice_fork(handle);
@@ -416,11 +422,11 @@ int ${name}_run(${name} *handle, const ${name}_tensor *inputs, ${name}_tensor *o
     return status;
 }
 
-const char *${name}_error(const ${name} *handle) {
+const char *${name}_error(const handle_t *handle) {
     return handle ? handle->error : open_error;
 }
 
-static int prepare_handle(${name} *handle, const char *weights, int threads) {
+static int prepare_handle(handle_t *handle, const char *weights, int threads) {
     if (threads < 0) return add_text(open_error, "there cannot be %d threads", threads);
     threads = threads ? threads : count_cores();
     handle->threads = threads < MAX_THREADS ? threads : MAX_THREADS;
@@ -444,9 +450,9 @@ static int prepare_handle(${name} *handle, const char *weights, int threads) {
     return 0;
 }
 
-${name} *${name}_open(const char *weights, int threads) {
+handle_t *${name}_open(const char *weights, int threads) {
     open_error[0] = 0;
-    ${name} *handle = mmap(NULL, sizeof *handle, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    handle_t *handle = mmap(NULL, sizeof *handle, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (handle == MAP_FAILED) {
         add_text(open_error, "there is not enough memory");
         return NULL;
@@ -456,7 +462,7 @@ ${name} *${name}_open(const char *weights, int threads) {
     return NULL;
 }
 
-void ${name}_close(${name} *handle) {
+void ${name}_close(handle_t *handle) {
     if (!handle) return;
     stop_workers(handle);
     if (handle->state) free_memory(handle);

@@ -15,7 +15,8 @@ extern "C" {
 
 typedef struct ${name} ${name};
 
-/* Dense, in row-major order. `type` is ONNX's code, such as 1 for float or 7 for int64. */
+/* Dense, in row-major order. `type` is ONNX's code, such as 1 for float or 7 for int64.
+   An element of under a byte, such as a bool or an int4, has a byte to itself, and lies in the low bits. */
 typedef struct { void *data; int32_t type; int32_t rank; const int64_t *shape; } ${name}_tensor;
 
 /* What the model states of an input or an output. A rank or a size of -1 is open. */
