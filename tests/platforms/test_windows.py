@@ -27,8 +27,9 @@ def test_the_cache_cold_and_then_warm_without_llvm(windows, tmp_path):
 
 
 def test_a_precompiled_folder(windows, tmp_path):
-    folder = samples.Folder(tmp_path, [samples.layers])
-    folder.check(windows, **folder.precompile("x86-64-v2", windows))
+    """For the least processor, whose code calls the C runtime most."""
+    folder = samples.Folder(tmp_path, [samples.quantised, samples.layers, samples.functions])
+    folder.check(windows, **folder.precompile("x86-64", windows))
 
 
 def test_the_command_line(windows, tmp_path):
@@ -36,7 +37,7 @@ def test_the_command_line(windows, tmp_path):
     onnx.save(dense.model, tmp_path / "modèle 模型.onnx")
     np.savez(tmp_path / "inputs.npz", **dense.feed())
     arguments = "-m", "onnxjit", "run", "modèle 模型.onnx", "-i", "inputs.npz", "-o", "outputs.npz", "--json"
-    assert json.loads(windows.run(*arguments, folder=tmp_path))
+    assert json.loads(windows.run(*arguments, folder=tmp_path, ONNXJIT_CACHE_DIR="cache"))
     with np.load(tmp_path / "outputs.npz") as outputs:
         np.testing.assert_allclose(outputs["y"], dense.check(), atol=1e-4)
 
