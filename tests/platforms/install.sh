@@ -49,9 +49,9 @@ dependencies --python "$root/floors" --python-platform aarch64-manylinux_2_28 \
 conda windows --platform win-64 python=3.11
 # The licences of Microsoft's C and C++ runtimes may not cover use outside Windows, so Wine's own take their place.
 find "$root/windows" \( -name ucrtbase.dll -o -name 'api-ms-win-*.dll' -o -name '*140*.dll' \) -delete
-# At the floors, since newer wheels of NumPy and blake3 call functions that Wine 8 lacks.
+# Newer wheels of NumPy and blake3 call functions that Wine 8 lacks. For blake3, even its floor does.
 set -- --python "$root/floors" --python-platform x86_64-pc-windows-msvc --target "$root/windows/Lib/site-packages"
 dependencies "$@" --resolution lowest-direct
-test_tools "$@"
+test_tools "$@" blake3==0.4.1
 
 touch "$root/installed"

@@ -36,4 +36,5 @@ def test_code_for_a_mac(tmp_path):
     environment = folder.precompile("armv8.4-a", machines.THIS_PYTHON.as_a_mac())
     plans = [path.read_bytes() for path in tmp_path.glob("compiled/*/plan-*")]
     assert plans and all(MACH_O_FOR_ARM in plan and b"\x7fELF" not in plan for plan in plans)
-    folder.check(PROCESSORS["armv8.4-a"].as_a_mac(), **environment)
+    # An M1 has more of Armv8.4 than qemu's Neoverse N1, and code for a Mac uses it.
+    folder.check(PROCESSORS["armv8.6-a"].as_a_mac(), **environment)
