@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from runtime.serving import Dense
+from support import parse
 
 from onnxjit.codegen import processors
 from platforms import machines, samples
@@ -40,6 +41,12 @@ def test_the_command_line(windows, tmp_path):
     assert json.loads(windows.run(*arguments, folder=tmp_path, ONNXJIT_CACHE_DIR="cache"))
     with np.load(tmp_path / "outputs.npz") as outputs:
         np.testing.assert_allclose(outputs["y"], dense.check(), atol=1e-4)
+
+
+def test_output_types_and_shapes_are_inferred(windows, tmp_path):
+    onnx.save(parse("(float[n,3] x) => (y) { t = Transpose(x) y = IsNaN(t) }"), tmp_path / "model.onnx")
+    code = "import onnxjit; (y,) = onnxjit.InferenceSession('model.onnx').get_outputs(); print(y.type, y.shape)"
+    assert windows.run("-c", code, folder=tmp_path, ONNXJIT_CACHE="0") == "tensor(bool) [3, 'n']\n"
 
 
 def test_threads_files_and_the_cache(windows):

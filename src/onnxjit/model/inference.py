@@ -23,6 +23,8 @@ if sys.platform == "linux":
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     if not 0 <= soft <= 4 << 30:
         resource.setrlimit(resource.RLIMIT_AS, (4 << 30, hard))
+if sys.platform == "win32" and os.path.isdir(libraries := os.path.dirname(sys.argv[1]) + ".libs"):
+    os.add_dll_directory(libraries)
 spec = importlib.util.spec_from_file_location("onnx_cpp2py_export", sys.argv[1])
 extension = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(extension)
