@@ -1,9 +1,12 @@
 """Loading object code. What could end a process is tried in another one."""
 
+import ctypes
 import subprocess
 import sys
 
 import pytest
+
+from onnxjit.codegen import host, llvm
 
 # Kernels with constants, calls to one another and calls to libraries, which are said to lie 64 GiB away.
 LINK_FOR_ANOTHER_SYSTEM = """
@@ -85,6 +88,19 @@ def printed_by(script, *arguments):
 )
 def test_code_reaches_distant_libraries(system):
     assert "linked" in printed_by(LINK_FOR_ANOTHER_SYSTEM, *system)
+
+
+def test_a_large_stack_frame():
+    """Windows has such a frame probed by a function of its own."""
+    source = """define i32 @deep(i32 %x) nounwind {
+        %frame = alloca [20000 x i32]
+        %item = getelementptr i32, ptr %frame, i32 %x
+        store volatile i32 %x, ptr %item
+        %result = load volatile i32, ptr %item
+        ret i32 %result
+    }"""
+    code = host.load([llvm.compile_object(source, llvm.host())])
+    assert ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32)(code.address("deep"))(7) == 7
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the policy is one of Linux's")

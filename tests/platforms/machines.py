@@ -53,9 +53,9 @@ class Python(NamedTuple):
     def as_a_mac(self):
         return self._replace(command=(*self.command, "-m", "platforms.as_a_mac"))
 
-    def test(self, *arguments, **environment):
+    def test(self, *arguments):
         """Run some of the ordinary tests in it."""
-        return self.run("-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, **environment)
+        return self.run("-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments)
 
 
 _FOLDERS = [f"{REPOSITORY}/src", f"{REPOSITORY}/tests"]

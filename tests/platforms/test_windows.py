@@ -49,5 +49,6 @@ def test_output_types_and_shapes_are_inferred(windows, tmp_path):
     assert windows.run("-c", code, folder=tmp_path, ONNXJIT_CACHE="0") == "tensor(bool) [3, 'n']\n"
 
 
-def test_threads_files_and_the_cache(windows):
-    windows.test(*(f"tests/runtime/test_{name}.py" for name in ("threads", "files_in_use", "cache")))
+def test_threads_files_the_cache_and_the_stack(windows):
+    files = [f"tests/runtime/test_{name}.py" for name in ("threads", "pool", "files_in_use", "cache")]
+    windows.test(*files, "tests/codegen/test_loading.py::test_a_large_stack_frame")
