@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 
-import onnxjit.compiler.cpu.lower
 import onnxjit.ops.catalogue  # noqa: F401 (defines the operators)
+from onnxjit.compiler.cpu import lower
 from onnxjit.compiler.cpu.lowering import LOWERINGS
 from onnxjit.compiler.plan.control import CONTROL
 from onnxjit.graph.operator import CUSTOM, OPERATORS
 from onnxjit.model.upgrade.rewrite import retired_operators
 from onnxjit.passes.decompose import DECOMPOSITIONS
+
+lower.register()
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

@@ -9,17 +9,8 @@ outputs = session.run(None, {"input": array})
 import importlib
 from typing import Any
 
-from onnxjit.api.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
 from onnxjit.api.binding import IOBinding
 from onnxjit.api.custom import register_operator
-from onnxjit.api.devices import (
-    OrtEpDevice,
-    OrtHardwareDevice,
-    OrtHardwareDeviceType,
-    get_ep_devices,
-    register_execution_provider_library,
-    unregister_execution_provider_library,
-)
 from onnxjit.api.environment import (
     API_LEVEL,
     VERSION,
@@ -77,11 +68,6 @@ __all__ = [
     "ModelMetadata",
     "NoSuchFile",
     "NodeArg",
-    "OrtEpAssignedNode",
-    "OrtEpAssignedSubgraph",
-    "OrtEpDevice",
-    "OrtHardwareDevice",
-    "OrtHardwareDeviceType",
     "OrtValue",
     "RunOptions",
     "RuntimeException",
@@ -93,12 +79,10 @@ __all__ = [
     "get_available_providers",
     "get_build_info",
     "get_device",
-    "get_ep_devices",
     "get_version_string",
     "has_collective_ops",
     "preload_dlls",
     "print_debug_info",
-    "register_execution_provider_library",
     "register_operator",
     "replace_onnxruntime",
     "set_default_logger_callback",
@@ -106,7 +90,6 @@ __all__ = [
     "set_default_logger_verbosity",
     "set_global_thread_pool_sizes",
     "set_seed",
-    "unregister_execution_provider_library",
 ]
 
 # Few programs use these, so each is imported from its module of `api` on first use.
@@ -118,7 +101,12 @@ _RARE_NAMES = {
     "OrtDevice": "memory",
     "OrtDeviceMemoryType": "memory",
     "OrtDeviceVendorId": "memory",
+    "OrtEpAssignedNode": "assignment",
+    "OrtEpAssignedSubgraph": "assignment",
+    "OrtEpDevice": "devices",
     "OrtExecutionProviderDevicePolicy": "adapting",
+    "OrtHardwareDevice": "devices",
+    "OrtHardwareDeviceType": "devices",
     "OrtMemType": "memory",
     "OrtMemoryInfo": "memory",
     "OrtMemoryInfoDeviceType": "memory",
@@ -127,6 +115,9 @@ _RARE_NAMES = {
     "SparseTensor": "sparse",
     "create_and_register_allocator": "memory",
     "create_and_register_allocator_v2": "memory",
+    "get_ep_devices": "devices",
+    "register_execution_provider_library": "devices",
+    "unregister_execution_provider_library": "devices",
 }
 __all__ += _RARE_NAMES
 # Likewise: some of them need `onnx`, which is slow to load.

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from onnxjit.api.devices import Enumeration, OrtEpDevice, OrtHardwareDeviceType, get_ep_devices
+from onnxjit.api.devices import OrtEpDevice, OrtHardwareDeviceType, get_ep_devices
+from onnxjit.api.enumeration import Enumeration
 from onnxjit.api.options import SessionOptions
 from onnxjit.errors import Fail
 from onnxjit.model.manifest import Manifest

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import enum
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from onnxjit.api.enumeration import Enumeration
 from onnxjit.api.misuse import SEE_MIGRATING, Misuse
 from onnxjit.errors import InvalidArgument
 from onnxjit.providers import registry
 from onnxjit.providers.interface import Provider
-
-
-class Enumeration(enum.IntEnum):
-    """Its members print by name, as onnxruntime's do."""
-
-    __str__ = enum.Enum.__str__
-    __format__ = enum.Enum.__format__
 
 
 class OrtHardwareDeviceType(Enumeration):

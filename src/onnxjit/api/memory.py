@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any, Self
 
-from onnxjit.api.devices import Enumeration
+from onnxjit.api.enumeration import Enumeration
 from onnxjit.api.misuse import Misuse
 
 

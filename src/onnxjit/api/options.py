@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxjit import errors
 from onnxjit.api import environment
-from onnxjit.api.devices import Enumeration, OrtEpDevice, first_of_one_provider
+from onnxjit.api.enumeration import Enumeration
 from onnxjit.api.misuse import SEE_MIGRATING, Misuse
 from onnxjit.api.values import OrtValue, unpacked_dtype
 from onnxjit.providers import registry
@@ -21,6 +21,7 @@ from onnxjit.settings import Control, GivenWeight, Settings
 
 if TYPE_CHECKING:
     from onnxjit.api.adapters import LoraAdapter
+    from onnxjit.api.devices import OrtEpDevice
 
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -127,8 +128,10 @@ class SessionOptions(_Checked):
             raise errors.InvalidArgument(f"there is no provider {provider_name!r}, only {registry.known()}")
         self._providers.append((provider_name, dict(options)))
 
-    def add_provider_for_devices(self, ep_devices: Sequence[OrtEpDevice], options: Mapping[str, str]) -> None:
+    def add_provider_for_devices(self, ep_devices: Sequence["OrtEpDevice"], options: Mapping[str, str]) -> None:
         """As `add_provider`, on the first of these devices from `get_ep_devices`."""
+        from onnxjit.api.devices import first_of_one_provider
+
         device = first_of_one_provider(ep_devices)
         self.add_provider(device.ep_name, {**options, **device.selection})
 
@@ -136,7 +139,7 @@ class SessionOptions(_Checked):
         """Choose among `get_ep_devices` by an `OrtExecutionProviderDevicePolicy`."""
         self._policy = operator.index(policy)
 
-    def set_provider_selection_policy_delegate(self, delegate: Callable[..., Sequence[OrtEpDevice]]) -> None:
+    def set_provider_selection_policy_delegate(self, delegate: Callable[..., Sequence["OrtEpDevice"]]) -> None:
         """Choose by calling `delegate(ep_devices, model_metadata, runtime_metadata, max_selections)`."""
         if not callable(delegate):
             raise TypeError(f"a selection delegate must be callable, not {delegate!r}")

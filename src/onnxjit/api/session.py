@@ -14,9 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxjit import collector, forking, log
-from onnxjit.api.assignment import OrtEpAssignedSubgraph, assignment
 from onnxjit.api.binding import IOBinding
-from onnxjit.api.devices import OrtEpDevice, get_ep_devices
 from onnxjit.api.feeds import FeedReader
 from onnxjit.api.metadata import ModelMetadata, NodeArg
 from onnxjit.api.misuse import Misuse
@@ -39,6 +37,8 @@ from onnxjit.model.source import ModelSource
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
+    from onnxjit.api.assignment import OrtEpAssignedSubgraph
+    from onnxjit.api.devices import OrtEpDevice
     from onnxjit.api.handles import SessionHandle
     from onnxjit.api.memory import OrtDevice, OrtMemoryInfo
     from onnxjit.engine.offers import Offers
@@ -194,6 +194,8 @@ class InferenceSession:
         return _in_host_memory(self._outputs_meta)
 
     def get_input_epdevices(self) -> list[OrtEpDevice]:
+        from onnxjit.api.devices import get_ep_devices
+
         return get_ep_devices()[:1] * len(self._inputs_meta)
 
     create_ortvalue_from_shape_and_type = staticmethod(OrtValue.ortvalue_from_shape_and_type)
@@ -209,6 +211,8 @@ class InferenceSession:
 
     def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
         """Which nodes run on which provider, and why any were declined, for the inputs of the latest run."""
+        from onnxjit.api.assignment import assignment
+
         return assignment(self._engine)
 
     def set_providers(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from onnxjit.api.devices import Enumeration
+from onnxjit.api.enumeration import Enumeration
 from onnxjit.api.feeds import as_strings
 from onnxjit.api.memory import OrtDevice
 from onnxjit.api.misuse import SEE_MIGRATING, Misuse

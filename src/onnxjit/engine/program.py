@@ -125,7 +125,6 @@ class Context:
                 free_numbers.append(number)
         return _Search(None, min(free_numbers, default=random.SystemRandom().randrange(_MAX_CACHED_VARIANTS)), refusals)
 
-    @collector.run_seldom()
     def compile(self, program: Program, arguments: Arguments, settings: Settings) -> tuple[Region, bytes]:
         from onnxjit.compiler import pipeline
 
@@ -190,7 +189,7 @@ class Program:
         if variant := self.loaded(arguments.address):
             return variant
         context = self._context
-        with context.lock, forking.postponed():
+        with context.lock, forking.postponed(), collector.run_seldom():
             compilations = context.compilations
             variant = self._found(arguments)  # another thread may have added it while this one waited
             if companion and context.compilations > compilations:

@@ -27,6 +27,8 @@ from onnxjit.runtime.cache import Cache, DiskCache, Folder
 from onnxjit.settings import Settings
 
 _NOT_IN_CODE = {"threads", "precompiled", "processor", "log_severity"}
+# These folders have no part in a plan.
+_NOT_IN_RELEASE = {"__pycache__", "backend", "capi", "cli", "export", "genai", "quantization", "tools", "transformers"}
 _ONLY_BESIDE_OTHERS = {"providers", "provider_options", "cpu_fallback"}
 
 
@@ -234,7 +236,7 @@ def _release() -> str:
     digest = blake3(f"{llvmlite.__version__}".encode())
     # Every start pays for this, and pathlib would take twice as long.
     for folder, subfolders, names in os.walk(Path(__file__).parents[1]):
-        subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
+        subfolders[:] = sorted(name for name in subfolders if name not in _NOT_IN_RELEASE)
         for name in sorted(name for name in names if name.endswith(".py")):
             with open(f"{folder}/{name}", "rb", buffering=0) as file:
                 digest.update(file.readall())

@@ -67,7 +67,7 @@ class Scope:
         self._simplified: dict[Expr, Dim] = {}
         # Equal polynomials are one object, and a network's layers repeat the same arithmetic on them.
         self._polynomials: dict[Key, Expr] = {}
-        self._results: dict[tuple[str, int, object], Dim] = {}
+        self._results: dict[tuple[object, ...], Dim] = {}
 
     def symbol(self, value: int, low: int = 0, high: int = MAX_SIZE, *, is_data: bool = False) -> Expr:
         return self._add(Atom("symbol", (), value, low, high, (low, high), is_data, max(-low, high) > MAX_SIZE))
@@ -119,6 +119,15 @@ class Scope:
         key = operation.__name__, id(left), (id(right),) if isinstance(right, Expr) else right.__index__()
         if key not in self._results:
             self._results[key] = self.polynomial(operation(left.terms, _terms(right)))
+        return self._results[key]
+
+    def remembered(self, operation: Callable[[Dim, Dim], Dim], left: Dim, right: Dim) -> Dim:
+        """Once shapes are final, an answer stays right. Equal layers ask the same questions for their task grids."""
+        if not self.frozen:
+            return operation(left, right)
+        key = operation, structure(left), structure(right)
+        if key not in self._results:
+            self._results[key] = operation(left, right)
         return self._results[key]
 
     def simplify(self, expr: Expr) -> Dim:
@@ -269,12 +278,12 @@ class Expr:
     def __floordiv__(self, other: Dim) -> Dim:
         if other == 0:
             raise ZeroDivisionError("division by zero")
-        return _floordiv(simplify(self), simplify(other))
+        return self.scope.remembered(_floordiv, simplify(self), simplify(other))
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         if self == 0:
             raise ZeroDivisionError("division by zero")
-        return _floordiv(simplify(other), simplify(self))
+        return self.scope.remembered(_floordiv, simplify(other), simplify(self))
 
     def __mod__(self, other: Dim) -> Dim:
         return simplify(self - self // other * other)
@@ -417,11 +426,16 @@ def round_up(size: Dim, multiple: int) -> Dim:
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
-    return _extreme("min", simplify(left), simplify(right))
+    return _of_either(_lesser, simplify(left), simplify(right))
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
-    return _extreme("max", simplify(left), simplify(right))
+    return _of_either(_greater, simplify(left), simplify(right))
+
+
+def _of_either(operation: Callable[[Dim, Dim], Dim], left: Dim, right: Dim) -> Dim:
+    either = left if isinstance(left, Expr) else right
+    return either.scope.remembered(operation, left, right) if isinstance(either, Expr) else operation(left, right)
 
 
 def negative(dim: Dim) -> Dim:
@@ -450,6 +464,9 @@ def _extreme(kind: Literal["min", "max"], left: Dim, right: Dim) -> Dim:
     operands = tuple(sorted((left, right), key=repr))
     value = pick(concrete(left), concrete(right))
     return difference.scope.term(Atom(kind, operands, value, pick(left_low, right_low), pick(left_high, right_high)))
+
+
+_lesser, _greater = functools.partial(_extreme, "min"), functools.partial(_extreme, "max")
 
 
 def scale(size: Dim, factor: float) -> Dim:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import onnxjit.compiler.cpu.lower  # noqa: F401 (registers the lowerings)
 from onnxjit.codegen.batch import Batch
 from onnxjit.codegen.targets import Target
+from onnxjit.compiler.cpu import lower
 from onnxjit.compiler.cpu.calls import CallWriter
 from onnxjit.compiler.cpu.chaining import chained
 from onnxjit.compiler.cpu.kernels.loop import Loop
@@ -41,6 +41,7 @@ class CpuProvider(Provider):
         return self.lower_widened(widen_narrow_floats(graph, fold=self.allows("fold_constants")), inputs)
 
     def lower_widened(self, graph: Graph, inputs: Sequence[Buffer]) -> tuple[list[Step], list[Buffer]]:
+        lower.register(node.op for node in graph.nodes if all(value.type for value in node.outputs))
         lowering = CpuLowering(graph, inputs, self._target, self.allows, self._weights, self._batch)
         outputs = lowering.run()
         jobs = fusion.without_dead_work(lowering.jobs, outputs)

@@ -28,6 +28,7 @@ from onnxjit.graph.dtypes import Array
 MAX_PLAIN_DEPTH = 8192
 _UNROLL = 4
 _SHORT_RUN = 24
+_FEW_ROWS = 3  # one step of these is so short that the loop itself would show
 _MAX_ROWS = 8  # each takes an address register
 _NOT_IN_PACKING = ("target", "accumulate", "run", "shift", "is_deep")
 
@@ -237,7 +238,8 @@ def _multiply_strip(tile: Tile, strip: Strip, rows: int, *, fetches_each_line: b
     read, fetched = f.variable(0), f.variable(0)
     # Only full tiles take much of the time, and unrolling the others would take much of the compiling.
     run: Index = tile.run or strip.run
-    lengths = [(_UNROLL if rows == tile.rows else 2) * tile.group, tile.group]
+    steps = [_UNROLL, 1] if rows == tile.rows else [2, 1] if rows <= _FEW_ROWS else [1]
+    lengths = [count * tile.group for count in steps]
     if tile.run:
         lengths = [tile.run if rows == tile.rows else tile.group]
 
