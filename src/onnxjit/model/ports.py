@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from onnxjit.graph import dtypes
 from onnxjit.graph.ir import Declared, Graph
-from onnxjit.model import inference
 from onnxjit.model.manifest import Manifest, Port
 from onnxjit.model.official import ModelProto, TensorShapeProto, TypeProto
 from onnxjit.model.protobuf import text
@@ -64,6 +63,8 @@ def describe(
 
 
 def inferred(manifest: Manifest, model: ModelProto, fixed_dims: Mapping[str, int]) -> Manifest:
+    from onnxjit.model import inference
+
     outputs = manifest.outputs
     if not manifest.is_inferred and (types := inference.output_types(model, fixed_dims)):
         outputs = [_merged(port, _port(port.name, x, fixed_dims)) for port, x in zip(outputs, types, strict=True)]

@@ -70,6 +70,11 @@ class Weights:
             self._write()
         return key, made.dtype.name, list(made.shape)
 
+    def begin_writing(self) -> None:
+        """Of those that wait, if they are enough for a file, since few more will come."""
+        if self._waiting_bytes >= _LEAST_MAPPED_BYTES:
+            self._write()
+
     def locate(self, keys: Iterable[str]) -> list[Weight]:
         if self._waiting:
             self._write()

@@ -16,9 +16,11 @@ from onnxjit.compiler.loops.jobs import Job
 from onnxjit.graph.dims import Dim
 from onnxjit.graph.ir import Graph, Node
 from onnxjit.passes.widening import widen_narrow_floats
-from onnxjit.providers.interface import Buffer, Provider, Step
+from onnxjit.providers.interface import Buffer, NodeCall, Provider, Step
 from onnxjit.providers.registry import CPU
 from onnxjit.runtime.weights import Weights
+
+_LARGE_TABLE_BYTES = 1 << 20
 
 
 class CpuProvider(Provider):
@@ -49,6 +51,7 @@ class CpuProvider(Provider):
             jobs = fusion.fused(jobs, outputs)
         if lowering.fuse and self.allows("chain"):
             jobs = chained(jobs, outputs, self._target)
+        self._begin_storing(jobs)
         order = {node.label: position for position, node in enumerate(graph.nodes)}
         writer = CallWriter(self._target, self._threads)
 
@@ -61,3 +64,10 @@ class CpuProvider(Provider):
             return replace(written, copies=job.copies() if isinstance(job, Loop) else None, overwrites=job.overwrites())
 
         return [call(job) if isinstance(job, Job) else job for job in jobs], outputs
+
+    def _begin_storing(self, jobs: Sequence[Job | NodeCall]) -> None:
+        """So that the weights are written while the code is. Large tables would otherwise wait for the planner."""
+        for buffer in (buffer for job in jobs if isinstance(job, Job) for buffer in fusion.reads_of(job)):
+            if buffer.contents is not None and buffer.contents.nbytes >= _LARGE_TABLE_BYTES:
+                self._weights.put(buffer.contents)
+        self._weights.begin_writing()

@@ -107,7 +107,9 @@ class Planner:
 
         output_types = [result and frame.type(*result) for result in region.output_types]
         unrounded = [buffer.stands_for is not None for buffer in self._inputs]
-        bind = writer.need(binder(writer.target, region, unrounded, frame.varying, read, frame.new))
+        bind = binder(writer.target, region, unrounded, frame.varying, read, frame.new)
+        batch.start(bind)
+        writer.need(bind)
         entry, worker = writer.need(steps.entry(writer.target)), writer.need(pool.worker(writer.target))
         return Plan(
             words=frame.words,
@@ -118,7 +120,7 @@ class Planner:
             output_types=output_types,
             programs=[numbering().excerpt(program) for program in writer.programs],
             refusals=refusals,
-            binder=bind,
+            binder=bind.name,
             entry=entry,
             worker=worker,
             code=batch.objects(writer.routines.values()),

@@ -108,7 +108,11 @@ class Tile(MicroKernel):
         missing = [(0, 0)] * (len(batch) + 1) + [(0, groups * self.group - run), (0, panels * self.columns - columns)]
         whole = np.pad(weights, missing) if np.any(missing) else weights
         blocks = whole.reshape(*batch, taps, groups, self.group, panels, self.columns)
-        return np.ascontiguousarray(np.moveaxis(blocks, (-2, -3), (-5, -1)), self.right)
+        arranged = np.moveaxis(blocks, (-2, -3), (-5, -1))
+        packed = np.empty(arranged.shape, self.right)
+        for member in range(self.group):  # NumPy is slow when its innermost loop is as short as a group
+            packed[..., member] = arranged[..., member]
+        return packed
 
     def bytes_between_prefetches(self) -> int:
         """How much of a panel the routine reads for each `ahead_step` that it goes on by."""

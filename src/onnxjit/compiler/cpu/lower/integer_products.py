@@ -38,7 +38,7 @@ class IntegerOperands:
         self.w: Tensor | Array = w.to(INT8).apply("xor", 128) if self.w_shift else w
         by_column = None
         if known is not None:
-            self.w = (known.view(UINT8) ^ np.uint8(self.w_shift)).view(INT8)
+            self.w = (known ^ np.uint8(self.w_shift)).view(INT8) if self.w_shift else known
             by_column = self.w.transpose(depth_last)
             by_column = by_column.reshape(len(by_column), by_column[:1].size)
         self.tile = integer_tile(lowering.target, by_column)
