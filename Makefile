@@ -5,7 +5,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 KERNEL_TESTS := $(wildcard tests/codegen tests/cpu)
 VULKAN := $(CURDIR)/.venv/vulkan
 
-.PHONY: demo test test-gpu test-platforms gpu lint fuzz bench bench-language bench-operators bench-cores
+.PHONY: demo test test-gpu test-platforms gpu lint fuzz bench bench-language bench-operators bench-cores bench-export
 
 # make demo QUERY="how do I bake bread?"
 demo: .venv/has-examples
@@ -62,6 +62,9 @@ bench-operators: .venv/has-bench
 # make bench-cores ARGS="minilm-query resnet50 --cores 16 64"
 bench-cores: .venv/has-bench
 	$(BIN)/python -m benchmarks.cores $(ARGS)
+
+bench-export: .venv/has-bench
+	$(BIN)/python -m benchmarks.export $(ARGS)
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
