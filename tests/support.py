@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
 from onnx import helper, numpy_helper
 
 import onnxjit
@@ -101,6 +102,12 @@ def peer(model, feeds):
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return session.run(None, {port.name: _fed(feeds[port.name]) for port in session.get_inputs()})
+
+
+def extensions_library():
+    """Importing that package sets a variable, which would give all later processes protobuf's slow implementation."""
+    with mock.patch.dict(os.environ):
+        return pytest.importorskip("onnxruntime_extensions").get_library_path()
 
 
 def _fed(feed):

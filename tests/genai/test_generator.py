@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime_genai as theirs
 import pytest
-from support import parse, plain
+from support import extensions_library, parse, plain
 from tiny_decoders import END, HEADS, KINDS, PAD, SIZE, VOCABULARY, WIDTH, decoder, save_folder
 
 from onnxjit import genai as ours
@@ -333,7 +333,7 @@ def test_a_folder_names_providers_but_only_the_program_gives_them_options(tmp_pa
 
 
 def test_only_the_program_loads_an_operator_library(tmp_path):
-    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+    library = extensions_library()
     folder = Path(save_folder(tmp_path / "model"))
     model = onnx.load(folder / "model.onnx")
     model.opset_import.add(domain="ai.onnx.contrib", version=1)

@@ -10,6 +10,7 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
+from runtime.serving import finish, start
 from support import parse
 
 from onnxjit import errors
@@ -221,3 +222,16 @@ def test_other_work_is_done_only_while_a_large_file_is_first_copied(tmp_path, mo
         source = ModelSource(tmp_path / "model.onnx", may_cache=True, while_copying=lambda: calls.append(None))
         assert source.read() == LARGE.tobytes()
     assert len(calls) == 1
+
+
+def test_a_name_that_protobufs_python_implementation_cannot_decode(monkeypatch):
+    monkeypatch.setenv("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "python")
+    code = """
+        import onnxjit
+        damaged = Dense(4).model.SerializeToString().replace(b"Relu", b"Re\\xa7u")
+        try:
+            onnxjit.InferenceSession(damaged)
+        except onnxjit.InvalidProtobuf as error:
+            print(error)
+    """
+    assert "damaged" in finish(start(code))

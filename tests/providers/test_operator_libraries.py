@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime
 import pytest
-from support import assert_same, parse, single_node
+from support import assert_same, extensions_library, parse, single_node
 
 import onnxjit
 
-LIBRARY = pytest.importorskip("onnxruntime_extensions").get_library_path()
+LIBRARY = extensions_library()
 TEXTS = np.array(["Hello, the world!", "", "héllo the  cat"], object)
 WORDS = "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "hello", "the", "wor", "##ld", ",", "!"])
 _BYTES = [chr(byte if 33 <= byte <= 126 or 161 <= byte != 173 else 0) for byte in range(256)]

@@ -59,7 +59,7 @@ def parse(content: Content) -> ModelProto:
         return ort_format.translate(content, _MIN_CUT_BYTES)
     try:
         model = ModelProto.FromString(_cut(content, "model", 0, content.size, 0))
-    except DecodeError as error:
+    except (DecodeError, UnicodeDecodeError) as error:  # the second from protobuf's implementation in Python
         raise InvalidProtobuf(_not_a_model(content, "truncated, damaged or nested too deeply")) from error
     if not model.HasField("graph"):
         raise IncompleteModel(_not_a_model(content, "truncated or something else, since it holds no graph"))
