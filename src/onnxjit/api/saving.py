@@ -7,7 +7,7 @@ What is saved is therefore the model itself, with any weights that its options g
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,8 @@ def save_model(source: ModelSource, external_files: Collection[str], options: Se
         if not least.isdecimal():
             raise errors.InvalidArgument(f"{LEAST_EXTERNAL_BYTES} must be a number of bytes, not {least!r}")
         destination = _weights_path(source, external_files, path, weights_file)
-        write_atomically(destination, _move_weights(source, tensors, weights_file, int(least)))
+        large = ((tensor, data) for tensor, data in _inlined(source, tensors) if data and len(data) >= int(least))
+        write_atomically(destination, moved_out(large, weights_file))
     else:
         _copy_external_files(source, external_files, tensors, path)
     write_atomically(path, [model.SerializeToString()])
@@ -77,25 +78,30 @@ def _weights_path(source: ModelSource, external_files: Collection[str], model: P
     return model.parent / name
 
 
-def _move_weights(
-    source: ModelSource, tensors: list[onnx.TensorProto], location: str, least_bytes: int
-) -> Iterator[bytes]:
-    """Gives the contents of the file, and meanwhile makes the tensors refer to it. Smaller ones go in the model."""
+def _inlined(source: ModelSource, tensors: list[onnx.TensorProto]) -> Iterator[tuple[onnx.TensorProto, bytes]]:
+    """Puts each tensor of numbers in the model as it is reached, and gives it with its bytes."""
     import onnx
 
     from onnxjit.model.tensors import TensorReader
 
-    offset = 0
     for tensor in tensors:
-        if tensor.data_type == onnx.TensorProto.STRING:
-            continue
-        tensor.CopyFrom(onnx.numpy_helper.from_array(TensorReader(source).read(tensor), tensor.name))
-        if (data := tensor.raw_data) and len(data) >= least_bytes:
-            onnx.external_data_helper.set_external_data(tensor, location, offset, len(data))
-            tensor.ClearField("raw_data")
-            padding = bytes(-len(data) % _ALIGNMENT)
-            yield from (data, padding)
-            offset += len(data) + len(padding)
+        if tensor.data_type != onnx.TensorProto.STRING:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(TensorReader(source).read(tensor), tensor.name))
+            yield tensor, tensor.raw_data
+
+
+def moved_out(weights: Iterable[tuple[onnx.TensorProto, bytes]], location: str) -> Iterator[bytes]:
+    """The pieces of a file of external weights. Each tensor is left pointing at its own."""
+    offset = 0
+    for tensor, data in weights:
+        tensor.ClearField("raw_data")
+        tensor.ClearField("external_data")
+        tensor.data_location = tensor.EXTERNAL
+        for key, value in {"location": location, "offset": offset, "length": len(data)}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        padding = bytes(-len(data) % _ALIGNMENT)
+        yield from (data, padding)
+        offset += len(data) + len(padding)
 
 
 def messages_in(message: Any) -> Iterator[Any]:

@@ -1,7 +1,6 @@
 """A model that a tool is changing. Its large weights stay in their files until they are needed."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -11,6 +10,7 @@ import xxhash
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from onnxjit.api.saving import moved_out
 from onnxjit.errors import Fail, InvalidArgument, InvalidGraph
 from onnxjit.files import write_atomically
 from onnxjit.graph import dtypes
@@ -23,7 +23,6 @@ from onnxjit.tools.protos import all_tensors, opset_of, remove_named
 FilePath = str | os.PathLike[str]
 
 _MAX_INLINE_BYTES = 2000 << 20  # protobuf's limit of 2 GiB, less room for the graph
-_ALIGNMENT = 64
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 
 
@@ -113,7 +112,7 @@ class ONNXModel:
             weights = weights.with_stem(f"{weights.stem}.{self._digest(large)}")
         is_new = not os.path.lexists(weights)
         try:
-            write_atomically(weights, self._move_out(large, weights.name))
+            write_atomically(weights, moved_out(((x, self._inlined(x).raw_data) for x in large), weights.name))
             write_atomically(path, [saved.SerializeToString()])
         except BaseException:
             if is_new:
@@ -125,20 +124,6 @@ class ONNXModel:
         for tensor in tensors:
             state.update(self._inlined(tensor).SerializeToString())
         return state.hexdigest()
-
-    def _move_out(self, tensors: list[TensorProto], location: str) -> Iterator[bytes]:
-        """The pieces of a file of weights. Each tensor is left pointing at its own."""
-        offset = 0
-        for tensor in tensors:
-            data = self._inlined(tensor).raw_data
-            tensor.ClearField("raw_data")
-            tensor.ClearField("external_data")
-            tensor.data_location = TensorProto.EXTERNAL
-            for key, value in {"location": location, "offset": offset, "length": len(data)}.items():
-                tensor.external_data.add(key=key, value=str(value))
-            padding = bytes(-len(data) % _ALIGNMENT)
-            yield from (data, padding)
-            offset += len(data) + len(padding)
 
     def _inlined(self, tensor: TensorProto) -> TensorProto:
         return numpy_helper.from_array(self.read(tensor), tensor.name) if tensor.external_data else tensor
