@@ -128,7 +128,7 @@ class Image:
         words: list[int | Pointer] = [*[0] * Descriptor.SHAPE, *shape]
         words[Descriptor.REFERENCES], words[Descriptor.IS_LENT], words[Descriptor.RANK] = PINNED, 1, len(shape)
         if data:
-            words[Descriptor.TYPE], words[Descriptor.ITEM_BYTES] = _code_of(dtype), dtypes.from_name(dtype).itemsize
+            words[Descriptor.TYPE], words[Descriptor.ITEM_BYTES] = type_code(dtype), dtypes.from_name(dtype).itemsize
             words[Descriptor.DATA] = data
         return self._add(words)
 
@@ -164,11 +164,11 @@ class Image:
                     dtype, sizes = planned.dtype, [placed.frame + word for word in planned.shape]
                 else:
                     sizes = [self._add([size or 0]) for size in shape or ()]
-                words += _to(frame + result.slot), _code_of(dtype or "float32"), 1 + len(sizes), zero, *map(_to, sizes)
+                words += _to(frame + result.slot), type_code(dtype or "float32"), 1 + len(sizes), zero, *map(_to, sizes)
             start = self._add(words)
             self.words[link], link = _to(start), start
         return record
 
 
-def _code_of(dtype: str) -> int:
+def type_code(dtype: str) -> int:
     return dtypes.element(dtypes.from_name(dtype)).code

@@ -7,8 +7,9 @@ from enum import IntEnum
 import numpy as np
 
 from onnxjit.codegen import processors
+from onnxjit.engine.heap import PINNED
 from onnxjit.export import weights
-from onnxjit.export.image import Base, Code, Image, Pointer
+from onnxjit.export.image import Base, Code, Image, Pointer, type_code
 from onnxjit.graph import dtypes
 from onnxjit.graph.dtypes import Array
 from onnxjit.model.manifest import Manifest, Port
@@ -55,7 +56,7 @@ def _enumeration(record: type[IntEnum]) -> str:
 
 
 def _type_code(port: Port) -> int:
-    return dtypes.element(dtypes.from_name(port.dtype)).code if port.dtype else 0
+    return type_code(port.dtype) if port.dtype else 0
 
 
 def _ports(name: str, role: str, ports: Sequence[Port]) -> list[str]:
@@ -85,7 +86,7 @@ def tables(name: str, manifest: Manifest, file: weights.WeightFile, sets: Sequen
     parts = [*map(_enumeration, (*_RECORDS, *_RECORDS_OF_THREADS, Base, Code))]
     parts += [f"#define {limit} {getattr(layout, limit)}" for limit in _LIMITS]
     parts += [f"#define {key} UINT64_C({value})" for key, value in (wide | {"CHECKSUM": file.checksum}).items()]
-    parts += [f"#define WEIGHT_BYTES INT64_C({file.size})"]
+    parts += [f"#define WEIGHT_BYTES INT64_C({file.size})", f"#define PINNED INT64_C({PINNED})"]
     parts += [_numbers("unsigned char item_bytes", [0, *(-(-element.bits // 8) for element in dtypes.ELEMENTS)])]
     parts += [*_ports(name, "input", manifest.inputs), *_ports(name, "output", manifest.outputs)]
     records = []

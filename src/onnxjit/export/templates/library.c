@@ -27,7 +27,6 @@
 
 #define AT(address) ((word_t *)(address))
 #define MESSAGE_BYTES 1024
-#define PINNED ((word_t)1 << 62)
 
 typedef ${name} handle_t; /* so that a variable may have the model's name */
 typedef int64_t word_t;
