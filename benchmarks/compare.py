@@ -14,7 +14,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from benchmarks import layers, models, report
 from benchmarks.contestant import OURS, PEER, REFERENCE, Contestant, ContestantError, Turn, relative_error
@@ -77,8 +76,7 @@ def _take_turns(contestants: dict[str, Contestant], turns: int) -> dict[str, lis
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)} (default: all)")
-    default_models = platformdirs.user_cache_path("onnxjit-benchmarks", appauthor=False)
-    parser.add_argument("--models", type=Path, default=default_models, help="holds <model>/model.onnx, or will")
+    parser.add_argument("--models", type=Path, default=models.FOLDER, help="holds <model>/model.onnx, or will")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="for speed.md and speed.svg")
     parser.add_argument("--openvino", action="store_true", help="time OpenVINO as well")
     parser.add_argument("--threads", type=int, default=default_count())

@@ -26,7 +26,6 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-import platformdirs
 
 import onnxjit
 from benchmarks import models
@@ -140,8 +139,7 @@ def measure(model: str | bytes, calls: Callable[[], Calls], counts: Sequence[int
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cores", description=__doc__.partition("\n")[0])
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
-    default_models = platformdirs.user_cache_path("onnxjit-benchmarks", appauthor=False)
-    parser.add_argument("--models", type=Path, default=default_models, help="holds <model>/model.onnx, or will")
+    parser.add_argument("--models", type=Path, default=models.FOLDER, help="holds <model>/model.onnx, or will")
     parser.add_argument("--cores", nargs="+", type=int, default=[4, 16, 64])
     parser.add_argument("--repeats", type=int, default=20)
     arguments = parser.parse_args()

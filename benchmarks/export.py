@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from benchmarks import models
 from onnxjit.runtime.cores import default_count
@@ -73,8 +72,7 @@ def launch(command: list[str], *numbers: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.export", description=__doc__)
-    default_models = platformdirs.user_cache_path("onnxjit-benchmarks", appauthor=False)
-    parser.add_argument("--models", type=Path, default=default_models, help="holds <model>/model.onnx, or will")
+    parser.add_argument("--models", type=Path, default=models.FOLDER, help="holds <model>/model.onnx, or will")
     parser.add_argument("--threads", type=int, default=default_count())
     parser.add_argument("--turns", type=int, default=7)
     arguments = parser.parse_args()

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 import onnxjit
 from benchmarks import models
@@ -73,8 +72,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(CHECKPOINTS))
     parser.add_argument("--provider", action="append", help="by default, each one that has a GPU here")
     parser.add_argument("--seconds", type=float, default=3, help="for each timing")
-    folder = platformdirs.user_cache_path("onnxjit-benchmarks", appauthor=False)
-    parser.add_argument("--models", type=Path, default=folder, help="holds <model>/model.onnx, or will")
+    parser.add_argument("--models", type=Path, default=models.FOLDER, help="holds <model>/model.onnx, or will")
     arguments = parser.parse_args()
     providers = arguments.provider or [name for name in GPUS if name in onnxjit.get_available_providers()]
     print("| Workload | Runs on | Median, ms | Relative difference from the CPU |\n|---|---|---|---|")

@@ -16,8 +16,6 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import platformdirs
-
 from benchmarks import decoding, llama, models
 from benchmarks.contestant import OURS, PEER, relative_error
 from benchmarks.decoding import STEPS, Rates, Trial
@@ -139,8 +137,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--chunk", type=int, default=2048, help="the most tokens of a prompt in one call")
     parser.add_argument("--seconds", type=float, default=240, help=f"leave {PEER} out if a prompt needs more")
     parser.add_argument("--memory", type=float, default=8, metavar="GIB", help=f"leave {PEER} out if it needs more")
-    default_models = platformdirs.user_cache_path("onnxjit-benchmarks", appauthor=False)
-    parser.add_argument("--models", type=Path, default=default_models, help="holds smollm-int4/model.onnx, or will")
+    parser.add_argument("--models", type=Path, default=models.FOLDER, help="holds smollm-int4/model.onnx, or will")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="for language.md")
     parser.add_argument("--threads", type=int, default=default_count())
     parser.add_argument("--turns", type=int, default=3, help=f"or as many as start in {SECONDS_FOR_TURNS} s")

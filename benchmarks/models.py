@@ -8,8 +8,10 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import platformdirs
 from huggingface_hub import hf_hub_download
 
+FOLDER = platformdirs.user_cache_path("onnxjit-benchmarks", appauthor=False)
 ON_THE_HUB = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),

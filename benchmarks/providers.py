@@ -9,7 +9,6 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 import onnxjit
 from benchmarks import models
@@ -55,8 +54,7 @@ def main() -> None:
     parser.add_argument("provider")
     parser.add_argument("workloads", nargs="*", default=["resnet50", "resnet50-qdq", "minilm-query"])
     parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE", help="a provider option")
-    folder = platformdirs.user_cache_path("onnxjit-benchmarks", appauthor=False)
-    parser.add_argument("--models", type=Path, default=folder, help="holds <model>/model.onnx, or will")
+    parser.add_argument("--models", type=Path, default=models.FOLDER, help="holds <model>/model.onnx, or will")
     arguments = parser.parse_args()
     options = dict(option.split("=", 1) for option in arguments.option)
     print("| Workload | Multiply-adds on it | Calls to it | Relative error | First run, s | Next run, s |")
